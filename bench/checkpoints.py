@@ -23,28 +23,38 @@ MEMORY_TARGET = 5
 STALL_TARGET = 20
 
 
-class Disk:
-    """Direct transfers of random blocks, in one stream or several, with no other work."""
+def raw_write(folder: Path, streams: int) -> float:
+    """Direct writes of random blocks, with no other work."""
 
-    def __init__(self, folder: Path, streams: int) -> None:
-        self._paths = [folder / f"raw-{streams}-{index}" for index in range(streams)]
-        self._blocks = {path: mmap.mmap(-1, BLOCK) for path in self._paths}
-        for block in self._blocks.values():
-            block.write(os.urandom(BLOCK))
-
-    def _transfer(self, write: bool, path: Path) -> None:
-        file = os.open(path, os.O_DIRECT | (os.O_WRONLY | os.O_CREAT if write else os.O_RDONLY))
-        for offset in range(0, BYTES // len(self._paths), BLOCK):
-            (os.pwritev if write else os.preadv)(file, [self._blocks[path]], offset)
-        if write:
-            os.fsync(file)
+    def write(path: Path, block: mmap.mmap) -> None:
+        file = os.open(path, os.O_DIRECT | os.O_WRONLY | os.O_CREAT)
+        for offset in range(0, BYTES // streams, BLOCK):
+            os.pwritev(file, [block], offset)
+        os.fsync(file)
         os.close(file)
 
-    def time(self, write: bool) -> float:
-        for path in self._paths if write else ():
-            path.unlink(missing_ok=True)
-        with ThreadPoolExecutor(len(self._paths)) as pool:
-            return seconds(lambda: list(pool.map(partial(self._transfer, write), self._paths)))
+    paths = [folder / f"raw-{index}" for index in range(streams)]
+    blocks = [mmap.mmap(-1, BLOCK) for _ in paths]
+    for block in blocks:
+        block.write(os.urandom(BLOCK))
+    with ThreadPoolExecutor(streams) as pool:
+        elapsed = seconds(lambda: list(pool.map(write, paths, blocks)))
+    for path in paths:
+        path.unlink()
+    return elapsed
+
+
+def raw_read(folder: Path, streams: int) -> float:
+    """Direct reads of a checkpoint's own files, so that any cache below the system has both."""
+
+    def read(path: Path) -> None:
+        file, block = os.open(path, os.O_DIRECT | os.O_RDONLY), mmap.mmap(-1, BLOCK)
+        for offset in range(0, path.stat().st_size, BLOCK):
+            os.preadv(file, [block], offset)
+        os.close(file)
+
+    with ThreadPoolExecutor(streams) as pool:
+        return seconds(lambda: list(pool.map(read, folder.glob("*.safetensors"))))
 
 
 class Trainer:
@@ -97,20 +107,23 @@ def speed_row(measure: str, elapsed: float, disk: float, target: int = SPEED_TAR
 
 
 def run() -> list[Row]:
-    with disk_folder() as root, local_server(data_dir=root / "data") as server:
+    with disk_folder() as root, local_server([f"--data-dir={root}/data"]) as server:
         trainer = Trainer(server.address, server.pid)
         shared, elsewhere = root / "data/saved", root / "saved"
-        disks = {streams: Disk(root, streams) for streams in (1, 4)}
-        cases: dict[str, Callable[[], float]] = {
-            **{f"write {n}": partial(disk.time, True) for n, disk in disks.items()},
+        writes: dict[str, Callable[[], float]] = {
+            "write 1": partial(raw_write, root, 1),
             "save": partial(trainer.save, shared),
+            "write 4": partial(raw_write, root, 4),
             "streamed save": partial(trainer.save, elsewhere),
-            **{f"read {n}": partial(disk.time, False) for n, disk in disks.items()},
+        }
+        times = interleave(writes, ROUNDS)
+        reads: dict[str, Callable[[], float]] = {
+            **{f"read {n}": partial(raw_read, shared, n) for n in (1, 4)},
             "load": partial(trainer.load, shared, True),
             "streamed load": partial(trainer.load, elsewhere, True),
             "checked load": partial(trainer.load, shared, False),
         }
-        times = interleave(cases, ROUNDS)
+        times |= interleave(reads, ROUNDS)
         compute = 1.25 * times["save"]
         steps: dict[str, Callable[[], float]] = {
             "plain": partial(trainer.step, compute, None),
@@ -119,7 +132,7 @@ def run() -> list[Row]:
         times |= interleave(steps, ROUNDS)
         trainer.optimizer.close()
 
-    write, read = (min(times[f"{way} {n}"] for n in disks) for way in ("write", "read"))
+    write, read = (min(times[f"{way} {n}"] for n in (1, 4)) for way in ("write", "read"))
     extra = 100 * trainer.extra / trainer.steady
     stall = 100 * (times["saving"] - times["plain"]) / times["save"]
     return [

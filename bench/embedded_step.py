@@ -1,13 +1,19 @@
-"""An embedded step against DeepSpeed's ZeRO-2 offload, both in bf16 and with clipping."""
+"""A step on this host, embedded or through a server, against DeepSpeed's ZeRO-2 offload.
+
+All are in bf16, with clipping.
+"""
 
 import os
+from collections.abc import Callable
+from contextlib import ExitStack
+from functools import partial
 from typing import Any
 
 import torch
 
 import farstep
 from harness import Row, interleave
-from processes import default_threads
+from processes import default_threads, local_server
 from workload import MI, make_parameters, seconds
 
 SIZES = [4 * MI] * 32
@@ -55,12 +61,11 @@ def check_same_work(ours: Model, theirs: Model) -> None:
 def run() -> list[Row]:
     threads = default_threads()
     torch.set_num_threads(threads)
-    ours, theirs = Model(), Model()
+    ours, theirs = {name: Model() for name in ("Embedded", "Same-host server's")}, Model()
     engine = make_engine(theirs)
-    optimizer = farstep.AdamW(ours.named_parameters(), **ADAMW, max_grad_norm=MAX_GRAD_NORM)
 
-    def farstep_step() -> float:
-        ours().backward()
+    def farstep_step(model: Model, optimizer: farstep.AdamW) -> float:
+        model().backward()
         # engine.step() drops the gradients too.
         return seconds(optimizer.step) + seconds(optimizer.zero_grad)
 
@@ -68,23 +73,26 @@ def run() -> list[Row]:
         engine.backward(engine())
         return seconds(engine.step)
 
-    with optimizer:
-        times = interleave({"farstep": farstep_step, "deepspeed": deepspeed_step}, ROUNDS)
-    check_same_work(ours, theirs)
+    cases: dict[str, Callable[[], float]] = {"deepspeed": deepspeed_step}
+    with ExitStack() as stack:
+        address = stack.enter_context(local_server()).address
+        for (name, model), servers in zip(ours.items(), (None, address), strict=True):
+            optimizer = farstep.AdamW(
+                model.named_parameters(), **ADAMW, max_grad_norm=MAX_GRAD_NORM, servers=servers
+            )
+            cases[name] = partial(farstep_step, model, stack.enter_context(optimizer))
+        times = interleave(cases, ROUNDS)
     torch.distributed.destroy_process_group()
 
-    speedup = times["deepspeed"] / times["farstep"]
     rate = {name: sum(SIZES) / time / 1e6 for name, time in times.items()}
-    return [
-        Row(
-            measure="Embedded step rate against DeepSpeed ZeRO-2 offload",
-            value=speedup,
-            unit="x",
-            target=f">= {TARGET}x",
-            met=speedup >= TARGET,
-            detail=(
-                f"{rate['farstep']:,.0f} against {rate['deepspeed']:,.0f} M parameters/s, "
-                f"{sum(SIZES) // MI} Mi parameters, {threads} threads"
-            ),
+    rows = []
+    for name, model in ours.items():
+        check_same_work(model, theirs)
+        speedup = rate[name] / rate["deepspeed"]
+        detail = (
+            f"{rate[name]:,.0f} against {rate['deepspeed']:,.0f} M parameters/s, "
+            f"{sum(SIZES) // MI} Mi parameters, {threads} threads"
         )
-    ]
+        measure = f"{name} step rate against DeepSpeed ZeRO-2 offload"
+        rows.append(Row(measure, speedup, "x", f">= {TARGET}x", speedup >= TARGET, detail))
+    return rows

@@ -8,12 +8,14 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 import farstep
+from processes import local_server
 
 LR = 1e-4
 MAX_GRAD_NORM = 1.0
@@ -97,9 +99,17 @@ def torch_adamw(model: nn.Module, _: ExitStack, *, offload: bool) -> Callable[[]
 
 
 def farstep_adamw(
-    model: nn.Module, stack: ExitStack, *, overlap: bool, delay_after: int | None = None
+    model: nn.Module,
+    stack: ExitStack,
+    *,
+    overlap: bool,
+    delay_after: int | None = None,
+    **wire: Any,
 ) -> Callable[[], object]:
-    optimizer = farstep.AdamW(model.named_parameters(), lr=LR, max_grad_norm=MAX_GRAD_NORM)
+    """With options for the `wire`, it uses a server on this host."""
+    if wire:
+        wire["servers"] = stack.enter_context(local_server()).address
+    optimizer = farstep.AdamW(model.named_parameters(), LR, max_grad_norm=MAX_GRAD_NORM, **wire)
     stack.enter_context(optimizer)
     if overlap:
         farstep.overlap(model, optimizer, delay_after)
@@ -112,6 +122,9 @@ OPTIMIZERS: dict[str, Optimizer] = {
     "Farstep": partial(farstep_adamw, overlap=False),
     "Farstep, overlap": partial(farstep_adamw, overlap=True),
     "Farstep, delayed update": partial(farstep_adamw, overlap=True, delay_after=1),
+    "Overlap, shared memory": partial(farstep_adamw, overlap=True, transport="shm"),
+    "Overlap, gRPC, dense": partial(farstep_adamw, overlap=True, transport="grpc", delta=False),
+    "Overlap, gRPC, deltas": partial(farstep_adamw, overlap=True, transport="grpc", delta=True),
 }
 
 

@@ -18,6 +18,7 @@
 #include "bench/kernel_roof.h"
 #include "farstep/dtype.h"
 #include "kernels/cpu/kernels.h"
+#include "server/chunk.h"
 
 namespace farstep::bench {
 namespace {
@@ -41,16 +42,17 @@ kernels::AdamSpans InPlace(Chunk& chunk) {
           .weight = chunk.slot.data()};
 }
 
-void Update(Chunk& chunk, int64_t step) {
-  kernels::AdamUpdate({.lr = 1e-5,
-                       .beta1 = 0.9,
-                       .beta2 = 0.999,
-                       .eps = 1e-8,
-                       .weight_decay = 0.01,
-                       .grad_scale = 0.5,
-                       .step = step},
-                      InPlace(chunk));
+kernels::AdamStep StepOf(int64_t step, double lr = 1e-5) {
+  return {.lr = lr,
+          .beta1 = 0.9,
+          .beta2 = 0.999,
+          .eps = 1e-8,
+          .weight_decay = 0.01,
+          .grad_scale = 0.5,
+          .step = step};
 }
+
+void Update(Chunk& chunk, int64_t step) { kernels::AdamUpdate(StepOf(step), InPlace(chunk)); }
 
 // A chunk that is ready for a step, with its gradient in the slot.
 struct Start {
@@ -106,6 +108,13 @@ class KernelBench {
     return Time(start, [&](Chunk& chunk) { Update(chunk, start.step); });
   }
 
+  double TimeCoded(double lr) {
+    return Time(ordinary_, [&](Chunk& chunk) {
+      server::Chunk(kChunkSize, Dtype::kBf16, reinterpret_cast<std::byte*>(&chunk))
+          .Update(StepOf(ordinary_.step, lr), /*code=*/true);
+    });
+  }
+
   double TimeRoof(int64_t ahead) {
     return Time(ordinary_, [&](Chunk& chunk) { MoveLikeAdam(InPlace(chunk), ahead); });
   }
@@ -145,8 +154,9 @@ KernelBench* KernelBenchNew(int64_t parameters, int threads) {
 
 void KernelBenchDelete(KernelBench* bench) { delete bench; }
 
-// These two return the seconds that one pass over all parameters took.
+// These three return the seconds that one pass over all parameters took.
 double KernelBenchUpdate(KernelBench* bench, bool decayed) { return bench->TimeUpdate(decayed); }
+double KernelBenchCoded(KernelBench* bench, double lr) { return bench->TimeCoded(lr); }
 double KernelBenchRoof(KernelBench* bench, int64_t ahead) { return bench->TimeRoof(ahead); }
 
 const char* KernelBenchInstructionSet() {

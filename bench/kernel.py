@@ -18,6 +18,7 @@ GRAD_SCALE = 0.5
 # The roof is the best of these prefetch distances, in elements, so it does not rest on the
 # kernel's own tuning.
 ROOF_DISTANCES = (0, 64, 256)
+CODED_RATES = (1e-5, 1e-4)
 
 
 def load_library() -> ctypes.CDLL:
@@ -29,6 +30,8 @@ def load_library() -> ctypes.CDLL:
     library.KernelBenchDelete.restype = None
     library.KernelBenchUpdate.argtypes = [ctypes.c_void_p, ctypes.c_bool]
     library.KernelBenchUpdate.restype = ctypes.c_double
+    library.KernelBenchCoded.argtypes = [ctypes.c_void_p, ctypes.c_double]
+    library.KernelBenchCoded.restype = ctypes.c_double
     library.KernelBenchRoof.argtypes = [ctypes.c_void_p, ctypes.c_int64]
     library.KernelBenchRoof.restype = ctypes.c_double
     library.KernelBenchInstructionSet.restype = ctypes.c_char_p
@@ -81,6 +84,7 @@ def measure(library: ctypes.CDLL, threads: int) -> dict[str, float]:
     cases: dict[str, Callable[[], float]] = {
         "kernel": partial(library.KernelBenchUpdate, bench, False),
         "decayed": partial(library.KernelBenchUpdate, bench, True),
+        **{f"coded {lr}": partial(library.KernelBenchCoded, bench, lr) for lr in CODED_RATES},
         **{f"roof {d}": partial(library.KernelBenchRoof, bench, d) for d in ROOF_DISTANCES},
         "three passes": deepspeed.three_passes,
     }
@@ -116,6 +120,9 @@ def run() -> list[Row]:
         # Equal speeds measure within a few percent; a slow path costs a multiple.
         row("Kernel after 1,500 zero gradients against ordinary", rates["decayed"], kernel, 0.95),
     ]
+    for lr in CODED_RATES:
+        name = f"Update with delta coding against the kernel, at lr {lr:g}"
+        rows.append(row(name, rates[f"coded {lr}"], kernel, 0.7))
     if "one pass" in rates:
         rows.append(row(f"{rival} fused pass (ZeRO-3)", kernel, rates["one pass"], 1))
     return rows

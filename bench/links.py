@@ -1,33 +1,45 @@
-"""Servers behind rate-limited links, each in a network namespace of its own."""
+"""Servers behind slow links, each in a network namespace of its own."""
 
 import itertools
 import socket
 import subprocess
+import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
 
-from processes import local_server
+from processes import Server, local_server, running
 
 _numbers = itertools.count(1)
 
 
 @contextmanager
-def distant_server(bits_per_second: float) -> Iterator[str]:
-    """Yields its address. The link is a veth pair with a token bucket at each end."""
+def distant_server(bits_per_second: float, delay: float = 0, ucx: bool = False) -> Iterator[Server]:
+    """The link has a token bucket at each end, and takes `delay` seconds each way."""
     number = next(_numbers)
     if number == 1 and any(
         name.startswith(("en", "eth", "wl")) for _, name in socket.if_nameindex()
     ):
         raise SystemExit("this benchmark needs a network namespace of its own; use ./dev bench")
-    with local_server(isolated=True) as server:
-        near, far = f"near{number}", f"far{number}"
-        _run(f"ip link add {near} type veth peer name {far} netns {server.pid}")
-        for host, device, enter in ((1, near, ""), (2, far, f"nsenter -t {server.pid} --net ")):
-            _run(f"{enter}ip address add 10.70.{number}.{host}/24 dev {device}")
-            _run(f"{enter}ip link set {device} mtu 9000 up")
+    near, far = f"near{number}", f"far{number}"
+    with ExitStack() as stack:
+        # UCX looks for devices as the server starts, so the namespace comes first.
+        holder = ["unshare", "--net", "sh", "-c", "echo ready; exec sleep infinity"]
+        pid, _ = stack.enter_context(running(holder))
+        enter = f"nsenter -t {pid} --net "
+        if delay:
+            line = Path(__file__).with_name("delay_line.py")
+            stack.enter_context(running([sys.executable, str(line), near, far, str(delay)]))
+            _run(f"ip link set {far} netns {pid}")
+        else:
+            _run(f"ip link add {near} type veth peer name {far} netns {pid}")
+        for host, device, prefix in ((1, near, ""), (2, far, enter)):
+            _run(f"{prefix}ip address add 10.70.{number}.{host}/24 dev {device}")
+            _run(f"{prefix}ip link set {device} mtu {65000 if delay else 9000} up")
             bucket = f"rate {bits_per_second:.0f}bit burst 1mb latency 50ms"
-            _run(f"{enter}tc qdisc add dev {device} root tbf {bucket}")
-        yield f"10.70.{number}.2:7070"
+            _run(f"{prefix}tc qdisc add dev {device} root tbf {bucket}")
+        flags = ["--insecure", *["--ucx"] * ucx]
+        yield stack.enter_context(local_server(flags, f"10.70.{number}.2:7070", enter.split()))
 
 
 def _run(command: str) -> None:

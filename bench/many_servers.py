@@ -17,12 +17,12 @@ TARGET = 3.5
 
 def run() -> list[Row]:
     with ExitStack() as stack:
-        addresses = [stack.enter_context(distant_server(BITS_PER_SECOND)) for _ in range(4)]
+        addresses = [stack.enter_context(distant_server(BITS_PER_SECOND)).address for _ in range(4)]
         cases: dict[str, Callable[[], float]] = {}
         # The four come first, while their free memory, and so their shares, are equal.
         for name, servers in (("four", addresses), ("one", addresses[:1])):
             parameters = make_parameters([LAYER_SIZE // BLOCK * BLOCK] * LAYERS)
-            optimizer = farstep.AdamW(parameters, max_grad_norm=1.0, servers=servers)
+            optimizer = farstep.AdamW(parameters, max_grad_norm=1.0, servers=servers, delta=False)
             cases[name] = partial(seconds, stack.enter_context(optimizer).step)
         times = interleave(cases, ROUNDS)
     speedup = times["one"] / times["four"]

@@ -2,7 +2,7 @@
 
 import json
 import subprocess
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,22 +15,34 @@ class Server:
 
 
 @contextmanager
-def local_server(isolated: bool = False, data_dir: Path | None = None) -> Iterator[Server]:
-    """An isolated one gets a network namespace of its own, and listens on any link made to it."""
-    launcher = ["unshare", "--net"] if isolated else []
-    flags = ["--listen=0.0.0.0:7070", "--insecure"] if isolated else ["--listen=127.0.0.1:0"]
-    flags += [f"--data-dir={data_dir}"] if data_dir else []
-    # setpriv has the kernel stop the server if the benchmark is killed.
-    command = [*launcher, "setpriv", "--pdeathsig", "TERM", "farstep", "serve", *flags]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
+def running(command: Sequence[str]) -> Iterator[tuple[int, str]]:
+    """Yields a program's process id and its first line of output, once it has printed that."""
+    # setpriv has the kernel stop it if the benchmark is killed.
+    tied = ["setpriv", "--pdeathsig", "TERM", *command]
+    with subprocess.Popen(tied, stdout=subprocess.PIPE, text=True) as process:
         try:
             assert process.stdout is not None
-            line = process.stdout.readline()
-            if not line.startswith("listening on "):
-                raise RuntimeError("the server did not start; its log is above")
-            yield Server(line.split()[-1], process.pid)
+            if not (line := process.stdout.readline()):
+                raise RuntimeError(f"{' '.join(command)} did not start; its errors are above")
+            yield process.pid, line
         finally:
             process.terminate()
+
+
+@contextmanager
+def local_server(
+    flags: Sequence[str] = (), listen: str = "127.0.0.1:0", launcher: Sequence[str] = ()
+) -> Iterator[Server]:
+    with running([*launcher, "farstep", "serve", "--listen", listen, *flags]) as (pid, line):
+        yield Server(line.split()[-1], pid)
+
+
+def phase_seconds(address: str, transport: str, size: int, rounds: int = 1) -> dict[str, float]:
+    """What `farstep bench` measures for `size` bytes of bf16 weights."""
+    flags = [f"--servers={address}", f"--transport={transport}", f"--size={size}"]
+    output = subprocess.check_output(["farstep", "bench", *flags, f"--rounds={rounds}", "--json"])
+    together = json.loads(output)["together"]
+    return {phase: together[f"{phase}_seconds"] for phase in ("push", "update", "pull")}
 
 
 def default_threads() -> int:

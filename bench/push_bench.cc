@@ -113,7 +113,8 @@ absl::Status Run(const std::string& server, int64_t parameters, int rounds) {
   std::vector<uint16_t> gradients = RandomGradients(parameters);
   const auto bytes = std::as_bytes(std::span(gradients));
 
-  FARSTEP_ASSIGN_OR_RETURN(const auto job, Job::Open({.servers = {server}}));
+  FARSTEP_ASSIGN_OR_RETURN(const auto job,
+                           Job::Open({.servers = {server}, .transport = Transport::kGrpc}));
   FARSTEP_ASSIGN_OR_RETURN(const auto ids, job->Add({{"w", {parameters}, Dtype::kBf16}}));
   const Buffer buffer{ids[0], gradients.data()};
 

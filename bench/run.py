@@ -14,10 +14,10 @@ from pathlib import Path
 from harness import Row
 
 # These make links of their own, in a network namespace that ends with them.
-NETWORKED = ("overlap", "many_servers")
+NETWORKED = ("overlap", "many_servers", "slow_link")
 BENCHMARKS = (
     *("kernel", "embedded_step", "push", "many_tensors", "peak_memory", "scaling", "start_up"),
-    *("checkpoints", "resume", *NETWORKED),
+    *("phases", "deltas", "checkpoints", "resume", *NETWORKED),
 )
 
 
@@ -65,6 +65,7 @@ def main() -> int:
     if args.rows_to:
         # Otherwise the embedded cases would run on the user's servers.
         os.environ.pop("FARSTEP_SERVERS", None)
+        os.environ.pop("FARSTEP_TRANSPORT", None)
         measured = importlib.import_module(args.names[0]).run()
         args.rows_to.write_text(json.dumps([asdict(row) for row in measured]))
         return 0

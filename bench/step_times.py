@@ -12,10 +12,12 @@ from workload import make_parameters, seconds
 
 def median_seconds(models: dict[str, list[int]], remote: bool, rounds: int) -> dict[str, float]:
     with ExitStack() as stack:
-        servers = stack.enter_context(local_server()).address if remote else None
+        servers = stack.enter_context(local_server(["--no-shm"])).address if remote else None
         cases: dict[str, Callable[[], float]] = {}
         for name, sizes in models.items():
-            optimizer = farstep.AdamW(make_parameters(sizes), max_grad_norm=1.0, servers=servers)
+            optimizer = farstep.AdamW(
+                make_parameters(sizes), max_grad_norm=1.0, servers=servers, delta=False
+            )
             cases[name] = partial(seconds, stack.enter_context(optimizer).step)
         return interleave(cases, rounds)
 

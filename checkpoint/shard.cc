@@ -1,7 +1,9 @@
 #include "checkpoint/shard.h"
 
-#define XXH_INLINE_ALL
 #include <xxhash.h>
+#if defined(__x86_64__) && __has_include(<xxh_x86dispatch.h>)
+#include <xxh_x86dispatch.h>  // The same functions, with AVX2 where the CPU has it.
+#endif
 
 #include "absl/cleanup/cleanup.h"
 #include "checkpoint/safetensors.h"
@@ -24,6 +26,15 @@ void Run::AddPieces(google::protobuf::RepeatedPtrField<v1::Piece>& pieces) const
     piece.set_tensor(range.tensor());
     piece.set_chunk(static_cast<uint32_t>(range.begin() / kChunkElements));
   }
+}
+
+void AddChunk(uint32_t tensor, int64_t elements, int64_t chunk, v1::Shard& shard) {
+  v1::Range& range = *shard.add_ranges();
+  range.set_tensor(tensor);
+  range.set_begin(chunk * kChunkElements);
+  range.set_size(ChunkSize(elements, chunk));
+  range.set_offset(shard.bytes());
+  shard.set_bytes(shard.bytes() + BytesOf(range));
 }
 
 absl::StatusOr<std::vector<Run>> RunsOf(const v1::Shard& shard) {

@@ -26,6 +26,9 @@ struct Run {
   int64_t bytes = 0;
 };
 
+// Appends a chunk of a tensor of so many elements, as if the file had no header.
+void AddChunk(uint32_t tensor, int64_t elements, int64_t chunk, v1::Shard& shard);
+
 // Refuses ranges that are not chunks.
 absl::StatusOr<std::vector<Run>> RunsOf(const v1::Shard& shard);
 

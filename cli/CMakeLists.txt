@@ -1,7 +1,7 @@
 find_package(CLI11 CONFIG REQUIRED)
 
 add_executable(farstep_cli
-  base_model.cc checkpoint.cc export.cc job.cc main.cc serve.cc status.cc survey.cc)
+  base_model.cc bench.cc checkpoint.cc export.cc job.cc main.cc serve.cc status.cc survey.cc)
 set_target_properties(farstep_cli PROPERTIES
   OUTPUT_NAME farstep RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)
 set_source_files_properties(main.cc PROPERTIES

@@ -10,6 +10,7 @@
 
 #include "absl/status/status.h"
 #include "farstep/credentials.h"
+#include "farstep/types.h"
 
 namespace farstep::cli {
 
@@ -22,6 +23,8 @@ struct ServeFlags {
   double abandon_after = 30;
   Credentials credentials;
   bool insecure = false;
+  bool ucx = false;
+  bool no_shm = false;
 };
 absl::Status Serve(const ServeFlags& flags);
 
@@ -33,6 +36,13 @@ struct ClientFlags {
 };
 absl::Status ShowStatus(const ClientFlags& flags, bool json);
 absl::Status RemoveJob(const ClientFlags& flags, const std::string& name);
+
+struct BenchFlags {
+  Transport transport = Transport::kAuto;
+  int64_t size = 256 << 20;  // In bytes, of bf16 weights.
+  int rounds = 5;
+};
+absl::Status Bench(const ClientFlags& client, const BenchFlags& flags, bool json);
 
 struct MoveFlags {
   std::string to;

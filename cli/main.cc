@@ -1,6 +1,7 @@
 #include <CLI/CLI.hpp>
 #include <algorithm>
 #include <cstdio>
+#include <map>
 #include <string>
 
 #include "absl/strings/numbers.h"
@@ -18,7 +19,9 @@ struct Invocation {
   ClientFlags status;
   ClientFlags remove;
   ClientFlags move_client;
+  ClientFlags bench_client;
   MoveFlags move;
+  BenchFlags bench;
   ExportFlags exported;
   bool json = false;
   std::string job;
@@ -88,6 +91,9 @@ void AddServe(CLI::App& app, Invocation& invocation) {
           "Admit only clients that this authority has signed");
   serve.add_flag("--insecure", flags.insecure,
                  "Admit anyone, even on an address other than loopback");
+  serve.add_flag("--ucx", flags.ucx,
+                 "Offer UCX (RDMA), which is neither encrypted nor authenticated");
+  serve.add_flag("--no-shm", flags.no_shm, "Offer no shared memory to trainers on this host");
   serve.callback([&] { invocation.result = Serve(flags); });
 }
 
@@ -115,6 +121,35 @@ void AddStatus(CLI::App& app, Invocation& invocation) {
   AddClientFlags(status, invocation.status);
   status.add_flag("--json", invocation.json, "Print JSON");
   status.callback([&] { invocation.result = ShowStatus(invocation.status, invocation.json); });
+}
+
+void AddBench(CLI::App& app, Invocation& invocation) {
+  BenchFlags& flags = invocation.bench;
+  CLI::App& bench =
+      *app.add_subcommand("bench", "Measure the links and the servers from this host");
+  AddClientFlags(bench, invocation.bench_client);
+  static const std::map<std::string, Transport> kTransports = {{"auto", Transport::kAuto},
+                                                               {"grpc", Transport::kGrpc},
+                                                               {"shm", Transport::kShm},
+                                                               {"ucx", Transport::kUcx}};
+  bench
+      .add_option_function<std::string>(
+          "--transport", [&](const std::string& name) { flags.transport = kTransports.at(name); },
+          "What carries the data (default: auto)")
+      ->check(CLI::IsMember(kTransports))
+      ->envname("FARSTEP_TRANSPORT");
+  bench
+      .add_option("--size", flags.size,
+                  "Of the bf16 weights; a server needs seven times as much (default: 256MiB)")
+      ->transform(InBytes)
+      ->check(CLI::Range(int64_t{4} << 10, int64_t{4} << 30).description(""))
+      ->type_name("SIZE");
+  bench.add_option("--rounds", flags.rounds, "Steps to time")
+      ->check(CLI::Range(1, 1000))
+      ->capture_default_str();
+  bench.add_flag("--json", invocation.json, "Print JSON");
+  bench.callback(
+      [&] { invocation.result = Bench(invocation.bench_client, flags, invocation.json); });
 }
 
 void AddJob(CLI::App& app, Invocation& invocation) {
@@ -178,6 +213,7 @@ int Main(int argc, char** argv) {
   Invocation invocation;
   AddServe(app, invocation);
   AddStatus(app, invocation);
+  AddBench(app, invocation);
   AddJob(app, invocation);
   AddCheckpoint(app, invocation);
   CLI11_PARSE(app, argc, argv);

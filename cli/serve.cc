@@ -1,5 +1,6 @@
 #include <csignal>
 #include <cstdio>
+#include <cstdlib>
 
 #include "absl/strings/str_join.h"
 #include "cli/commands.h"
@@ -8,8 +9,8 @@
 #include "common/log.h"
 #include "common/status.h"
 #include "kernels/cpu/kernels.h"
-#include "server/listener.h"
 #include "server/server.h"
+#include "server/transport/listener.h"
 
 // jemalloc's settings. Frames are allocated by one thread and freed by another, so a few shared
 // arenas keep less idle memory than one per thread would.
@@ -29,7 +30,15 @@ absl::Status ChooseInstructionSet(const std::string& name) {
 
 absl::Status CheckExposure(const ServeFlags& flags, const Secrets& secrets) {
   FARSTEP_ASSIGN_OR_RETURN(const Address address, ParseAddress(flags.listen));
+  if (flags.ucx && !secrets.certificate.empty()) {
+    LogWarning("--ucx: TLS does not cover the gradients and weights of trainers that choose UCX");
+  }
   if (address.IsLoopback()) return absl::OkStatus();
+  if (flags.ucx && std::getenv("UCX_NET_DEVICES") == nullptr) {
+    LogWarning(
+        "--ucx opens every network device, with no authentication of UCX's own; name those "
+        "of a network that you trust in UCX_NET_DEVICES");
+  }
   // TLS alone hides the traffic, but admits anyone.
   if (secrets.authorization.empty() && secrets.ca.empty()) {
     if (!flags.insecure) {
@@ -77,7 +86,8 @@ absl::Status Serve(const ServeFlags& flags) {
 
   server::Server server(options);
   FARSTEP_ASSIGN_OR_RETURN(const auto listener,
-                           server::Listener::Start(flags.listen, server, secrets));
+                           server::Listener::Start(flags.listen, server, secrets, {},
+                                                   {.shm = !flags.no_shm, .ucx = flags.ucx}));
   fmt::print("listening on {}\n", listener->address());
   std::fflush(stdout);
 

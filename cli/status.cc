@@ -1,30 +1,29 @@
 #include "common/status.h"
 
-#include <algorithm>
 #include <map>
 #include <nlohmann/json.hpp>
+#include <set>
 
+#include "absl/strings/str_join.h"
 #include "cli/survey.h"
+#include "cli/table.h"
 #include "common/bytes.h"
 
 namespace farstep::cli {
 namespace {
 
-using Row = std::vector<std::string>;
-
-void PrintTable(const std::vector<Row>& rows) {
-  std::vector<size_t> widths(rows[0].size());
-  for (const Row& row : rows) {
-    for (size_t i = 0; i + 1 < row.size(); ++i) widths[i] = std::max(widths[i], row[i].size());
+std::vector<std::string> TransportsOf(const v1::DescribeReply& server) {
+  std::vector<std::string> names = {"grpc"};
+  for (const int transport : server.transports()) {
+    if (transport == v1::TRANSPORT_SHM) names.emplace_back("shm");
+    if (transport == v1::TRANSPORT_UCX) names.emplace_back("ucx");
   }
-  for (const Row& row : rows) {
-    for (size_t i = 0; i + 1 < row.size(); ++i) fmt::print("{:{}}  ", row[i], widths[i]);
-    fmt::print("{}\n", row.back());
-  }
+  return names;
 }
 
 void PrintServers(const std::vector<Surveyed>& servers) {
-  std::vector<Row> rows = {{"SERVER", "VERSION", "KERNEL", "THREADS", "USED", "FREE", "BUDGET"}};
+  std::vector<Row> rows = {
+      {"SERVER", "VERSION", "KERNEL", "THREADS", "USED", "FREE", "BUDGET", "OFFERS"}};
   for (const auto& [link, status, server] : servers) {
     if (!status.ok()) {
       rows.push_back({link->address(), absl::IsUnauthenticated(status) ? "refused" : "no answer"});
@@ -33,7 +32,7 @@ void PrintServers(const std::vector<Surveyed>& servers) {
     rows.push_back({link->address(), Printable(server.version()),
                     Printable(server.instruction_set()), std::to_string(server.threads()),
                     FormatBytes(server.memory_used()), FormatBytes(server.memory_free()),
-                    FormatBytes(server.memory_budget())});
+                    FormatBytes(server.memory_budget()), absl::StrJoin(TransportsOf(server), ",")});
   }
   PrintTable(rows);
 }
@@ -48,14 +47,16 @@ void PrintJobs(const std::vector<Surveyed>& servers) {
   }
   fmt::print("\n");
   if (jobs.empty()) return fmt::print("no jobs\n");
-  std::vector<Row> rows = {
-      {"JOB", "ID", "STEP", "TENSORS", "PARAMETERS", "MEMORY", "SERVERS", "RANKS ATTACHED"}};
+  std::vector<Row> rows = {{"JOB", "ID", "STEP", "TENSORS", "PARAMETERS", "MEMORY", "SERVERS",
+                            "RANKS ATTACHED", "TRANSPORT"}};
   for (const auto& [key, shares] : jobs) {
     int64_t parameters = 0;
     int64_t memory = 0;
+    std::set<std::string> carriers;
     for (const v1::JobSummary& share : shares) {
       parameters += share.parameters();
       memory += share.memory();
+      carriers.insert(share.carriers().begin(), share.carriers().end());
     }
     const v1::JobSummary& job = shares[0];
     rows.push_back({Printable(job.name()) + (job.keep() ? "" : " (unnamed)") +
@@ -63,7 +64,8 @@ void PrintJobs(const std::vector<Surveyed>& servers) {
                     fmt::format("{:016x}", job.id()), std::to_string(job.step()),
                     std::to_string(job.tensors()), std::to_string(parameters), FormatBytes(memory),
                     std::to_string(shares.size()),
-                    fmt::format("{} of {}", job.holders(), job.ranks())});
+                    fmt::format("{} of {}", job.holders(), job.ranks()),
+                    carriers.empty() ? "-" : Printable(absl::StrJoin(carriers, ", "))});
   }
   PrintTable(rows);
 }
@@ -84,12 +86,18 @@ nlohmann::ordered_json ToJson(const Surveyed& surveyed) {
                     {"memory", job.memory()},
                     {"ranks", job.ranks()},
                     {"ranks_attached", job.holders()},
-                    {"arriving", job.arriving()}});
+                    {"arriving", job.arriving()},
+                    {"transports", std::vector(job.carriers().begin(), job.carriers().end())}});
   }
-  return {{"address", surveyed.link->address()},     {"version", server.version()},
-          {"isa", server.instruction_set()},         {"threads", server.threads()},
-          {"memory_budget", server.memory_budget()}, {"memory_used", server.memory_used()},
-          {"memory_free", server.memory_free()},     {"jobs", jobs}};
+  return {{"address", surveyed.link->address()},
+          {"version", server.version()},
+          {"isa", server.instruction_set()},
+          {"threads", server.threads()},
+          {"memory_budget", server.memory_budget()},
+          {"memory_used", server.memory_used()},
+          {"memory_free", server.memory_free()},
+          {"transports", TransportsOf(server)},
+          {"jobs", jobs}};
 }
 
 }  // namespace

@@ -2,7 +2,7 @@
 
 #include <thread>
 
-#include "client/connection.h"
+#include "client/transport/route.h"
 #include "common/address.h"
 #include "common/status.h"
 
@@ -10,7 +10,7 @@ namespace farstep::cli {
 
 absl::StatusOr<std::vector<Surveyed>> Survey(const ClientFlags& flags) {
   FARSTEP_ASSIGN_OR_RETURN(const client::Connector connect,
-                           client::GrpcConnector(flags.credentials));
+                           client::MakeConnector(flags.credentials));
   std::vector<Surveyed> servers;
   for (const std::string& address : SplitAddresses(flags.servers)) {
     FARSTEP_RETURN_IF_ERROR(ParseAddress(address).status());

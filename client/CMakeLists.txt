@@ -1,11 +1,13 @@
 add_subdirectory(device)
 
 add_library(farstep_client STATIC
-  batch.cc beacon.cc connection.cc convert.cc council.cc courier.cc errands.cc fleet.cc job.cc
+  batch.cc beacon.cc convert.cc council.cc courier.cc errands.cc fleet.cc gauge.cc job.cc landing.cc
   leader.cc link.cc loader.cc locate.cc merge.cc mover.cc opening.cc plan.cc relocation.cc saver.cc
-  seat.cc)
+  seat.cc
+  transport/carrier.cc transport/grpc.cc transport/route.cc transport/shm.cc transport/ucx.cc)
 target_link_libraries(farstep_client
-  PUBLIC farstep_checkpoint farstep_common farstep_device farstep_kernels PRIVATE PkgConfig::grpc)
+  PUBLIC farstep_checkpoint farstep_common farstep_device farstep_kernels
+  PRIVATE farstep_ucx PkgConfig::grpc)
 
 # The installed library. It is shared, so that its users need no package but Abseil.
 add_library(farstep SHARED $<TARGET_OBJECTS:farstep_client>)
@@ -15,7 +17,8 @@ set_target_properties(farstep PROPERTIES
 target_compile_features(farstep PUBLIC cxx_std_20)
 target_link_libraries(farstep
   PUBLIC absl::statusor
-  PRIVATE farstep_checkpoint farstep_common farstep_device farstep_kernels PkgConfig::grpc)
+  PRIVATE farstep_checkpoint farstep_common farstep_device farstep_kernels farstep_ucx
+          PkgConfig::grpc)
 
 include(CMakePackageConfigHelpers)
 set(package_dir ${CMAKE_INSTALL_LIBDIR}/cmake/farstep)

@@ -17,19 +17,27 @@ namespace farstep::client {
 // The tensors of all of a job's ranks, by id. Entries never move.
 class Catalog {
  public:
+  // This rank's weights in one chunk, when they were last known to be the rounded masters. Only the
+  // frame that carries those weights touches it.
+  struct Known {
+    std::optional<uint64_t> checksum;
+    // If not zero, they were `size` elements from `offset` of this edition of the server's.
+    uint64_t edition = 0;
+    int64_t offset = 0;
+    int64_t size = 0;
+  };
+
   struct Entry {
     v1::Tensor spec;
     int64_t elements = 0;
-    // For each chunk, the checksum of this rank's weights when they were last known to be the
-    // rounded masters. Only the frame that carries the chunk's weights touches it.
-    std::vector<std::optional<uint64_t>> checksums;
+    std::vector<Known> chunks;
   };
 
   absl::Status Add(const v1::Tensor& spec) {
     FARSTEP_ASSIGN_OR_RETURN(const int64_t elements, CountElements(spec));
     ids_.emplace(spec.name(), size());
     entries_.push_back({spec, elements});
-    entries_.back().checksums.resize(ChunkCount(elements));
+    entries_.back().chunks.resize(ChunkCount(elements));
     return absl::OkStatus();
   }
 

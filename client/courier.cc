@@ -33,6 +33,14 @@ absl::Status Courier::RunAll(const std::vector<Task>& tasks) const {
   return batch.Wait();
 }
 
+absl::Status Courier::OnEach(const Fleet::Task& task) const {
+  std::vector<Task> tasks(size());
+  for (int server = 0; server < size(); ++server) {
+    tasks[server] = {server, std::bind_front(task, server)};
+  }
+  return RunAll(tasks);
+}
+
 absl::Status Courier::Read(int server, const checkpoint::Run& run, uint64_t snapshot,
                            std::span<std::byte> to, const Batch& batch) const {
   v1::PullRequest pull;
@@ -64,17 +72,14 @@ void Courier::Thaw(uint64_t snapshot) const {
   Courier brief = *this;
   brief.timeout_ = std::min<Clock::duration>(timeout_, kBriefly);
   brief.cancelled_ = nullptr;
-  std::vector<Task> tasks(size());
-  for (int server = 0; server < size(); ++server) {
-    tasks[server] = {server, [&, server](const Batch& batch) {
-                       v1::ThawRequest request;
-                       request.set_snapshot(snapshot);
-                       v1::ThawReply reply;
-                       brief.Send(server, request, reply, batch).IgnoreError();
-                       return absl::OkStatus();
-                     }};
-  }
-  brief.RunAll(tasks).IgnoreError();
+  const auto thaw = [&](int server, const Batch& batch) {
+    v1::ThawRequest request;
+    request.set_snapshot(snapshot);
+    v1::ThawReply reply;
+    brief.Send(server, request, reply, batch).IgnoreError();
+    return absl::OkStatus();
+  };
+  brief.OnEach(thaw).IgnoreError();
 }
 
 absl::StatusOr<bool> Courier::AllSee(const checkpoint::Folder& folder, const std::string& file,
@@ -84,17 +89,12 @@ absl::StatusOr<bool> Courier::AllSee(const checkpoint::Folder& folder, const std
   request.set_file(file);
   request.set_write(write);
   std::vector<absl::Status> answers(size());
-  std::vector<Task> tasks(size());
-  for (int server = 0; server < size(); ++server) {
-    tasks[server] = {
-        server, [&, server](const Batch& batch) {
-          v1::ProbeReply reply;
-          const absl::Status& answer = answers[server] = Send(server, request, reply, batch);
-          const bool no = absl::IsFailedPrecondition(answer) || absl::IsUnknown(answer);
-          return no ? absl::OkStatus() : answer;
-        }};
-  }
-  FARSTEP_RETURN_IF_ERROR(RunAll(tasks));
+  FARSTEP_RETURN_IF_ERROR(OnEach([&](int server, const Batch& batch) {
+    v1::ProbeReply reply;
+    const absl::Status& answer = answers[server] = Send(server, request, reply, batch);
+    const bool no = absl::IsFailedPrecondition(answer) || absl::IsUnknown(answer);
+    return no ? absl::OkStatus() : answer;
+  }));
   const auto refusal = std::ranges::find_if_not(answers, &absl::Status::ok);
   if (refusal == answers.end()) return true;
   if (!std::ranges::all_of(answers, absl::IsFailedPrecondition)) {

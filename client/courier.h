@@ -58,6 +58,8 @@ class Courier {
                               bool write) const;
 
  private:
+  absl::Status OnEach(const Fleet::Task& task) const;
+
   std::vector<Link*> links_;
   std::vector<v1::Stamp> stamps_;
   uint64_t version_;

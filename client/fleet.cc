@@ -37,8 +37,9 @@ Fleet::~Fleet() {
   for (std::thread& holder : holders_) holder.join();
 }
 
-absl::Status Fleet::OnFirst(int servers, const Task& task) {
-  const auto batch = std::make_shared<Batch>(servers, options_.interrupted);
+absl::Status Fleet::OnFirst(int servers, const Task& task, bool interruptible) {
+  const auto batch =
+      std::make_shared<Batch>(servers, interruptible ? options_.interrupted : nullptr);
   for (int server = 0; server < servers; ++server) {
     link(server).control().Add(
         [batch, server, &task] { batch->Run([&] { return task(server, *batch); }); });
@@ -48,16 +49,11 @@ absl::Status Fleet::OnFirst(int servers, const Task& task) {
 
 absl::Status Fleet::OnEach(const std::function<absl::Status(int server)>& task) {
   std::vector<absl::Status> results(size());
-  const auto batch = std::make_shared<Batch>(size(), nullptr);
-  for (int server = 0; server < size(); ++server) {
-    link(server).control().Add([&, batch, server] {
-      batch->Run([&] {
-        results[server] = task(server);
-        return absl::OkStatus();
-      });
-    });
-  }
-  absl::Status status = batch->Wait();
+  const auto record = [&](int server, const Batch&) {
+    results[server] = task(server);
+    return absl::OkStatus();
+  };
+  absl::Status status = OnFirst(size(), record, /*interruptible=*/false);
   for (const absl::Status& result : results) status.Update(result);
   return status;
 }

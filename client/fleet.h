@@ -44,7 +44,7 @@ class Fleet {
   Clock::duration timeout() const { return Seconds(options_.timeout); }
 
   // Runs the task for the first `servers` servers at once, and waits.
-  absl::Status OnFirst(int servers, const Task& task);
+  absl::Status OnFirst(int servers, const Task& task, bool interruptible = true);
 
   // Sends each server `request`, with its stamp and after adjust(server, request).
   template <typename Reply, typename Request>

@@ -4,12 +4,12 @@
 #include <system_error>
 #include <utility>
 
-#include "client/connection.h"
 #include "client/convert.h"
 #include "client/errands.h"
 #include "client/loader.h"
 #include "client/opening.h"
 #include "client/saver.h"
+#include "client/transport/route.h"
 
 namespace farstep {
 namespace client {
@@ -45,7 +45,8 @@ class Member final : public Job {
     }
     saver_.Opened();
     resumed_states_.assign(standing.rank_states().begin(), standing.rank_states().end());
-    return seat_.leader && standing.version() > 0 ? seat_.leader->Trim() : absl::OkStatus();
+    const bool taken_over = standing.version() > 0 && restored_from_.empty();
+    return seat_.leader && taken_over ? seat_.leader->Trim() : absl::OkStatus();
   }
 
   absl::StatusOr<std::vector<int>> Add(const std::vector<TensorSpec>& tensors) override {
@@ -248,7 +249,8 @@ class Member final : public Job {
       folder = std::filesystem::current_path(unchanged) / folder;
     }
     if (seat_.options.connect) return absl::OkStatus();
-    FARSTEP_ASSIGN_OR_RETURN(seat_.options.connect, GrpcConnector(seat_.options.credentials));
+    FARSTEP_ASSIGN_OR_RETURN(seat_.options.connect,
+                             MakeConnector(seat_.options.credentials, seat_.options.transport));
     return absl::OkStatus();
   }
 

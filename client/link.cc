@@ -4,6 +4,8 @@
 #include <thread>
 #include <utility>
 
+#include "absl/strings/match.h"
+#include "common/limits.h"
 #include "common/log.h"
 #include "common/status.h"
 
@@ -30,6 +32,13 @@ std::string Link::Name() const {
   return "server " + address_ + (host_.empty() ? "" : " (hosted by " + host_ + ")");
 }
 
+bool Link::SlowerThanCoder() const {
+  const std::optional<double> rate = gauge_.BytesPerSecond();
+  if (!rate || !endpoint_->OverNetwork()) return false;
+  static const auto kCores = static_cast<int>(std::thread::hardware_concurrency());
+  return *rate < CoderBytesPerSecond() * std::clamp(kCores, 1, endpoint_->Lanes());
+}
+
 absl::Status Link::Invoke(const Call& call) {
   const Clock::time_point start = Clock::now();
   for (Clock::duration pause = std::chrono::microseconds(100);;
@@ -51,6 +60,10 @@ absl::Status Link::Invoke(const Call& call) {
     }
     // Stopping early keeps the cause, which a last try would replace with a timeout.
     if (call.deadline - Clock::now() <= 2 * pause) {
+      if (absl::StartsWith(status.message(), kBusy)) {
+        return Error(absl::StatusCode::kUnavailable, "{} has had no room for {:.1f} s ({})", Name(),
+                     SecondsSince(start), MessageOf(status));
+      }
       const char* advice =
           host_.empty()
               ? "check that `farstep serve` runs there, with TLS settings that match this side's"

@@ -6,8 +6,9 @@
 #include <memory>
 #include <string>
 
-#include "client/lanes.h"
+#include "client/gauge.h"
 #include "common/endpoint.h"
+#include "common/lanes.h"
 
 namespace farstep::client {
 
@@ -22,6 +23,10 @@ class Link {
   absl::Status Invoke(const Call& call);
 
   const std::string& address() const { return address_; }
+  bool TakesGpuMemory() const { return endpoint_->TakesGpuMemory(); }
+  Gauge& gauge() { return gauge_; }
+  // Whether deltas are known to save time.
+  bool SlowerThanCoder() const;
 
   // Apart, so that a pull that waits for an update holds up neither pushes nor the next commit.
   Lanes& control() { return control_; }
@@ -35,6 +40,7 @@ class Link {
   const std::string host_;
   const std::shared_ptr<Endpoint> endpoint_;
   std::atomic<bool> warned_ = false;
+  Gauge gauge_;
   Lanes control_;
   Lanes pushes_;
   Lanes pulls_;

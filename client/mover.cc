@@ -3,72 +3,10 @@
 #include <algorithm>
 #include <utility>
 
-#include "kernels/cpu/kernels.h"
+#include "client/landing.h"
 
 namespace farstep::client {
 namespace {
-
-uint64_t ChecksumOf(std::span<const std::byte> bytes) {
-  return kernels::Checksum(bytes.data(), std::ssize(bytes));
-}
-
-Slot::Spans SpansOf(const PlannedFrame& frame) {
-  Slot::Spans spans;
-  spans.reserve(frame.slices.size());
-  for (const Slice& slice : frame.slices) spans.push_back(slice.bytes);
-  return spans;
-}
-
-absl::StatusOr<std::vector<uint64_t>> ChecksumsOf(const PlannedFrame& frame, Slot* slot) {
-  if (slot != nullptr) return slot->Checksums(SpansOf(frame));
-  std::vector<uint64_t> checksums;
-  checksums.reserve(frame.slices.size());
-  for (const Slice& slice : frame.slices) checksums.push_back(ChecksumOf(slice.bytes));
-  return checksums;
-}
-
-absl::Status EditedDuringPull(const Slice& slice) {
-  return OutOfOrder(
-      "tensor {} was edited while its new weights were on their way; call synchronize() before "
-      "editing weights",
-      Quoted(slice.entry->spec.name()));
-}
-
-absl::Status PlaceOnHost(const PlannedFrame& frame, PartReader& reader, bool weights, bool guard) {
-  for (const Slice& slice : frame.slices) {
-    if (guard && slice.checksum() && slice.checksum() != ChecksumOf(slice.bytes)) {
-      return EditedDuringPull(slice);
-    }
-    // An embedded server's weights lie in one place, and need not pass through the cache twice.
-    const int64_t size = std::ssize(slice.bytes);
-    if (const std::byte* whole = size < kernels::kLeastStreamBytes ? nullptr : reader.Peek(size)) {
-      kernels::StreamCopy(whole, size, slice.bytes.data());
-      if (weights) slice.checksum() = kernels::Checksum(whole, size);
-      reader.Skip(size);
-      continue;
-    }
-    reader.CopyTo(slice.bytes.data(), size);
-    if (weights) slice.checksum() = ChecksumOf(slice.bytes);
-  }
-  return absl::OkStatus();
-}
-
-// The slot holds the frame's payload.
-absl::Status PlaceOnGpu(const PlannedFrame& frame, Slot& slot, bool weights, bool guard) {
-  const Slot::Spans spans = SpansOf(frame);
-  if (guard) {
-    FARSTEP_ASSIGN_OR_RETURN(const std::vector<uint64_t> checksums, slot.Checksums(spans));
-    for (size_t i = 0; i < spans.size(); ++i) {
-      const Slice& slice = frame.slices[i];
-      if (slice.checksum() && slice.checksum() != checksums[i]) return EditedDuringPull(slice);
-    }
-  }
-  FARSTEP_RETURN_IF_ERROR(slot.Store(spans));
-  if (!weights) return absl::OkStatus();
-  const Slot::Spans places = slot.PlacesOf(spans);
-  for (size_t i = 0; i < spans.size(); ++i) frame.slices[i].checksum() = ChecksumOf(places[i]);
-  return absl::OkStatus();
-}
 
 std::shared_ptr<Batch> FailedBatch(const absl::Status& status) {
   auto batch = std::make_shared<Batch>(1, nullptr);
@@ -111,7 +49,7 @@ void Mover::MarkGradients(std::vector<PlannedFrame>& frames, bool sum) {
   for (PlannedFrame& frame : frames) {
     for (Slice& slice : frame.slices) {
       Pushed& pushed = gradients_[slice.tensor];
-      pushed.chunks.resize(slice.entry->checksums.size());
+      pushed.chunks.resize(slice.entry->chunks.size());
       slice.generation = pushed.generation;
       slice.sum = sum || pushed.chunks[slice.chunk];
       pushed.chunks[slice.chunk] = true;
@@ -158,8 +96,16 @@ Transfer Mover::Pull(v1::Field field, std::span<const Buffer> buffers, bool guar
 
 absl::Status Mover::Send(v1::Field field, const PlannedFrame& frame, Slot* slot,
                          const v1::Stamp& stamp, const Batch& batch) {
-  Slot::Spans spans = SpansOf(frame);
-  if (slot != nullptr) {
+  Link& link = fleet_.link(frame.server);
+  Slot::Spans spans = frame.Spans();
+  std::function<void()> enter_gpu;
+  // A server may still read a failed push's slot once it holds other bytes. That does no harm only
+  // to a gradient, whose attempt is then discarded.
+  if (slot != nullptr && field == v1::FIELD_GRADIENT && link.TakesGpuMemory()) {
+    FARSTEP_ASSIGN_OR_RETURN(const std::span<std::byte> gathered, slot->Gather(spans));
+    spans = {gathered};
+    enter_gpu = [&] { frame.fence->ring().device().MakeCurrent(); };
+  } else if (slot != nullptr) {
     FARSTEP_RETURN_IF_ERROR(slot->Fetch(spans));
     spans = slot->PlacesOf(spans);
   }
@@ -174,64 +120,53 @@ absl::Status Mover::Send(v1::Field field, const PlannedFrame& frame, Slot* slot,
                   .reply = reply,
                   .payload = Parts(spans.begin(), spans.end()),
                   .deadline = Clock::now() + fleet_.timeout(),
-                  .cancelled = [&] { return batch.failed(); }};
-  FARSTEP_RETURN_IF_ERROR(fleet_.link(frame.server).Invoke(call));
+                  .cancelled = [&] { return batch.failed(); },
+                  .enter_gpu = std::move(enter_gpu)};
+  link.gauge().Begin(Clock::now());
+  const absl::Status status = link.Invoke(call);
+  link.gauge().End(Clock::now(), status.ok() ? SizeOf(call.payload) : 0);
+  FARSTEP_RETURN_IF_ERROR(status);
   if (field == v1::FIELD_GRADIENT || field == v1::FIELD_WEIGHT) pushed_ += SizeOf(call.payload);
   return absl::OkStatus();
 }
 
 absl::Status Mover::SendEdits(PlannedFrame& frame, Slot* slot, const v1::Stamp& stamp,
                               const Batch& batch) {
-  FARSTEP_ASSIGN_OR_RETURN(std::vector<uint64_t> checksums, ChecksumsOf(frame, slot));
+  FARSTEP_ASSIGN_OR_RETURN(std::vector<uint64_t> checksums, frame.Checksums(slot));
   size_t edited = 0;
   for (size_t i = 0; i < checksums.size(); ++i) {
-    if (frame.slices[i].checksum() == checksums[i]) continue;
+    if (frame.slices[i].known().checksum == checksums[i]) continue;
     // If the outcome stays unknown, the masters match neither the old weights nor the new.
-    frame.slices[i].checksum().reset();
+    frame.slices[i].known() = {};
     frame.slices[edited] = frame.slices[i];
     checksums[edited++] = checksums[i];
   }
   if (edited == 0) return absl::OkStatus();
   frame.slices.resize(edited);
   FARSTEP_RETURN_IF_ERROR(Send(v1::FIELD_WEIGHT, frame, slot, stamp, batch));
-  for (size_t i = 0; i < edited; ++i) frame.slices[i].checksum() = checksums[i];
+  for (size_t i = 0; i < edited; ++i) frame.slices[i].known() = {checksums[i]};
   return absl::OkStatus();
 }
 
-absl::Status Mover::Receive(const v1::PullRequest& request, const PlannedFrame& frame, bool guard,
+absl::Status Mover::Receive(v1::PullRequest& request, const PlannedFrame& frame, bool guard,
                             const Batch& batch) {
   const bool weights = request.field() == v1::FIELD_WEIGHT;
   const auto cancelled = [&] { return batch.failed(); };
-  absl::Status placed;
-  SlotPool::Lease slot;
-  const auto deliver = [&](const Parts& payload) {
-    PartReader reader(payload);
-    if (reader.remaining() != frame.bytes) {
-      return Error(absl::StatusCode::kInternal, "a pull of {} bytes was answered with {}",
-                   frame.bytes, reader.remaining());
-    }
-    if (!frame.fence) {
-      placed = PlaceOnHost(frame, reader, weights, guard);
-      return absl::OkStatus();
-    }
-    if (!slot) {
-      FARSTEP_ASSIGN_OR_RETURN(slot, frame.fence->ring().inbound().Take(cancelled));
-    }
-    for (const auto& place : slot->PlacesOf(SpansOf(frame))) {
-      reader.CopyTo(place.data(), std::ssize(place));
-    }
-    return absl::OkStatus();
-  };
+  Link& link = fleet_.link(frame.server);
+  Landing landing(frame, request.field(), guard, cancelled);
+  const Deltas deltas = fleet_.options().deltas;
+  if (weights && (deltas == Deltas::kOn || (deltas == Deltas::kAuto && link.SlowerThanCoder()))) {
+    FARSTEP_RETURN_IF_ERROR(landing.AskForDeltas(request));
+  }
   v1::PullReply reply;
-  FARSTEP_RETURN_IF_ERROR(fleet_.link(frame.server)
-                              .Invoke({.request = request,
-                                       .reply = reply,
-                                       .deliver = deliver,
-                                       .deadline = Clock::now() + fleet_.timeout(),
-                                       .cancelled = cancelled}));
-  if (weights) pulled_ += frame.bytes;
-  // Not in `deliver`, which holds up the server.
-  return slot ? PlaceOnGpu(frame, *slot, weights, guard) : placed;
+  FARSTEP_RETURN_IF_ERROR(
+      link.Invoke({.request = request,
+                   .reply = reply,
+                   .deliver = [&](const Parts& payload) { return landing.Deliver(reply, payload); },
+                   .deadline = Clock::now() + fleet_.timeout(),
+                   .cancelled = cancelled}));
+  if (weights) pulled_ += landing.bytes();
+  return landing.Finish();
 }
 
 bool Mover::HasPushed() const {

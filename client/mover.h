@@ -61,7 +61,7 @@ class Mover {
                     const Batch& batch);
   absl::Status SendEdits(PlannedFrame& frame, Slot* slot, const v1::Stamp& stamp,
                          const Batch& batch);
-  absl::Status Receive(const v1::PullRequest& request, const PlannedFrame& frame, bool guard,
+  absl::Status Receive(v1::PullRequest& request, const PlannedFrame& frame, bool guard,
                        const Batch& batch);
 
   Fleet& fleet_;

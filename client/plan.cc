@@ -1,8 +1,26 @@
 #include "client/plan.h"
 
 #include "common/limits.h"
+#include "kernels/cpu/kernels.h"
 
 namespace farstep::client {
+
+Slot::Spans PlannedFrame::Spans() const {
+  Slot::Spans spans;
+  spans.reserve(slices.size());
+  for (const Slice& slice : slices) spans.push_back(slice.bytes);
+  return spans;
+}
+
+absl::StatusOr<std::vector<uint64_t>> PlannedFrame::Checksums(Slot* slot) const {
+  if (slot != nullptr) return slot->Checksums(Spans());
+  std::vector<uint64_t> checksums;
+  checksums.reserve(slices.size());
+  for (const Slice& slice : slices) {
+    checksums.push_back(kernels::Checksum(slice.bytes.data(), std::ssize(slice.bytes)));
+  }
+  return checksums;
+}
 
 absl::StatusOr<std::vector<PlannedFrame>> Plan(v1::Field field, std::span<const Buffer> buffers,
                                                Catalog& catalog, Gpus& gpus, int servers) {

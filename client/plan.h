@@ -31,10 +31,15 @@ struct Slice {
   bool sum = false;
   uint32_t generation = 0;
 
-  std::optional<uint64_t>& checksum() const { return entry->checksums[chunk]; }
+  Piece piece() const { return {region, chunk}; }
+  Catalog::Known& known() const { return entry->chunks[chunk]; }
 };
 
 struct PlannedFrame {
+  Slot::Spans Spans() const;
+  // Of each slice's bytes as they are now. `slot` is null for host memory.
+  absl::StatusOr<std::vector<uint64_t>> Checksums(Slot* slot) const;
+
   int server = 0;
   std::vector<Slice> slices;
   int64_t bytes = 0;

@@ -66,14 +66,8 @@ absl::StatusOr<int64_t> Copy(Seat& seat, Fleet& next, const std::vector<int>& st
       const auto from = static_cast<int>(entry.spec.placement(chunk));
       const auto to = static_cast<int>(tensors.tensors(id).placement(chunk));
       if (stayers[from] == to) continue;
-      v1::Shard& route = routes[{from, to}];
-      v1::Range& range = *route.add_ranges();
-      range.set_tensor(id);
-      range.set_begin(chunk * kChunkElements);
-      range.set_size(ChunkSize(entry.elements, chunk));
-      range.set_offset(route.bytes());
-      route.set_bytes(route.bytes() + range.size() * checkpoint::kBytesPerElement);
-      parameters += range.size();
+      checkpoint::AddChunk(id, entry.elements, chunk, routes[{from, to}]);
+      parameters += ChunkSize(entry.elements, chunk);
     }
   }
   const Courier source(*seat.fleet, seat.options.interrupted);

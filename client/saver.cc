@@ -38,11 +38,7 @@ void AddShards(const Catalog& catalog, std::vector<uint32_t> order, int servers,
         shard = manifest.add_shards();
         writers.push_back(server);
       }
-      v1::Range& range = *shard->add_ranges();
-      range.set_tensor(id);
-      range.set_begin(chunk * kChunkElements);
-      range.set_size(ChunkSize(entry.elements, chunk));
-      shard->set_bytes(shard->bytes() + range.size() * checkpoint::kBytesPerElement);
+      checkpoint::AddChunk(id, entry.elements, chunk, *shard);
     }
   }
 }

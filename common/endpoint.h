@@ -1,8 +1,10 @@
 #ifndef FARSTEP_COMMON_ENDPOINT_H_
 #define FARSTEP_COMMON_ENDPOINT_H_
 
+#include <algorithm>
 #include <chrono>
 #include <functional>
+#include <string_view>
 
 #include "absl/status/status.h"
 #include "common/parts.h"
@@ -25,6 +27,14 @@ inline Clock::duration Seconds(double seconds) {
   return std::chrono::duration_cast<Clock::duration>(std::chrono::duration<double>(seconds));
 }
 
+// A little before the caller's own deadline, so that it hears what the server was waiting for.
+inline Clock::time_point ServerDeadline(Clock::duration left) {
+  return Clock::now() + left - std::min<Clock::duration>(left / 10, std::chrono::seconds(1));
+}
+
+// Asked during a wait. Its error ends that.
+using GiveUp = std::function<absl::Status()>;
+
 // One call of the Optimizer service. The request's type says which.
 struct Call {
   const google::protobuf::Message& request;
@@ -36,6 +46,11 @@ struct Call {
   std::function<absl::Status(const Parts&)> deliver;
   Clock::time_point deadline = Clock::time_point::max();
   std::function<bool()> cancelled = [] { return false; };
+  // If set, the payload is one part in a GPU's memory, and this makes that GPU the current one of
+  // the thread that calls it. Only for an endpoint that TakesGpuMemory.
+  std::function<void()> enter_gpu;
+  // Tells a server what has brought the call.
+  std::string_view carrier = "in-process";
 };
 
 // Something that answers calls: a server itself, or a connection to one. Thread-safe.
@@ -48,6 +63,9 @@ class Endpoint {
 
   // The number of frames worth having under way in each direction.
   virtual int Lanes() const = 0;
+  // These two may turn true with the first frame.
+  virtual bool OverNetwork() const { return false; }
+  virtual bool TakesGpuMemory() const { return false; }
 };
 
 }  // namespace farstep

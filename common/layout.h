@@ -53,6 +53,11 @@ struct Piece {
   Piece(const Region& region, int64_t chunk);
 
   bool contiguous() const { return size == 0 || begin % region.run + size <= region.run; }
+  // Of its first element, in the chunk. It is not empty.
+  int64_t offset() const {
+    return region.offset + begin / region.run * region.stride + begin % region.run -
+           chunk * kChunkElements;
+  }
 
   // Calls visit(offset in the chunk, offset in the piece, length) for each run, in order.
   template <typename Visit>

@@ -1,4 +1,4 @@
-# Only messages are generated. The service is registered from its descriptor (server/listener.cc).
+# Only messages are generated. The service is registered from its descriptor (server/transport/listener.cc).
 set(protos farstep/v1/checkpoint.proto farstep/v1/optimizer.proto farstep/v1/ranks.proto)
 list(TRANSFORM protos REPLACE "\\.proto$" ".pb.cc" OUTPUT_VARIABLE sources)
 list(TRANSFORM protos REPLACE "\\.proto$" ".pb.h" OUTPUT_VARIABLE headers)

@@ -1,8 +1,14 @@
 #include "server/chunk.h"
 
 #include <algorithm>
+#include <atomic>
 #include <cstring>
 #include <memory>
+#include <utility>
+#include <vector>
+
+#include "common/random.h"
+#include "kernels/cpu/delta.h"
 
 namespace farstep::server {
 namespace {
@@ -14,6 +20,12 @@ constexpr int64_t Pitch(int64_t size) { return WholeLines(4 * size); }
 
 // The number of an fp32 sum's elements that fit in the slot.
 constexpr int64_t InSlot(int64_t size, Dtype dtype) { return size * SizeOf(dtype) / 4; }
+
+// From a random start, so that an edition of another server's, before a move, is not mistaken.
+uint64_t NewEdition() {
+  static std::atomic<uint64_t> last = RandomId() / 2;
+  return ++last;
+}
 
 // The next `bytes` of a payload, in one aligned place.
 std::unique_ptr<std::byte[]> Gather(PartReader& reader, int64_t bytes) {
@@ -33,7 +45,11 @@ int64_t Chunk::ExtensionBytes(int64_t size, Dtype dtype) {
 }
 
 Chunk::Chunk(int64_t size, Dtype dtype, std::byte* memory)
-    : size_(size), dtype_(dtype), memory_(memory), slot_(memory + 3 * Pitch(size)) {}
+    : size_(size),
+      dtype_(dtype),
+      memory_(memory),
+      slot_(memory + 3 * Pitch(size)),
+      edition_(NewEdition()) {}
 
 void Chunk::Relocate(std::byte* memory) {
   std::memmove(memory, memory_, Bytes(size_, dtype_));
@@ -136,9 +152,9 @@ std::optional<double> Chunk::SumOfSquares(Vintage oldest) const {
   return sum_of_squares_;
 }
 
-void Chunk::Update(const kernels::AdamStep& step) {
-  const auto update = [&](const void* gradient, Dtype gradient_dtype, int64_t at, int64_t length) {
-    kernels::AdamUpdate(step, {.size = length,
+void Chunk::UpdateRange(const kernels::AdamStep& step, int64_t offset, int64_t length) {
+  const auto update = [&](const void* gradient, Dtype gradient_dtype, int64_t at, int64_t size) {
+    kernels::AdamUpdate(step, {.size = size,
                                .gradient = gradient,
                                .gradient_dtype = gradient_dtype,
                                .master = State(v1::FIELD_MASTER) + at,
@@ -147,19 +163,52 @@ void Chunk::Update(const kernels::AdamStep& step) {
                                .weight = slot_ + at * SizeOf(dtype_),
                                .weight_dtype = dtype_});
   };
-  if (content_ == Content::kSum) {
-    // The second half's weights land on the first half's sums, which are spent by then.
-    ForEachHalf(0, size_, [&](const float* sum, int64_t at, int64_t length) {
-      update(sum, Dtype::kFp32, at, length);
-    });
-  } else {
-    update(slot_, dtype_, 0, size_);
+  if (content_ != Content::kSum) {
+    return update(slot_ + offset * SizeOf(dtype_), dtype_, offset, length);
   }
+  // The weights land on sums that are spent by then.
+  ForEachHalf(offset, length, [&](const float* sum, int64_t at, int64_t size) {
+    update(sum, Dtype::kFp32, at, size);
+  });
+}
+
+void Chunk::UpdateAndCode(const kernels::AdamStep& step) {
+  // A strip's old and new weights are still in the cache when they are compared.
+  constexpr int64_t kStrip = 4 * kernels::kDeltaBlock;
+  alignas(64) std::array<uint16_t, kStrip> before;
+  thread_local std::vector<std::byte> delta(kernels::MostDeltaBytes(kChunkElements));
+  delta_bytes_ = 0;
+  for (int64_t at = 0; at < size_; at += kStrip) {
+    const int64_t length = std::min(kStrip, size_ - at);
+    kernels::Narrow(State(v1::FIELD_MASTER) + at, length, dtype_, before.data());
+    UpdateRange(step, at, length);
+    delta_bytes_ += kernels::EncodeDelta(before.data(), reinterpret_cast<uint16_t*>(slot_) + at,
+                                         length, &delta[delta_bytes_]);
+  }
+  content_ = delta_bytes_ < 2 * size_ ? Content::kDelta : Content::kWeights;
+  if (content_ == Content::kDelta) std::memcpy(slot_, delta.data(), delta_bytes_);
+}
+
+void Chunk::Update(const kernels::AdamStep& step, bool code) {
+  base_edition_ = std::exchange(edition_, NewEdition());
+  if (code && dtype_ != Dtype::kFp32) return UpdateAndCode(step);
+  UpdateRange(step, 0, size_);
   content_ = Content::kWeights;
 }
 
+std::span<const std::byte> Chunk::DeltaFrom(uint64_t edition, const Piece& piece) const {
+  if (content_ != Content::kDelta || edition != base_edition_ || !piece.contiguous()) return {};
+  const int64_t first = piece.offset() / kernels::kDeltaBlock;
+  const int64_t blocks = kernels::DeltaBlocks(piece.offset() + piece.size) - first;
+  kernels::Delta delta(slot_, delta_bytes_);
+  delta = delta.subspan(kernels::DeltaBytes(delta, first));
+  const int64_t bytes = kernels::DeltaBytes(delta, blocks);
+  return delta.first(bytes < 2 * piece.size ? bytes : 0);
+}
+
 void Chunk::Write(v1::Field field, const Piece& piece, PartReader& reader) {
-  if (content_ == Content::kWeights) content_ = Content::kNothing;
+  if (!HoldsGradient()) content_ = Content::kNothing;
+  edition_ = NewEdition();
   if (field == v1::FIELD_STATE) {
     for (const v1::Field each : kStateFields) Write(each, piece, reader);
     return;

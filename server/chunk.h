@@ -18,7 +18,8 @@ inline constexpr std::array kStateFields = {v1::FIELD_MASTER, v1::FIELD_EXP_AVG,
                                             v1::FIELD_EXP_AVG_SQ};
 
 // The state of up to kChunkElements parameters: masters, moments and the slot, which holds the
-// gradient before an update and the new weights after it. A view of memory that the store owns.
+// gradient before an update and the new weights, or their delta, after it. A view of memory that
+// the store owns.
 //
 // An fp32 sum of 16-bit gradients is twice the slot's size. Its first half lies in the slot and its
 // second in an extension, so a chunk can begin to sum in the middle of a step without being moved.
@@ -57,8 +58,14 @@ class Chunk {
   // Absent if the gradient is older than `oldest`, or its pieces do not come to whole chunks.
   std::optional<double> SumOfSquares(Vintage oldest) const;
 
-  // Needs a complete gradient.
-  void Update(const kernels::AdamStep& step);
+  // Needs a complete gradient. With `code`, it keeps the weights' delta if that is the smaller.
+  void Update(const kernels::AdamStep& step, bool code = false);
+
+  // Names the masters' present content. Never zero.
+  uint64_t edition() const { return edition_; }
+  // The blocks that take the piece's weights from that edition to this one. Nothing if there are
+  // none, or they are no smaller than the weights.
+  std::span<const std::byte> DeltaFrom(uint64_t edition, const Piece& piece) const;
 
   // Consumes the piece's elements of any field but the gradient.
   void Write(v1::Field field, const Piece& piece, PartReader& reader);
@@ -69,7 +76,7 @@ class Chunk {
   void Read(v1::Field field, const Piece& piece, std::byte* to) const;
 
  private:
-  enum class Content : uint8_t { kNothing, kGradient, kSum, kWeights };
+  enum class Content : uint8_t { kNothing, kGradient, kSum, kWeights, kDelta };
 
   bool HoldsGradient() const { return content_ == Content::kGradient || content_ == Content::kSum; }
   float* State(v1::Field field) const;
@@ -77,6 +84,9 @@ class Chunk {
   template <typename Visit>
   void ForEachHalf(int64_t offset, int64_t length, Visit visit) const;
   void BeginSum();
+  // Of a range of elements. All before it have been updated.
+  void UpdateRange(const kernels::AdamStep& step, int64_t offset, int64_t length);
+  void UpdateAndCode(const kernels::AdamStep& step);
 
   int64_t size_;
   Dtype dtype_;
@@ -87,6 +97,10 @@ class Chunk {
   Vintage vintage_;
   int64_t received_ = 0;  // Elements of this vintage, over all contributions.
   double sum_of_squares_ = 0;
+  uint64_t edition_;
+  // If the slot holds a delta.
+  uint64_t base_edition_ = 0;
+  int64_t delta_bytes_ = 0;
 };
 
 }  // namespace farstep::server

@@ -87,7 +87,9 @@ void Frame::Write(uint64_t attempt, const Parts& payload) const {
   }
 }
 
-absl::Status Frame::Deliver(const Call& call) const {
+absl::Status Frame::Deliver(v1::PullReply& reply, const Call& call) const {
+  const bool deltas =
+      field_ == v1::FIELD_WEIGHT && std::ranges::any_of(entries_, &v1::Piece::delta, &Entry::wire);
   Parts parts;
   std::vector<std::unique_ptr<std::byte[]>> computed;
   for (const auto& [tensor, chunk, piece, wire] : entries_) {
@@ -95,7 +97,13 @@ absl::Status Frame::Deliver(const Call& call) const {
       for (const v1::Field each : kStateFields) parts.push_back(chunk->data.View(each, piece));
       continue;
     }
-    std::span<const std::byte> part = chunk->data.View(field_, piece);
+    std::span<const std::byte> part;
+    if (deltas) {
+      part = chunk->data.DeltaFrom(wire->held(), piece);
+      reply.add_editions(chunk->data.edition());
+      reply.add_delta_bytes(part.size());
+    }
+    if (part.empty()) part = chunk->data.View(field_, piece);
     if (part.empty()) {
       const size_t bytes = piece.size * WireBytes(field_, chunk->data.dtype());
       computed.push_back(std::make_unique_for_overwrite<std::byte[]>(bytes));

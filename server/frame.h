@@ -36,7 +36,7 @@ class Frame {
 
   // These need the chunks marked as being written, or read.
   void Write(uint64_t attempt, const Parts& payload) const;
-  absl::Status Deliver(const Call& call) const;
+  absl::Status Deliver(v1::PullReply& reply, const Call& call) const;
 
  private:
   v1::Field field_ = v1::FIELD_UNSPECIFIED;

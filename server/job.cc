@@ -3,6 +3,7 @@
 #include "server/job.h"
 
 #include <algorithm>
+#include <set>
 #include <utility>
 
 #include "common/bytes.h"
@@ -60,6 +61,7 @@ absl::Status Job::Attach(const v1::AttachRequest& request, v1::AttachReply& repl
   if (novelty == Novelty::kNew) {
     LogInfo("job {}: epoch {} attached", Quoted(charter_.name()), machine_.epoch().number());
     meeting_ = Meeting(ranks);
+    carriers_.clear();
     EndSnapshot();
     snapshot_ = {};
     chunks_changed_.NotifyAll();
@@ -198,6 +200,9 @@ v1::JobSummary Job::Summary() const {
   if (charter_.has_move()) *summary.mutable_move() = charter_.move();
   summary.set_server(charter_.server());
   summary.set_arriving(arriving_);
+  std::set<std::string> carriers;
+  for (const auto& [rank, carrier] : carriers_) carriers.insert(carrier);
+  summary.mutable_carriers()->Add(carriers.begin(), carriers.end());
   return summary;
 }
 

@@ -128,6 +128,7 @@ class Job : public std::enable_shared_from_this<Job> {
   Board board_ ABSL_GUARDED_BY(mutex_);
   Snapshot snapshot_ ABSL_GUARDED_BY(mutex_);
   Tensors tensors_ ABSL_GUARDED_BY(mutex_);
+  std::map<uint32_t, std::string> carriers_ ABSL_GUARDED_BY(mutex_);  // By rank.
   int holders_ ABSL_GUARDED_BY(mutex_) = 0;
   Clock::time_point last_held_ ABSL_GUARDED_BY(mutex_);
   absl::Status ended_ ABSL_GUARDED_BY(mutex_);

@@ -73,6 +73,7 @@ absl::Status Job::Push(const v1::PushRequest& request, v1::PushReply&, const Cal
     if (novelty == Novelty::kRepeat) return absl::OkStatus();
     FARSTEP_RETURN_IF_ERROR(frame.CheckRoom(attempt));
     machine_.AddFrame(request);
+    if (request.field() != v1::FIELD_STATE) carriers_[request.rank()] = call.carrier;
     for (const Frame::Entry& entry : frame.entries()) entry.chunk->writing = true;
   }
   frame.Write(attempt, call.payload);
@@ -146,7 +147,7 @@ absl::Status Job::CheckPull(const v1::PullRequest& request, const Frame& frame) 
   return OutOfOrder("a chunk has been thawed, and has left snapshot {}", request.snapshot());
 }
 
-absl::Status Job::Pull(const v1::PullRequest& request, v1::PullReply&, const Call& call) {
+absl::Status Job::Pull(const v1::PullRequest& request, v1::PullReply& reply, const Call& call) {
   if (request.field() == v1::FIELD_GRADIENT) return Invalid("gradients cannot be pulled");
   Frame frame;
   {
@@ -164,9 +165,12 @@ absl::Status Job::Pull(const v1::PullRequest& request, v1::PullReply&, const Cal
           return busy == nullptr;
         },
         [&] { return Describe(*busy); }));
-    for (const Frame::Entry& entry : frame.entries()) ++entry.chunk->readers;
+    for (const Frame::Entry& entry : frame.entries()) {
+      ++entry.chunk->readers;
+      entry.chunk->code |= entry.wire->delta();
+    }
   }
-  absl::Status status = frame.Deliver(call);
+  absl::Status status = frame.Deliver(reply, call);
   const MutexLock lock(mutex_);
   for (const Frame::Entry& entry : frame.entries()) --entry.chunk->readers;
   chunks_changed_.NotifyAll();
@@ -226,6 +230,7 @@ void Job::QueueUpdates(const std::vector<Update>& updates) {
 }
 
 void Job::RunUpdates(const std::vector<Update>& updates) {
+  std::vector<bool> code;
   {
     // Readers of the previous version only copy, so this wait is short.
     const MutexLock lock(mutex_);
@@ -233,8 +238,11 @@ void Job::RunUpdates(const std::vector<Update>& updates) {
       chunks_changed_.Wait(mutex_);
     }
     if (!ended_.ok()) return;
+    for (const Update& update : updates) code.push_back(std::exchange(update.chunk->code, false));
   }
-  for (const Update& update : updates) update.chunk->data.Update(update.step);
+  for (size_t i = 0; i < updates.size(); ++i) {
+    updates[i].chunk->data.Update(updates[i].step, code[i]);
+  }
   const MutexLock lock(mutex_);
   for (const Update& update : updates) update.chunk->updating = false;
   chunks_changed_.NotifyAll();

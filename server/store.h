@@ -34,6 +34,7 @@ struct StoredChunk {
   bool writing = false;
   bool updating = false;  // From the commit until the update has run.
   bool frozen = false;
+  bool code = false;                          // A pull since the last update has asked for deltas.
   std::optional<kernels::AdamStep> deferred;  // The update that waits for the thaw.
 };
 

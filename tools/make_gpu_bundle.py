@@ -11,7 +11,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
 LIMIT = 50_000_000
-SOURCES = ["bench/gpu_training.py", "pyproject.toml"]
+SOURCES = ["bench/gpu_training.py", "bench/processes.py", "pyproject.toml"]
 PROGRAMS = ["tests/device/gpu_test", "examples/nccl/train_nccl"]
 PACKAGES = ["pytest", "pytest-timeout", "safetensors", "tqdm"]
 HOST_LIBRARIES = re.compile(r"lib(c|m|dl|rt|pthread|gcc_s|stdc\+\+|nccl)\.so")

@@ -1,5 +1,5 @@
 add_library(farstep_device STATIC device.cc gpus.cc ring.cc slot.cc)
-target_link_libraries(farstep_device PUBLIC farstep_common)
+target_link_libraries(farstep_device PUBLIC farstep_common farstep_kernels)
 if(FARSTEP_WITH_CUDA)
   target_sources(farstep_device PRIVATE cuda.cc driver.cc)
   target_include_directories(farstep_device SYSTEM PRIVATE ${FARSTEP_CUDA_INCLUDE_DIR})

@@ -20,7 +20,8 @@ namespace farstep::client {
 namespace {
 
 // In the order of Device::Kernel.
-constexpr std::array kKernelNames = {"FarstepPack", "FarstepUnpack", "FarstepChecksum"};
+constexpr std::array kKernelNames = {"FarstepPack", "FarstepUnpack", "FarstepChecksum",
+                                     "FarstepPatch"};
 
 CUdeviceptr Address(const void* pointer) { return reinterpret_cast<CUdeviceptr>(pointer); }
 
@@ -67,6 +68,10 @@ class Context {
     CUcontext popped = nullptr;
     status.Update(Check("cuCtxPopCurrent", driver_.cuCtxPopCurrent(&popped)));
     return status;
+  }
+
+  absl::Status MakeCurrent() const {
+    return Check("cuCtxSetCurrent", driver_.cuCtxSetCurrent(context_));
   }
 
   const std::string& name() const { return name_; }
@@ -205,6 +210,8 @@ class CudaDevice final : public Device {
     FARSTEP_RETURN_IF_ERROR(stream->Create());
     return stream;
   }
+
+  void MakeCurrent() override { WarnIfFailed(context_->MakeCurrent()); }
 
   absl::Status CheckAddress(const void* address) override {
     int owner = -1;

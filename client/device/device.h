@@ -18,7 +18,7 @@ namespace farstep::client {
 // the GPU, and a lack of memory is RESOURCE_EXHAUSTED.
 class Device {
  public:
-  enum class Kernel : uint8_t { kPack, kUnpack, kChecksum };
+  enum class Kernel : uint8_t { kPack, kUnpack, kChecksum, kPatch };
   using Memory = std::unique_ptr<std::byte, std::function<void(std::byte*)>>;
 
   // A point in one of the trainer's streams. Thread-safe.
@@ -49,6 +49,8 @@ class Device {
   virtual absl::StatusOr<Memory> AllocatePinned(int64_t bytes) = 0;
   virtual absl::StatusOr<std::unique_ptr<Stream>> NewStream() = 0;
 
+  // For another library's calls. It lasts, so it is only for a thread of Farstep's own.
+  virtual void MakeCurrent() = 0;
   // Fails unless `address` is in this GPU's memory. A kernel that found out would end all work on
   // the GPU.
   virtual absl::Status CheckAddress(const void* address) = 0;

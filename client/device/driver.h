@@ -13,6 +13,7 @@
   X(cuCtxGetStreamPriorityRange)    \
   X(cuCtxPopCurrent)                \
   X(cuCtxPushCurrent)               \
+  X(cuCtxSetCurrent)                \
   X(cuDeviceGet)                    \
   X(cuDevicePrimaryCtxRelease)      \
   X(cuDevicePrimaryCtxRetain)       \

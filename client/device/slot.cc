@@ -3,10 +3,12 @@
 #include <algorithm>
 
 #include "common/status.h"
+#include "kernels/cpu/delta.h"
 
 namespace farstep::client {
 namespace {
 
+using kernels::kDeltaBlock;
 using kernels::kTileBytes;
 using kernels::Quad;
 using kernels::Tile;
@@ -28,7 +30,7 @@ Slot::Spans Slot::PlacesOf(const Spans& spans) const {
   return places;
 }
 
-Slot::Table Slot::Tabulate(const Spans& spans) {
+Slot::Table Slot::Tabulate(const Spans& spans, bool padded) {
   auto* const tiles = reinterpret_cast<Tile*>(host_);
   size_t count = 0;
   size_t packed = 0;
@@ -38,9 +40,9 @@ Slot::Table Slot::Tabulate(const Spans& spans) {
           .tensor = span.data() + done,
           .packed = device_ + kTableBytes + packed + done,
           .bytes = static_cast<uint32_t>(std::min<size_t>(kTileBytes, span.size() - done)),
-          .first_word = static_cast<uint32_t>(done / sizeof(uint64_t))};
+          .first = static_cast<uint32_t>(done / sizeof(uint64_t))};
     }
-    packed += Padded(span.size());
+    packed += padded ? Padded(span.size()) : span.size();
   }
   return {{tiles, count}, static_cast<int64_t>(packed)};
 }
@@ -86,6 +88,34 @@ absl::Status Slot::StartStore(const Spans& spans) {
 absl::Status Slot::Fetch(const Spans& spans) { return Finish(StartFetch(spans)); }
 absl::Status Slot::Store(const Spans& spans) { return Finish(StartStore(spans)); }
 
+absl::StatusOr<std::span<std::byte>> Slot::Gather(const Spans& spans) {
+  const Table table = Tabulate(spans, /*padded=*/false);
+  FARSTEP_RETURN_IF_ERROR(Finish(Launch(Device::Kernel::kPack, table)));
+  return std::span(device_ + kTableBytes, table.packed_bytes);
+}
+
+absl::Status Slot::Apply(std::span<const Patch> patches) {
+  const auto on_device = [&](const std::byte* place) { return device_ + (place - host_); };
+  auto* const tiles = reinterpret_cast<Tile*>(host_);
+  size_t count = 0;
+  for (Patch rest : patches) {
+    for (; !rest.weights.empty(); rest.skip = 0) {
+      const size_t bytes = std::min<size_t>(rest.weights.size(), 2 * (kDeltaBlock - rest.skip));
+      tiles[count++] = {.tensor = rest.weights.data(),
+                        .packed = on_device(rest.delta.data()),
+                        .bytes = static_cast<uint32_t>(bytes),
+                        .first = static_cast<uint32_t>(rest.skip)};
+      rest.weights = rest.weights.subspan(bytes);
+      rest.delta = rest.delta.subspan(kernels::DeltaBytes(rest.delta, 1));
+    }
+  }
+  const std::byte* begin = patches.front().delta.data();
+  const std::byte* end = patches.back().delta.data() + patches.back().delta.size();
+  absl::Status status = stream_->Upload(on_device(begin), begin, end - begin);
+  if (status.ok()) status = Launch(Device::Kernel::kPatch, {{tiles, count}});
+  return Finish(status);
+}
+
 absl::StatusOr<std::vector<uint64_t>> Slot::Checksums(const Spans& spans) {
   const Table table = Tabulate(spans);
   absl::Status status = Launch(Device::Kernel::kChecksum, table);
@@ -94,7 +124,7 @@ absl::StatusOr<std::vector<uint64_t>> Slot::Checksums(const Spans& spans) {
   std::vector<uint64_t> checksums;
   checksums.reserve(spans.size());
   for (const Tile& tile : table.tiles) {
-    if (tile.first_word == 0) checksums.push_back(0);
+    if (tile.first == 0) checksums.push_back(0);
     checksums.back() += tile.checksum;
   }
   return checksums;

@@ -19,11 +19,23 @@ class Slot {
  public:
   using Spans = std::vector<std::span<std::byte>>;
 
+  // A checked delta that lies in one of the slot's places, and the weights on the GPU that it
+  // changes. The first of those is weight `skip` of its first block.
+  struct Patch {
+    std::span<std::byte> delta;
+    std::span<std::byte> weights;
+    int64_t skip = 0;
+  };
+
   // A call takes from one to this many spans, none empty, and at most this many bytes in all.
   static constexpr int64_t kMaxSpans = kMaxPiecesPerFrame;
   static constexpr int64_t kMaxBytes = 2 << 20;
   // So few spans are copied one by one, which leaves the GPU's cores to the trainer.
   static constexpr int64_t kMaxDirectCopies = 8;
+
+  // So that a frame's blocks fit in the table, even if each patch straddles two.
+  static constexpr int64_t kLeastPatch = 1024;
+  static_assert(kMaxBytes / 2 / kernels::kDeltaBlock + kMaxBytes / kLeastPatch <= kMaxSpans);
 
   // Both sides hold a table of tiles and then the packed spans, each aligned for the widest load.
   static constexpr int64_t kTableBytes =
@@ -41,6 +53,10 @@ class Slot {
   absl::Status Fetch(const Spans& spans);
   // Copies their places to the spans.
   absl::Status Store(const Spans& spans);
+  // Lays the spans end to end on the GPU, and returns that memory.
+  absl::StatusOr<std::span<std::byte>> Gather(const Spans& spans);
+  // The patches are in the order of their places, and each has at least kLeastPatch weights.
+  absl::Status Apply(std::span<const Patch> patches);
   // Each span's kernels::Checksum, computed on the GPU. The places keep their contents.
   absl::StatusOr<std::vector<uint64_t>> Checksums(const Spans& spans);
 
@@ -50,7 +66,7 @@ class Slot {
     int64_t packed_bytes = 0;
   };
 
-  Table Tabulate(const Spans& spans);
+  Table Tabulate(const Spans& spans, bool padded = true);
   absl::Status Launch(Device::Kernel kernel, const Table& table);
   absl::Status StartFetch(const Spans& spans);
   absl::Status StartStore(const Spans& spans);

@@ -110,6 +110,15 @@ void BindValues(nb::module_& module) {
       .value("NO", Resume::kNo)
       .value("YES", Resume::kYes)
       .value("IF_PRESENT", Resume::kIfPresent);
+  nb::enum_<Transport>(module, "Transport")
+      .value("AUTO", Transport::kAuto)
+      .value("GRPC", Transport::kGrpc)
+      .value("SHM", Transport::kShm)
+      .value("UCX", Transport::kUcx);
+  nb::enum_<Deltas>(module, "Deltas")
+      .value("AUTO", Deltas::kAuto)
+      .value("OFF", Deltas::kOff)
+      .value("ON", Deltas::kOn);
   nb::class_<LossScale>(module, "LossScale")
       .def_rw("initial", &LossScale::initial)
       .def_rw("dynamic", &LossScale::dynamic)
@@ -140,7 +149,9 @@ void BindValues(nb::module_& module) {
       .def_rw("rank", &JobOptions::rank)
       .def_rw("ranks", &JobOptions::ranks)
       .def_rw("server_host", &JobOptions::server_host)
-      .def_rw("pin_memory", &JobOptions::pin_memory);
+      .def_rw("pin_memory", &JobOptions::pin_memory)
+      .def_rw("transport", &JobOptions::transport)
+      .def_rw("deltas", &JobOptions::deltas);
   nb::class_<Progress>(module, "Progress")
       .def(nb::init<>())
       .def_rw("step", &Progress::step)

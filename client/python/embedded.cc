@@ -4,8 +4,8 @@
 
 #include "common/log.h"
 #include "common/status.h"
-#include "server/listener.h"
 #include "server/server.h"
+#include "server/transport/listener.h"
 
 namespace farstep::python {
 namespace {

@@ -82,7 +82,7 @@ struct JobOptions {
 
   // Polled by a thread that waits in one of the job's calls. True ends that call.
   std::function<bool()> interrupted;
-  // Replaces gRPC, for an embedded server.
+  // Replaces every transport, for an embedded server.
   std::function<std::shared_ptr<Endpoint>(const std::string& address)> connect;
   // For errors: the trainer in which the server is embedded, such as "rank 0", if it is another.
   std::string server_host;
@@ -93,6 +93,10 @@ struct JobOptions {
   int ring_slots = 8;
   // Replaces CUDA, for tests.
   std::function<absl::StatusOr<std::unique_ptr<client::Device>>(int index)> open_gpu;
+
+  // Each rank has its own. A transport that cannot be had is FAILED_PRECONDITION, with the reason.
+  Transport transport = Transport::kAuto;
+  Deltas deltas = Deltas::kAuto;
 };
 
 // Says that memory is on a GPU. A transfer touches it only after the work that `stream` held at the
@@ -146,7 +150,7 @@ struct StepResult {
   std::vector<int> updated;  // The tensors with new weights, on any rank.
 };
 
-// Bytes of gradients and weights since the job was opened. Read and Write do not count.
+// Bytes of gradients, weights and deltas since the job was opened. Read and Write do not count.
 struct Traffic {
   int64_t pushed = 0;
   int64_t pulled = 0;
@@ -255,7 +259,7 @@ class Job {
   virtual absl::Status Close(bool remove) = 0;
 
   virtual Progress progress() const = 0;
-  // Changes with every commit, restore, load and move that this rank knows to have happened.
+  // Counts the commits, restores and loads that this rank knows of. A move sets it to 1.
   virtual uint64_t version() const = 0;
   virtual double loss_scale() const = 0;
   virtual Traffic traffic() const = 0;

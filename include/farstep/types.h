@@ -54,6 +54,21 @@ struct LossScale {
   double factor = 2;
 };
 
+// What carries gradients and weights. All else travels by gRPC.
+enum class Transport : uint8_t {
+  kAuto,  // Shared memory to a server on this host, and gRPC to the others. Never UCX.
+  kGrpc,
+  kShm,
+  kUcx,  // Neither encrypted nor authenticated, once it has been admitted.
+};
+
+// Whether a pull carries only the change in 16-bit weights. The results are the same.
+enum class Deltas : uint8_t {
+  kAuto,  // Where the link is slower than the coder.
+  kOff,
+  kOn,
+};
+
 // A job's counters. With the masters and moments they are its whole state.
 struct Progress {
   int64_t step = 0;                   // Steps applied.

@@ -13,11 +13,6 @@
 namespace farstep::kernels {
 namespace {
 
-Target& ChosenTarget() {
-  static Target chosen = DetectTargets().front();
-  return chosen;
-}
-
 const DtypeKernels& KernelsFor(Dtype dtype) {
   const TargetKernels& kernels = *ChosenTarget().kernels;
   if (dtype == Dtype::kBf16) return kernels.bf16;

@@ -34,7 +34,8 @@ struct AdamSpans {
   float* master = nullptr;
   float* exp_avg = nullptr;
   float* exp_avg_sq = nullptr;
-  // May start at `gradient`, provided that its dtype is no wider. Nothing else may overlap.
+  // May start at `gradient` or before it, provided that its dtype is no wider. Nothing else may
+  // overlap.
   void* weight = nullptr;
   Dtype weight_dtype = Dtype::kBf16;
 };

@@ -16,6 +16,7 @@
 #include "kernels/cpu/adam-inl.h"
 #include "kernels/cpu/convert-inl.h"
 #include "kernels/cpu/copy-inl.h"
+#include "kernels/cpu/delta-inl.h"
 #include "kernels/cpu/reduce-inl.h"
 #include "kernels/cpu/vectors-inl.h"
 
@@ -39,6 +40,9 @@ constexpr TargetKernels kKernels = {
     .fp32 = kDtypeKernels<Fp32>,
     .checksum = Checksum,
     .stream_copy = StreamCopy,
+    .encode_block = EncodeBlock,
+    .check_block = CheckBlock,
+    .apply_block = ApplyBlock,
 };
 
 }  // namespace farstep::kernels::HWY_NAMESPACE
@@ -60,6 +64,11 @@ std::vector<Target> DetectTargets() {
   targets.push_back({"scalar", &N_SCALAR::kKernels});
   return targets;
 #endif
+}
+
+Target& ChosenTarget() {
+  static Target chosen = DetectTargets().front();
+  return chosen;
 }
 
 }  // namespace farstep::kernels

@@ -3,11 +3,13 @@
 #ifndef FARSTEP_KERNELS_CPU_TARGETS_H_
 #define FARSTEP_KERNELS_CPU_TARGETS_H_
 
+#include <cstddef>
 #include <cstdint>
 #include <string_view>
 #include <vector>
 
 #include "kernels/cpu/kernels.h"
+#include "kernels/delta.h"
 
 namespace farstep::kernels {
 
@@ -29,6 +31,9 @@ struct TargetKernels {
   DtypeKernels fp32;
   uint64_t (*checksum)(const void* bytes, int64_t size);
   void (*stream_copy)(const void* from, int64_t size, void* to);
+  int64_t (*encode_block)(const uint16_t* before, const uint16_t* after, std::byte* block);
+  bool (*check_block)(DeltaHeader header, const std::byte* block);
+  void (*apply_block)(DeltaHeader header, const std::byte* block, uint16_t* weights);
 };
 
 struct Target {
@@ -38,6 +43,9 @@ struct Target {
 
 // The targets that this CPU can run, best first. Never empty.
 std::vector<Target> DetectTargets();
+
+// The one in use.
+Target& ChosenTarget();
 
 }  // namespace farstep::kernels
 

@@ -13,6 +13,10 @@ extern "C" __global__ void __launch_bounds__(kTileThreads) FarstepUnpack(Tile* t
   farstep::kernels::UnpackShare(tiles[blockIdx.x], threadIdx.x);
 }
 
+extern "C" __global__ void __launch_bounds__(kTileThreads) FarstepPatch(Tile* tiles) {
+  farstep::kernels::PatchShare(tiles[blockIdx.x], threadIdx.x);
+}
+
 extern "C" __global__ void __launch_bounds__(kTileThreads) FarstepChecksum(Tile* tiles) {
   constexpr int kWarp = 32;
   static_assert(kTileThreads % kWarp == 0, "every lane takes part in the shuffles");

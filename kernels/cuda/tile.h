@@ -1,4 +1,5 @@
-// What one GPU thread does to pack, unpack or checksum. Plain C++17, so tests run it on the CPU.
+// What one GPU thread does to pack, unpack, patch or checksum. Plain C++17, so tests run it on the
+// CPU.
 //
 // A launch takes a table of tiles, cut from any number of tensors, and gives each tile one block.
 
@@ -9,6 +10,7 @@
 #include <cstdint>
 
 #include "kernels/checksum.h"
+#include "kernels/delta.h"
 
 #ifdef __CUDACC__
 #define FARSTEP_ON_GPU __device__
@@ -28,11 +30,13 @@ struct alignas(16) Quad {
 };
 
 struct Tile {
-  std::byte* tensor = nullptr;  // Any alignment.
+  std::byte* tensor = nullptr;  // Any alignment, but that of weights for a patch.
   std::byte* packed = nullptr;  // The tile's place in the staging buffer.
   uint32_t bytes = 0;
-  uint32_t first_word = 0;  // The index of its first 64-bit word in the checksummed span.
-  uint64_t checksum = 0;    // The checksum kernel adds the tile's terms to this.
+  // The index of its first 64-bit word in the checksummed span, or of its first weight in the block
+  // of a delta.
+  uint32_t first = 0;
+  uint64_t checksum = 0;  // The checksum kernel adds the tile's terms to this.
 };
 
 FARSTEP_ON_GPU inline bool IsAligned(const std::byte* address, size_t alignment) {
@@ -58,6 +62,44 @@ FARSTEP_ON_GPU inline void UnpackShare(const Tile& tile, uint32_t thread) {
   CopyShare(tile.tensor, tile.packed, tile.bytes, thread);
 }
 
+FARSTEP_ON_GPU inline uint32_t CountBits(uint32_t word) {
+#ifdef __CUDA_ARCH__
+  return __popc(word);
+#else
+  return __builtin_popcount(word);
+#endif
+}
+
+// `packed` is a checked block of a delta, aligned to four bytes, and each thread takes 16 of its
+// weights. It finds its codes by counting for itself: those words are in the cache, and no thread
+// waits for another.
+FARSTEP_ON_GPU inline void PatchShare(const Tile& tile, uint32_t thread) {
+  static_assert(16 * kTileThreads == kDeltaBlock);
+  const auto header = *reinterpret_cast<const DeltaHeader*>(tile.packed);
+  if (header.changed == 0) return;
+  const auto* bitmap = reinterpret_cast<const uint32_t*>(tile.packed + DeltaHeader::kBitmap);
+  const auto* codes = reinterpret_cast<const uint32_t*>(tile.packed + DeltaHeader::kCodes);
+  const auto* escapes = reinterpret_cast<const uint16_t*>(tile.packed + header.EscapesAt());
+  const uint32_t shift = thread % 2 * 16;
+  const uint32_t own = bitmap[thread / 2] >> shift & 0xffff;
+  if (own == 0) return;
+
+  uint32_t code = CountBits(bitmap[thread / 2] & ((1U << shift) - 1));
+  for (uint32_t i = 0; i < thread / 2; ++i) code += CountBits(bitmap[i]);
+  escapes += CountBits(EscapesIn(codes[code / 8]) & ((1U << code % 8 * 4) - 1));
+  for (uint32_t i = 0; i < code / 8; ++i) escapes += CountBits(EscapesIn(codes[i]));
+
+  for (uint32_t bit = 0; bit < 16; ++bit) {
+    if ((own >> bit & 1) == 0) continue;
+    const uint32_t nibble = codes[code / 8] >> code % 8 * 4 & 15;
+    ++code;
+    const uint16_t difference = nibble == 0 ? *escapes++ : (nibble ^ 8) - 8;
+    // A weight before the tile's first wraps around, and is left out like those after its last.
+    const uint32_t weight = 16 * thread + bit - tile.first;
+    if (weight < tile.bytes / 2) reinterpret_cast<uint16_t*>(tile.tensor)[weight] += difference;
+  }
+}
+
 // Little-endian, and padded with zeros where fewer than eight bytes are `left`.
 FARSTEP_ON_GPU inline uint64_t LoadWord(const std::byte* at, uint32_t left) {
   if (left >= 8 && IsAligned(at, 8)) return *reinterpret_cast<const uint64_t*>(at);
@@ -70,7 +112,7 @@ FARSTEP_ON_GPU inline uint64_t LoadWord(const std::byte* at, uint32_t left) {
 FARSTEP_ON_GPU inline uint64_t ChecksumShare(const Tile& tile, uint32_t thread) {
   uint64_t sum = 0;
   for (uint32_t i = thread; 8 * i < tile.bytes; i += kTileThreads) {
-    sum += ChecksumTerm(LoadWord(tile.tensor + 8 * i, tile.bytes - 8 * i), tile.first_word + i);
+    sum += ChecksumTerm(LoadWord(tile.tensor + 8 * i, tile.bytes - 8 * i), tile.first + i);
   }
   return sum;
 }

@@ -182,8 +182,7 @@ class CrashesTest : public testing::TestWithParam<std::tuple<bool, bool>> {
   }
 
   const Scratch scratch;
-  const Cluster cluster{Transport::kInProcess, 2, 16 << 20,
-                        get<0>(GetParam()) ? scratch.path() : ""};
+  const Cluster cluster{Wire::kInProcess, 2, 16 << 20, get<0>(GetParam()) ? scratch.path() : ""};
   std::optional<Trainer> trainer;
   std::map<int64_t, Values> states;
 };

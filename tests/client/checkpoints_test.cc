@@ -30,7 +30,7 @@ void FlipLastBit(const std::string& path) {
   file.put(static_cast<char>(byte ^ 1));
 }
 
-class CheckpointsTest : public testing::TestWithParam<std::tuple<Transport, bool>> {
+class CheckpointsTest : public testing::TestWithParam<std::tuple<Wire, bool>> {
  protected:
   static bool shared() { return get<1>(GetParam()); }
   Cluster Servers(int count) const {
@@ -65,10 +65,9 @@ class CheckpointsTest : public testing::TestWithParam<std::tuple<Transport, bool
   Cluster cluster = Servers(2);
 };
 INSTANTIATE_TEST_SUITE_P(, CheckpointsTest,
-                         testing::Combine(testing::Values(Transport::kInProcess, Transport::kGrpc),
-                                          testing::Bool()),
+                         testing::Combine(testing::ValuesIn(kWires), testing::Bool()),
                          [](const auto& info) {
-                           return std::string(info.index < 2 ? "InProcess" : "Grpc") +
+                           return NameOf(std::get<0>(info.param)) +
                                   (info.index % 2 == 0 ? "Streamed" : "Shared");
                          });
 

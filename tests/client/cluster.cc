@@ -11,8 +11,8 @@
 #include "common/log.h"
 #include "common/random.h"
 #include "common/status.h"
-#include "server/listener.h"
 #include "server/server.h"
+#include "server/transport/listener.h"
 
 namespace farstep {
 namespace {
@@ -22,6 +22,20 @@ void ThrowIfError(const absl::Status& status) {
 }
 
 }  // namespace
+
+Transport Select(Wire wire) {
+  if (wire != Wire::kUcxTcp && wire != Wire::kUcxShm) {
+    return wire == Wire::kShm ? Transport::kShm : Transport::kGrpc;
+  }
+  // `./dev test-rdma` gives its own.
+  static const bool kGiven = std::getenv("UCX_TLS") != nullptr;
+  if (!kGiven) setenv("UCX_TLS", wire == Wire::kUcxTcp ? "tcp" : "sm", /*overwrite=*/1);
+  return Transport::kUcx;
+}
+
+std::string NameOf(Wire wire) {
+  return std::array{"InProcess", "Grpc", "Shm", "UcxTcp", "UcxShm"}[static_cast<int>(wire)];
+}
 
 Scratch::Scratch()
     : path_(std::filesystem::canonical(testing::TempDir()) /
@@ -34,11 +48,12 @@ Scratch::~Scratch() { std::filesystem::remove_all(path_); }
 // One address: a server behind its faults.
 class Cluster::Node final : public Endpoint {
  public:
-  Node(Transport transport, int index, int64_t memory, std::shared_ptr<checkpoint::Folder> data_dir)
+  Node(Wire transport, int index, int64_t memory, std::shared_ptr<checkpoint::Folder> data_dir)
       : options_{.memory = memory, .threads = 1 + index % 3, .data_dir = std::move(data_dir)},
         server_(std::make_shared<server::Server>(options_)) {
-    if (transport == Transport::kGrpc) {
-      listener_ = server::Listener::Start("127.0.0.1:0", *this).value();
+    if (transport != Wire::kInProcess) {
+      const server::Offer offer{.ucx = Select(transport) == Transport::kUcx};
+      listener_ = server::Listener::Start("127.0.0.1:0", *this, {}, {}, offer).value();
     }
     address_ = listener_ ? listener_->address() : fmt::format("server{}:1", index);
   }
@@ -92,7 +107,7 @@ class Cluster::Node final : public Endpoint {
   std::unique_ptr<server::Listener> listener_;  // Last, since its calls use the rest.
 };
 
-Cluster::Cluster(Transport transport, int servers, int64_t memory, const std::string& data_dir)
+Cluster::Cluster(Wire transport, int servers, int64_t memory, const std::string& data_dir)
     : transport_(transport) {
   SetLeastSeverity(Severity::kWarning);
   std::shared_ptr<checkpoint::Folder> folder;
@@ -106,9 +121,13 @@ Cluster::Cluster(Transport transport, int servers, int64_t memory, const std::st
 Cluster::~Cluster() = default;
 
 JobOptions Cluster::Options(const std::string& name, Resume resume) const {
-  JobOptions options{.name = name, .resume = resume, .timeout = 60};
+  JobOptions options{.name = name,
+                     .resume = resume,
+                     .timeout = 60,
+                     .transport = Select(transport_),
+                     .deltas = Deltas::kOn};
   for (const auto& node : nodes_) options.servers.push_back(node->address());
-  if (transport_ == Transport::kInProcess) {
+  if (transport_ == Wire::kInProcess) {
     options.connect = [this](const std::string& address) {
       return *std::ranges::find(nodes_, address, &Node::address);
     };
@@ -246,7 +265,7 @@ absl::StatusOr<StepResult> Trainer::Commit(const std::vector<Update>& updates,
 }
 
 Values Undisturbed(int steps) {
-  const Cluster cluster(Transport::kInProcess, 1);
+  const Cluster cluster(Wire::kInProcess, 1);
   Trainer trainer(cluster.Options());
   trainer.AddModel();
   trainer.Train(steps);

@@ -5,6 +5,7 @@
 
 #include <gtest/gtest.h>
 
+#include <array>
 #include <cstdint>
 #include <functional>
 #include <map>
@@ -17,7 +18,13 @@
 
 namespace farstep {
 
-enum class Transport : uint8_t { kInProcess, kGrpc };
+// UCX runs on its own TCP and shared-memory transports.
+enum class Wire : uint8_t { kInProcess, kGrpc, kShm, kUcxTcp, kUcxShm };
+inline constexpr std::array kWires = {Wire::kInProcess, Wire::kGrpc, Wire::kShm, Wire::kUcxTcp,
+                                      Wire::kUcxShm};
+std::string NameOf(Wire wire);
+// Also sets UCX_TLS, for the contexts that are opened from now on.
+Transport Select(Wire wire);
 
 // Both leave the caller with UNAVAILABLE.
 enum class Fault : uint8_t { kDropRequest, kDropReply };
@@ -46,10 +53,11 @@ class Scratch {
 // Must outlive its jobs. Thread-safe.
 class Cluster {
  public:
-  Cluster(Transport transport, int servers, int64_t memory = 256 << 20,
+  Cluster(Wire transport, int servers, int64_t memory = 256 << 20,
           const std::string& data_dir = "");
   ~Cluster();
 
+  // With deltas on.
   JobOptions Options(const std::string& name = "", Resume resume = Resume::kNo) const;
 
   // Applies to the server's next `times` calls of a method such as "Push", in place of any earlier
@@ -64,16 +72,15 @@ class Cluster {
 
  private:
   class Node;
-  const Transport transport_;
+  const Wire transport_;
   std::vector<std::shared_ptr<Node>> nodes_;
 };
 
 // A suite that runs on each transport.
-using TransportTest = testing::TestWithParam<Transport>;
-#define FARSTEP_ON_EACH_TRANSPORT(suite)                                 \
-  INSTANTIATE_TEST_SUITE_P(                                              \
-      , suite, testing::Values(Transport::kInProcess, Transport::kGrpc), \
-      [](const auto& info) { return info.index == 0 ? "InProcess" : "Grpc"; })
+using TransportTest = testing::TestWithParam<Wire>;
+#define FARSTEP_ON_EACH_TRANSPORT(suite)                       \
+  INSTANTIATE_TEST_SUITE_P(, suite, testing::ValuesIn(kWires), \
+                           [](const auto& info) { return NameOf(info.param); })
 
 using Values = std::vector<double>;
 

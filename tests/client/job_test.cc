@@ -141,7 +141,7 @@ TEST_P(JobTest, MatchesAdamInFloat64ElementByElement) {
 
 TEST_P(JobTest, ThreeServersGiveTheBitsOfOneEmbeddedServer) {
   const Workload workload;
-  const Cluster one(Transport::kInProcess, 1);
+  const Cluster one(Wire::kInProcess, 1);
   const Cluster three(GetParam(), 3);
   Trainer on_one = workload.Open(one);
   Trainer on_three = workload.Open(three);

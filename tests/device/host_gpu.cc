@@ -84,6 +84,8 @@ class HostDevice final : public Device {
     return std::make_unique<SideStream>(gpu_, name_);
   }
 
+  void MakeCurrent() override {}
+
   absl::Status CheckAddress(const void* address) override {
     return gpu_.Owns(address) ? absl::OkStatus() : Invalid("its buffer is not on {}", name_);
   }
@@ -196,7 +198,12 @@ void HostGpu::Launch(HostStream& stream, Device::Kernel kernel, kernels::Tile* t
 void HostGpu::Run(Device::Kernel kernel, kernels::Tile& tile) {
   kernels::Tile resolved = tile;
   resolved.tensor = Resolve(tile.tensor, tile.bytes);
-  resolved.packed = Resolve(tile.packed, tile.bytes);
+  int64_t packed_bytes = tile.bytes;
+  if (kernel == Device::Kernel::kPatch) {
+    if (!kernels::IsAligned(tile.packed, 4) || !kernels::IsAligned(tile.tensor, 2)) std::abort();
+    packed_bytes = reinterpret_cast<kernels::DeltaHeader*>(Resolve(tile.packed, 4))->Bytes();
+  }
+  resolved.packed = Resolve(tile.packed, packed_bytes);
   for (uint32_t thread = 0; thread < kernels::kTileThreads; ++thread) {
     switch (kernel) {
       case Device::Kernel::kPack:
@@ -204,6 +211,9 @@ void HostGpu::Run(Device::Kernel kernel, kernels::Tile& tile) {
         break;
       case Device::Kernel::kUnpack:
         kernels::UnpackShare(resolved, thread);
+        break;
+      case Device::Kernel::kPatch:
+        kernels::PatchShare(resolved, thread);
         break;
       case Device::Kernel::kChecksum:
         tile.checksum += kernels::ChecksumShare(resolved, thread);

@@ -13,7 +13,7 @@
 #include <vector>
 
 #include "client/device/device.h"
-#include "client/lanes.h"
+#include "common/lanes.h"
 #include "common/mutex.h"
 
 namespace farstep::client {

@@ -29,8 +29,9 @@ struct CUfunc_st {
   Device::Kernel kernel;
 };
 struct CUmod_st {
-  std::array<CUfunc_st, 3> functions = {{{"FarstepPack", Device::Kernel::kPack},
+  std::array<CUfunc_st, 4> functions = {{{"FarstepPack", Device::Kernel::kPack},
                                          {"FarstepUnpack", Device::Kernel::kUnpack},
+                                         {"FarstepPatch", Device::Kernel::kPatch},
                                          {"FarstepChecksum", Device::Kernel::kChecksum}}};
 };
 
@@ -112,6 +113,12 @@ CUresult cuCtxPushCurrent(CUcontext context) {
   if (current != nullptr || context->holds < 1) return CUDA_ERROR_INVALID_CONTEXT;
   current = context;
   ++pushed;
+  return CUDA_SUCCESS;
+}
+
+CUresult cuCtxSetCurrent(CUcontext context) {
+  if (context->holds < 1) return CUDA_ERROR_INVALID_CONTEXT;
+  current = context;
   return CUDA_SUCCESS;
 }
 

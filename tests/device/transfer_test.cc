@@ -61,6 +61,91 @@ TEST_P(TransferTest, ASlotMovesAndChecksumsSpansOfAnyAlignment) {
   }
 }
 
+TEST_P(TransferTest, ASlotGathersSpansEndToEndOnTheGpu) {
+  bool pin = true;
+  const auto ring = Ring::Reserve(rig->Open(0).value(), 1, pin).value();
+  const auto slot = ring->outbound().Take([] { return false; }).value();
+  const Bytes bytes = RandomBytes(Slot::kMaxBytes, 1);
+  for (const auto& sizes : FrameShapes()) {
+    Slot::Spans spans;
+    std::byte* const memory = OnGpu(bytes);
+    int64_t total = 0;
+    for (const int64_t size : sizes)
+      spans.emplace_back(memory + std::exchange(total, total + size), size);
+    const std::span<std::byte> gathered = slot->Gather(spans).value();
+    EXPECT_TRUE(rig->Get(gathered.data(), std::ssize(gathered)) ==
+                Bytes(bytes.begin(), bytes.begin() + total));
+  }
+}
+
+TEST_P(TransferTest, DeltasGiveTheDenseBitsAmongTensorsThatTravelDense) {
+  // A whole tensor, one too small for deltas, and a shard that begins and ends within blocks.
+  const std::vector<TensorSpec> specs = {{"whole", {kElements}, Dtype::kBf16},
+                                         {"small", {9}, Dtype::kBf16},
+                                         {"sharded", {50'000}, Dtype::kFp16}};
+  const Region shard{.offset = 4099, .run = 30'001};
+  const auto job = OpenJob({.deltas = Deltas::kOn});
+  ASSERT_OK(job->ReserveGpu(0));
+  ASSERT_OK(job->Add(specs).status());
+  std::deque<Bytes> values;
+  std::vector<Buffer> on_host;
+  std::vector<Buffer> on_gpu;
+  for (int id = 0; id < 3; ++id) {
+    values.push_back(RandomBytes(2 * specs[id].shape[0], id));
+    on_host.push_back({id, values.back().data()});
+    on_gpu.push_back(
+        {id, OnGpu(values.back()), id == 2 ? std::optional(shard) : std::nullopt, rig->On(0)});
+  }
+  ASSERT_OK(job->AdoptEdits(on_host).Wait());
+  for (int step = 0; step < 4; ++step) {
+    ASSERT_OK(job->Push(on_host, false).Wait());
+    ASSERT_OK(job->Commit({{{0}, {1}, {2}}}, {.groups = {{.lr = 1e-6}}}).status());
+    const int64_t before = job->traffic().pulled;
+    ASSERT_OK(job->Pull(on_gpu, /*guard=*/step == 2).Wait());
+    EXPECT_EQ(job->traffic().pulled - before<2 * kElements, step> 0);
+    for (const Buffer& buffer : on_gpu) {
+      std::vector<float> masters(buffer.region ? shard.size() : specs[buffer.tensor].shape[0]);
+      ASSERT_OK(
+          job->Read(State::kMaster, {{{buffer.tensor, masters.data(), buffer.region}}}).Wait());
+      Bytes expected(2 * masters.size());
+      kernels::Narrow(masters.data(), std::ssize(masters), specs[buffer.tensor].dtype,
+                      expected.data());
+      ASSERT_TRUE(rig->Get(static_cast<std::byte*>(buffer.data), std::ssize(expected)) == expected)
+          << "tensor " << buffer.tensor << ", step " << step;
+    }
+  }
+}
+
+TEST_P(TransferTest, GradientsStayOnTheGpuForATransportThatReadsThemThere) {
+  // Stands in for a network card.
+  struct Card final : Endpoint {
+    absl::Status Invoke(const Call& call) override {
+      if (!call.enter_gpu) return server->Invoke(call);
+      std::thread(call.enter_gpu).join();
+      const Bytes bytes = rig->Get(call.payload.at(0).data(), SizeOf(call.payload));
+      *read += std::ssize(bytes);
+      return server->Invoke({.request = call.request, .reply = call.reply, .payload = {bytes}});
+    }
+    int Lanes() const override { return 1; }
+    bool TakesGpuMemory() const override { return true; }
+
+    std::shared_ptr<Endpoint> server;
+    Rig* rig = nullptr;
+    int64_t* read = nullptr;
+  };
+  int64_t read = 0;
+  const auto job = OpenWithTensor(kElements, {}, 1, [&](std::shared_ptr<Endpoint> server) {
+    auto card = std::make_shared<Card>();
+    std::tie(card->server, card->rig, card->read) = std::tuple(std::move(server), rig.get(), &read);
+    return card;
+  });
+  std::byte* weight = Filled(kElements, 1);
+  ASSERT_OK(job->Step({{{0, 0, weight, Filled(kElements, 3), rig->On(0)}}}, step_options).status());
+  EXPECT_EQ(read, 4 * kElements);
+  EXPECT_TRUE(AllNear(StateOf(*job, State::kExpAvg), 0.3F));
+  EXPECT_TRUE(AllNear(FloatsAt(weight, kElements), 0.9F));
+}
+
 TEST_P(TransferTest, StepsAreBitIdenticalToThoseOnTheHost) {
   std::vector<TensorSpec> specs = {{"large", {kElements}, Dtype::kBf16}, {"empty", {0}}};
   for (int i = 0; i < 120; ++i) {

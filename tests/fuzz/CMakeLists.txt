@@ -1,5 +1,5 @@
 # Any build compiles these. Only `./dev fuzz` links them, with Clang's libFuzzer.
-foreach(name checkpoint_fuzzer frame_fuzzer)
+foreach(name checkpoint_fuzzer delta_fuzzer frame_fuzzer)
   if(FARSTEP_SANITIZE MATCHES fuzzer)
     add_executable(${name} ${name}.cc)
     target_link_options(${name} PRIVATE -fsanitize=fuzzer)
@@ -8,3 +8,4 @@ foreach(name checkpoint_fuzzer frame_fuzzer)
   endif()
   target_link_libraries(${name} PRIVATE farstep_server)
 endforeach()
+target_compile_options(delta_fuzzer PRIVATE -fno-strict-aliasing)

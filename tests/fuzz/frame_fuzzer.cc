@@ -66,7 +66,7 @@ void Try(std::span<const std::byte> input) {
     Require(request.field() == v1::FIELD_WEIGHT || read == written);
     return absl::OkStatus();
   };
-  Require(frame->Deliver({.request = request, .reply = reply, .deliver = check}).ok());
+  Require(frame->Deliver(reply, {.request = request, .reply = reply, .deliver = check}).ok());
 }
 
 }  // namespace

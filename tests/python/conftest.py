@@ -7,7 +7,7 @@ import torch
 
 import farstep
 from overlapping import Valve
-from servers import Server, addresses
+from servers import TRANSPORTS, Server, addresses
 
 SEED = int(os.environ.get("FARSTEP_TEST_SEED", "0"))
 
@@ -22,7 +22,7 @@ def pytest_report_header():
 
 @pytest.fixture(scope="session", autouse=True)
 def no_servers_from_the_environment():
-    for name in ("SERVERS", "TOKEN_FILE", "TLS_CA", "TLS_CERT", "TLS_KEY"):
+    for name in ("SERVERS", "TOKEN_FILE", "TLS_CA", "TLS_CERT", "TLS_KEY", "TRANSPORT"):
         os.environ.pop(f"FARSTEP_{name}", None)
 
 
@@ -34,11 +34,14 @@ def seed():
 
 @pytest.fixture(scope="session")
 def three_servers():
-    """Equal in memory, so chunks are dealt in turn, but not in threads. Leave them empty."""
+    """Equal in memory, so chunks are dealt in turn, but not in threads. Leave them empty.
+
+    The first is reached by gRPC, and the others by shared memory.
+    """
     with ExitStack() as stack:
         servers = []
-        for threads in ("2", "1", "3"):
-            servers.append(Server("--threads", threads))
+        for flags in (("--threads=2", "--no-shm"), ("--threads=1",), ("--threads=3",)):
+            servers.append(Server(*flags))
             stack.callback(servers[-1].kill)
         yield servers
 
@@ -48,8 +51,8 @@ def rank_servers():
     """The addresses of three more, since the jobs of ranks that are killed linger for a while."""
     with ExitStack() as stack:
         servers = []
-        for _ in range(3):
-            servers.append(Server())
+        for flags in (("--no-shm",), (), ()):
+            servers.append(Server(*flags))
             stack.callback(servers[-1].kill)
         yield addresses(servers)
 
@@ -68,7 +71,7 @@ def layouts(three_servers):
 
 @pytest.fixture(params=["embedded", "three_servers"])
 def servers(request, layouts):
-    """Runs a test both embedded and sharded over gRPC."""
+    """Runs a test both embedded and sharded over servers."""
     return layouts[request.param]
 
 
@@ -77,6 +80,15 @@ def valve(server):
     """A way to `server` on which weights are slow."""
     with closing(Valve(server.address)) as relay:
         yield relay
+
+
+@pytest.fixture(params=TRANSPORTS)
+def transport(request, monkeypatch):
+    """Runs a test on each transport, which start_server's servers then offer."""
+    chosen = TRANSPORTS[request.param]
+    for name, value in chosen.environment.items():
+        monkeypatch.setenv(name, value)
+    return chosen
 
 
 @pytest.fixture

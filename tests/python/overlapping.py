@@ -121,6 +121,7 @@ def assert_overlap_changes_nothing(
         trained = copy.deepcopy(model)
         settings = {"lr": 0.02, "weight_decay": 0.1, "max_grad_norm": 0.1, **options}
         servers = valve.address if overlapped else None
+        options["delta"] = overlapped
         optimizer = adamw(trained.named_parameters(), servers=servers, **settings)
         trained = before(trained) if before else trained
         if overlapped:

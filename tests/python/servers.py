@@ -8,6 +8,7 @@ import subprocess
 import tempfile
 import time
 from pathlib import Path
+from typing import NamedTuple
 
 CHUNK = 262_144
 MIB = 1 << 20
@@ -15,6 +16,19 @@ MIB = 1 << 20
 PATIENCE = 60
 # The kernel kills the command if the test run dies, so none is left behind.
 TIED_TO_PARENT = ["setpriv", "--pdeathsig", "KILL"]
+
+
+class Transport(NamedTuple):
+    environment: dict
+    carrier: str  # How its name begins in `farstep status`.
+
+
+TRANSPORTS = {
+    "grpc": Transport({"FARSTEP_TRANSPORT": "grpc"}, "grpc"),
+    "shm": Transport({"FARSTEP_TRANSPORT": "shm"}, "shm"),
+    "ucx_tcp": Transport({"FARSTEP_TRANSPORT": "ucx", "UCX_TLS": "tcp"}, "ucx tcp/lo"),
+    "ucx_shm": Transport({"FARSTEP_TRANSPORT": "ucx", "UCX_TLS": "sm"}, "ucx sysv/memory"),
+}
 
 
 def run_command(*args, program=("farstep",), env=None):
@@ -61,6 +75,8 @@ class Server:
         descriptor, name = tempfile.mkstemp(prefix="farstep-", suffix=".log")
         self._log = Path(name)
         budget = ["--memory", memory] if memory else []
+        if os.environ.get("FARSTEP_TRANSPORT") == "ucx":
+            args += ("--ucx",)
         self.process = subprocess.Popen(
             [*TIED_TO_PARENT, *program, "serve", "--listen", listen, *budget, *args],
             env={**os.environ, **(env or {})},

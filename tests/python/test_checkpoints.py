@@ -293,6 +293,7 @@ def test_a_full_disk_on_a_server_keeps_the_job_and_the_last_checkpoint(
     assert_state(optimizer, p, step=1, master=0.9)
 
 
+@pytest.mark.usefixtures("transport")
 def test_a_killed_server_costs_the_steps_since_the_last_checkpoint(
     adamw, start_server, tmp_path, capfd
 ):

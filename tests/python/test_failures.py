@@ -52,7 +52,9 @@ def test_a_missing_server_is_named_and_the_others_keep_nothing(adamw, server, de
     assert server.jobs() == []
 
 
-def test_a_stalled_server_is_named_and_the_step_can_be_tried_again(adamw, server, start_server):
+@pytest.mark.usefixtures("transport")
+def test_a_stalled_server_is_named_and_the_step_can_be_tried_again(adamw, start_server):
+    server = start_server()
     stalled = start_server()
     p = ones(2 * CHUNK)
     opt = adamw([p], servers=addresses([server, stalled]), timeout=2)
@@ -65,7 +67,9 @@ def test_a_stalled_server_is_named_and_the_step_can_be_tried_again(adamw, server
     assert_state(opt, p, master=0.9, exp_avg=0.1, step=1)
 
 
-def test_a_dead_server_is_named_and_the_others_do_not_step(adamw, server, start_server):
+@pytest.mark.usefixtures("transport")
+def test_a_dead_server_is_named_and_the_others_do_not_step(adamw, start_server):
+    server = start_server()
     doomed = start_server()
     p = ones(2 * CHUNK)
     opt = adamw([p], servers=addresses([server, doomed]), timeout=2)
@@ -80,7 +84,9 @@ def test_a_dead_server_is_named_and_the_others_do_not_step(adamw, server, start_
     assert server.jobs() == []
 
 
-def test_a_server_that_restarted_empty_is_an_error_never_a_fresh_start(adamw, server, start_server):
+@pytest.mark.usefixtures("transport")
+def test_a_server_that_restarted_empty_is_an_error_never_a_fresh_start(adamw, start_server):
+    server = start_server()
     doomed = start_server()
     p = ones(2 * CHUNK)
     opt = adamw([p], servers=addresses([server, doomed]), timeout=PATIENCE)
@@ -135,7 +141,7 @@ def test_other_threads_run_during_an_embedded_step(adamw):
 def test_ctrl_c_returns_from_a_stalled_step_which_applies_once_or_not_at_all(
     adamw, start_server, direction, applied
 ):
-    server = start_server()
+    server = start_server("--no-shm")
     with closing(Relay(server.address)) as relay:
         p = ones(LARGE)
         opt = adamw([p], servers=relay.address)
@@ -154,7 +160,7 @@ def test_ctrl_c_returns_from_a_stalled_step_which_applies_once_or_not_at_all(
 
 
 def test_half_pulled_weights_are_not_taken_for_an_edit(adamw, start_server):
-    server = start_server()
+    server = start_server("--no-shm")
     with closing(Relay(server.address)) as relay:
         p = ones(LARGE)
         opt = adamw([p], servers=relay.address)

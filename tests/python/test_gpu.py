@@ -1,6 +1,7 @@
 """Tensors on a GPU. Most tests also run on the CPU, which keeps them in working order."""
 
 import copy
+import ctypes.util
 import os
 import runpy
 import shutil
@@ -96,6 +97,29 @@ def test_steps_match_pytorch_on_fp32_masters(adamw, servers, device, pin_memory)
         twin.data.copy_(p.detach())
     own = dict(zip(twins, params, strict=True))
     reference.assert_matches(SimpleNamespace(read_state=lambda t: optimizer.read_state(own[t])))
+
+
+@pytest.mark.parametrize("overlap", [False, True])
+def test_every_transport_with_deltas_gives_the_hosts_bits(
+    adamw, start_server, transport, device, overlap
+):
+    if transport.carrier.startswith("ucx") and not ctypes.util.find_library("ucp"):
+        pytest.skip("this host has no UCX")
+    twin = Weighted(LARGE)
+    twin.weight.data.normal_(std=0.02)
+    model = copy.deepcopy(twin).to(device)
+    optimizer = adamw(model.parameters(), lr=1e-4, servers=start_server().address, delta=True)
+    embedded = adamw(twin.parameters(), lr=1e-4)
+    if overlap:
+        farstep.overlap(model, optimizer)
+    for factor in (1, -2, 3, 1):
+        for each, stepper in ((model, optimizer), (twin, embedded)):
+            each(factor).backward()
+            stepper.step()
+            stepper.zero_grad()
+    optimizer.synchronize()
+    assert torch.equal(model.weight.cpu(), twin.weight)
+    assert 0 < optimizer.last_step.bytes_pulled < LARGE
 
 
 def test_dense_tensors_are_never_copied_by_pytorch(adamw, device, monkeypatch):
@@ -239,13 +263,15 @@ def test_a_gpu_that_can_have_no_ring_gives_one_warning(adamw):
     assert len(warnings) == 1
 
 
-def test_the_benchmarks_optimizers_all_train_alike():
+def test_the_benchmarks_optimizers_all_train_alike(monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "bench")
     bench = SimpleNamespace(**runpy.run_path(str(ROOT / "bench/gpu_training.py")))
     tokens = torch.randint(bench.TINY.vocabulary, (1, bench.TINY.length + 1))
     untrained = bench.train(lambda *_: lambda: None, bench.TINY, tokens, 5)[-1]
-    *exact, delayed = (
-        untrained - bench.train(optimizer, bench.TINY, tokens, 5)[-1]
-        for optimizer in bench.OPTIMIZERS.values()
-    )
+    gains = {
+        name: untrained - bench.train(optimizer, bench.TINY, tokens, 5)[-1]
+        for name, optimizer in bench.OPTIMIZERS.items()
+    }
+    delayed, exact = gains.pop("Farstep, delayed update"), list(gains.values())
     assert exact == pytest.approx([exact[0]] * len(exact), rel=0.03)
     assert 0 < delayed < exact[0]

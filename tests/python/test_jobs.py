@@ -222,6 +222,7 @@ def test_interpreter_exit_frees_the_job(start_server):
     assert patient.jobs() == []
 
 
+@pytest.mark.usefixtures("transport")
 def test_a_killed_trainers_job_is_freed_but_an_idle_ones_is_not(adamw, start_server):
     hasty = start_server("--abandon-after", "1")
     p = ones(5)

@@ -24,6 +24,7 @@ def move_command(old, new, *flags):
     return run_command("job", "move", "run", *lists, *flags)
 
 
+@pytest.mark.usefixtures("transport")
 def test_moving_drains_a_delayed_update_and_the_old_server_can_stop(adamw, fleet):
     model = Weighted(2 * CHUNK)
     optimizer = adamw(model.named_parameters(), servers=fleet[0].address)
@@ -100,7 +101,8 @@ def test_an_operator_moves_an_idle_job_and_its_old_address_still_finds_it(adamw,
     assert not adamw([p], **options).resumed
 
 
-def test_a_new_server_that_is_killed_midway_leaves_the_job_on_the_old(adamw, fleet):
+def test_a_new_server_that_is_killed_midway_leaves_the_job_on_the_old(adamw, start_server):
+    fleet = [start_server(), start_server("--no-shm")]
     p = ones(16 * CHUNK)
     optimizer = adamw([p], servers=fleet[0].address, timeout=2)
     step_with(optimizer, 1)

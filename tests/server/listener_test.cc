@@ -1,14 +1,14 @@
 // Farstep's own client against a listener with small limits.
 
-#include "server/listener.h"
+#include "server/transport/listener.h"
 
 #include <atomic>
 #include <future>
 #include <latch>
 #include <thread>
 
-#include "client/connection.h"
 #include "client/link.h"
+#include "client/transport/route.h"
 #include "farstep/v1/optimizer.pb.h"
 #include "tests/statuses.h"
 
@@ -28,7 +28,7 @@ class GrpcListenerTest : public testing::Test, public Endpoint {
   }
 
   std::shared_ptr<Endpoint> Connect() const {
-    return client::GrpcConnector({}).value()(listener->address());
+    return client::MakeConnector({}).value()(listener->address());
   }
 
   template <typename Way>

@@ -29,6 +29,17 @@ class Resume(enum.Enum):
     YES = 1
     IF_PRESENT = 2
 
+class Transport(enum.Enum):
+    AUTO = 0
+    GRPC = 1
+    SHM = 2
+    UCX = 3
+
+class Deltas(enum.Enum):
+    AUTO = 0
+    OFF = 1
+    ON = 2
+
 class LossScale:
     initial: float
     dynamic: bool
@@ -59,6 +70,8 @@ class JobOptions:
     ranks: int
     server_host: str
     pin_memory: bool
+    transport: Transport
+    deltas: Deltas
 
 class Progress:
     step: int

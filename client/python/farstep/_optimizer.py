@@ -31,12 +31,14 @@ from ._settings import (
     group_options,
     number,
     parse_checkpoints,
+    parse_delta,
     parse_folder,
     parse_job,
     parse_loss_scale,
     parse_max_grad_norm,
     parse_resume,
     parse_servers,
+    parse_transport,
 )
 from ._state_dict import check_fit, check_untouched, pack_state
 from ._tracked import Tracked
@@ -64,6 +66,10 @@ class Adam(Optimizer):
     max_skips: The skipped step that is this many in a row raises NonFiniteError.
     process_group: The job's ranks, which share one norm and one decision to skip. By default all.
     replica_group: The ranks that hold the same tensors as this one. By default `process_group`.
+    transport: What carries gradients and weights: "grpc", "shm" or "ucx". "auto" means
+        $FARSTEP_TRANSPORT, or else shared memory to servers on this host and gRPC to the others.
+    delta: Whether pulls carry only the weights' change, which loses nothing. "auto" chooses that
+        where the link is slower than the coder.
     timeout: Seconds that any wait may last without progress.
     init_from: A safetensors file or a Hugging Face folder, or a Pretrained. The model, which may be
         on the meta device, and the masters are filled from it.
@@ -100,13 +106,16 @@ class Adam(Optimizer):
         timeout: float = 300,
         init_from: FilePath | Pretrained | None = None,
         pin_memory: bool = True,
+        transport: Literal["auto", "grpc", "shm", "ucx"] = "auto",
+        delta: bool | Literal["auto"] = "auto",
     ) -> None:
         pretrained = parse_init_from(init_from, params)
         parse_max_grad_norm(max_grad_norm)
         self.max_grad_norm = max_grad_norm
         self.last_step: StepReport | None = None
+        addresses = parse_servers(servers)
         self._settings = Settings(
-            servers=parse_servers(servers),
+            servers=addresses,
             job=parse_job(job),
             resume=parse_resume(resume),
             checkpoints=parse_checkpoints(checkpoint),
@@ -117,6 +126,8 @@ class Adam(Optimizer):
             process_group=process_group,
             replica_group=replica_group,
             pin_memory=bool(pin_memory),
+            transport=parse_transport(transport, remote=bool(addresses)),
+            deltas=parse_delta(delta),
         )
         self._session: Session | None = None
         self._user_state = b""

@@ -64,10 +64,17 @@ class Settings:
     process_group: ProcessGroup | None
     replica_group: ProcessGroup | None
     pin_memory: bool
+    transport: _native.Transport
+    deltas: _native.Deltas
 
     def __post_init__(self) -> None:
         if self.resume is not _native.Resume.NO and not self.job:
             raise UsageError("resume= needs the name of a job; pass job=")
+        if self.transport is _native.Transport.UCX and not self.servers:
+            raise UsageError(
+                'an embedded server offers no transport="ucx"; start `farstep serve --ucx`, and '
+                "pass servers= or set FARSTEP_SERVERS"
+            )
         if self.job and not self.servers:
             raise UsageError(
                 "a named job outlives its trainers, which an embedded server does not; start "
@@ -97,6 +104,7 @@ class Settings:
             native.dynamic, native.minimum, native.factor = True, scale.minimum, scale.factor
             native.window, native.hysteresis = scale.window, scale.hysteresis
         options.pin_memory = self.pin_memory
+        options.transport, options.deltas = self.transport, self.deltas
         return options
 
 
@@ -145,6 +153,25 @@ def parse_resume(resume: bool | Literal["auto"]) -> _native.Resume:
     if resume == "auto":
         return _native.Resume.IF_PRESENT
     return _native.Resume.YES if resume else _native.Resume.NO
+
+
+def parse_transport(transport: str, remote: bool) -> _native.Transport:
+    """$FARSTEP_TRANSPORT settles "auto", unless the server is embedded."""
+    source = "transport"
+    if transport == "auto" and remote:
+        source = "$FARSTEP_TRANSPORT"
+        transport = os.environ.get("FARSTEP_TRANSPORT", "").strip() or "auto"
+    if transport not in ("auto", "grpc", "shm", "ucx"):
+        raise UsageError(f'{source} must be "auto", "grpc", "shm" or "ucx", not {transport!r}')
+    return _native.Transport[transport.upper()]
+
+
+def parse_delta(delta: bool | Literal["auto"]) -> _native.Deltas:
+    if delta not in (False, True, "auto"):
+        raise UsageError(f'delta must be False, True or "auto", not {delta!r}')
+    if delta == "auto":
+        return _native.Deltas.AUTO
+    return _native.Deltas.ON if delta else _native.Deltas.OFF
 
 
 def parse_folder(folder: object) -> bytes:

@@ -32,13 +32,16 @@ def take_step(params, optimizer, step):
     optimizer.step()
 
 
-def train(servers, pipe, acknowledged):
+def train(servers, environment, pipe, acknowledged):
     """Until it is killed or fenced."""
+    os.environ.update(environment)
     torch.set_num_threads(1)
     params = make_parameters()
     pipe.send("opening")
     try:
-        optimizer = farstep.AdamW(params, **OPTIONS, servers=servers, job="run", resume="auto")
+        optimizer = farstep.AdamW(
+            params, **OPTIONS, servers=servers, job="run", resume="auto", delta=True
+        )
         first = int(optimizer.user_state or 0)
         assert first >= acknowledged.value, "a committed step was lost"
         for step in itertools.count(first):
@@ -55,7 +58,9 @@ def resident(server):
 
 
 @pytest.mark.parametrize("faults", [8, pytest.param(270, marks=pytest.mark.large)])
-def test_no_kill_or_stop_changes_a_bit_or_leaks_memory(adamw, start_server, seed, faults):
+def test_no_kill_or_stop_changes_a_bit_or_leaks_memory(
+    adamw, start_server, transport, seed, faults
+):
     servers, generator = [start_server(), start_server()], random.Random(seed)
     acknowledged = context.Value("q", 0, lock=False)
     processes, zombie, memory = [], None, []
@@ -68,7 +73,9 @@ def test_no_kill_or_stop_changes_a_bit_or_leaks_memory(adamw, start_server, seed
         # Of each four: a kill in recovery, a stop in training, and two kills in training.
         for fault in range(faults):
             pipe, theirs = context.Pipe(duplex=False)
-            process = context.Process(target=train, args=(addresses(servers), theirs, acknowledged))
+            process = context.Process(
+                target=train, args=(addresses(servers), transport.environment, theirs, acknowledged)
+            )
             process.start()
             processes.append(process)
             theirs.close()

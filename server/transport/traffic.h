@@ -1,5 +1,5 @@
-#ifndef FARSTEP_SERVER_TRAFFIC_H_
-#define FARSTEP_SERVER_TRAFFIC_H_
+#ifndef FARSTEP_SERVER_TRANSPORT_TRAFFIC_H_
+#define FARSTEP_SERVER_TRANSPORT_TRAFFIC_H_
 
 #include <cstdint>
 #include <functional>
@@ -96,4 +96,4 @@ class Traffic::Pass {
 
 }  // namespace farstep::server
 
-#endif  // FARSTEP_SERVER_TRAFFIC_H_
+#endif  // FARSTEP_SERVER_TRANSPORT_TRAFFIC_H_

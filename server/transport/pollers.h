@@ -1,5 +1,5 @@
-#ifndef FARSTEP_SERVER_POLLERS_H_
-#define FARSTEP_SERVER_POLLERS_H_
+#ifndef FARSTEP_SERVER_TRANSPORT_POLLERS_H_
+#define FARSTEP_SERVER_TRANSPORT_POLLERS_H_
 
 #include <functional>
 #include <list>
@@ -38,4 +38,4 @@ class Pollers {
 
 }  // namespace farstep::server
 
-#endif  // FARSTEP_SERVER_POLLERS_H_
+#endif  // FARSTEP_SERVER_TRANSPORT_POLLERS_H_

@@ -1,4 +1,4 @@
-#include "client/connection.h"
+#include "client/transport/grpc.h"
 
 #include <grpcpp/create_channel.h>
 #include <grpcpp/generic/generic_stub.h>
@@ -10,14 +10,13 @@
 
 #include "absl/cleanup/cleanup.h"
 #include "absl/strings/match.h"
+#include "client/transport/carrier.h"
 #include "common/grpc_bytes.h"
 #include "common/mutex.h"
 #include "common/random.h"
-#include "common/secrets.h"
 #include "common/sockets.h"
 #include "common/status.h"
 #include "common/wire.h"
-#include "farstep/v1/optimizer.pb.h"
 
 namespace farstep::client {
 namespace {
@@ -62,12 +61,6 @@ grpc::ByteBuffer Encode(const Call& call, Loans& loans) {
   slices.emplace_back(EncodeHead(call.request, SizeOf(call.payload)));
   for (const auto& part : call.payload) slices.push_back(loans.Lend(part));
   return {slices.data(), slices.size()};
-}
-
-const v1::Stamp* StampOf(const google::protobuf::Message& request) {
-  const auto* field = request.GetDescriptor()->FindFieldByName("stamp");
-  if (field == nullptr || field->message_type() != v1::Stamp::descriptor()) return nullptr;
-  return static_cast<const v1::Stamp*>(&request.GetReflection()->GetMessage(request, field));
 }
 
 absl::Status FromGrpc(const grpc::Status& status) {
@@ -146,18 +139,6 @@ class GrpcConnection final : public Endpoint {
     std::atomic<int> calls = 0;
   };
 
-  // A job's ranks share one allowance. With the epoch in its name, trainers that have frozen do not
-  // use up that of their successors. Nor can pulls that wait for a save use up the save's.
-  std::string CallerOf(const Call& call) const {
-    const v1::Stamp* stamp = StampOf(call.request);
-    if (stamp == nullptr) return fmt::format("client {:016x}", id_);
-    const auto* snapshot = call.request.GetDescriptor()->FindFieldByName("snapshot");
-    const bool saving =
-        snapshot != nullptr && call.request.GetReflection()->HasField(call.request, snapshot);
-    return fmt::format("job {:016x}, epoch {:016x}{}", stamp->job(), stamp->epoch().id(),
-                       saving ? ", save" : "");
-  }
-
   // When a server stops reading in the middle of a write, gRPC neither ends the call nor gives up
   // its memory, whatever the deadline. Shutting the socket down does both.
   absl::Status Exchange(grpc::GenericStub& stub, const Call& call, grpc::ByteBuffer& reply) const {
@@ -171,7 +152,8 @@ class GrpcConnection final : public Endpoint {
     {
       grpc::ClientContext context;
       if (!authorization_.empty()) context.AddMetadata(kAuthorizationKey, authorization_);
-      context.AddMetadata(kCallerKey, CallerOf(call));
+      const std::string caller = CallerOf(call.request);
+      context.AddMetadata(kCallerKey, caller.empty() ? name_ : caller);
       if (call.deadline != Clock::time_point::max()) {
         context.set_deadline(system_clock::now() + (call.deadline - Clock::now()));
       }
@@ -225,21 +207,15 @@ class GrpcConnection final : public Endpoint {
   }
 
   const std::string authorization_;
-  const uint64_t id_ = RandomId();
+  const std::string name_ = fmt::format("client {:016x}", RandomId());
   std::atomic<Clock::time_point> ask_until_ = Clock::time_point::min();
   std::deque<Channel> channels_;
 };
 
 }  // namespace
 
-absl::StatusOr<Connector> GrpcConnector(const Credentials& credentials) {
-  if (credentials.tls_ca.empty() && !credentials.tls_cert.empty()) {
-    return Invalid("a client's TLS certificate needs the authority that has signed the servers'");
-  }
-  FARSTEP_ASSIGN_OR_RETURN(Secrets secrets, LoadSecrets(credentials));
-  return Connector([secrets = std::move(secrets)](const std::string& address) {
-    return std::make_shared<GrpcConnection>(address, secrets);
-  });
+std::shared_ptr<Endpoint> ConnectGrpc(const std::string& address, const Secrets& secrets) {
+  return std::make_shared<GrpcConnection>(address, secrets);
 }
 
 }  // namespace farstep::client

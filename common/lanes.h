@@ -1,5 +1,5 @@
-#ifndef FARSTEP_CLIENT_LANES_H_
-#define FARSTEP_CLIENT_LANES_H_
+#ifndef FARSTEP_COMMON_LANES_H_
+#define FARSTEP_COMMON_LANES_H_
 
 #include <deque>
 #include <functional>
@@ -9,7 +9,7 @@
 
 #include "common/mutex.h"
 
-namespace farstep::client {
+namespace farstep {
 
 // A queue whose tasks start in order, on a few threads that are made when first needed. The
 // destructor finishes what is queued. Thread-safe.
@@ -29,7 +29,9 @@ class Lanes {
   void Add(std::function<void()> task) {
     const MutexLock lock(mutex_);
     queue_.push_back(std::move(task));
-    if (std::ssize(threads_) < count_) threads_.emplace_back([this] { Work(); });
+    if (std::ssize(queue_) > idle_ && std::ssize(threads_) < count_) {
+      threads_.emplace_back([this] { Work(); });
+    }
     changed_.NotifyOne();
   }
 
@@ -39,7 +41,9 @@ class Lanes {
       std::function<void()> task;
       {
         const MutexLock lock(mutex_);
+        ++idle_;
         while (queue_.empty() && !closing_) changed_.Wait(mutex_);
+        --idle_;
         if (queue_.empty()) return;
         task = std::move(queue_.front());
         queue_.pop_front();
@@ -52,10 +56,11 @@ class Lanes {
   Mutex mutex_;
   CondVar changed_;
   std::deque<std::function<void()>> queue_ ABSL_GUARDED_BY(mutex_);
+  int idle_ ABSL_GUARDED_BY(mutex_) = 0;
   bool closing_ ABSL_GUARDED_BY(mutex_) = false;
   std::vector<std::thread> threads_ ABSL_GUARDED_BY(mutex_);
 };
 
-}  // namespace farstep::client
+}  // namespace farstep
 
-#endif  // FARSTEP_CLIENT_LANES_H_
+#endif  // FARSTEP_COMMON_LANES_H_

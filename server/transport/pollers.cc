@@ -1,4 +1,4 @@
-#include "server/pollers.h"
+#include "server/transport/pollers.h"
 
 #include <system_error>
 #include <utility>

@@ -1,4 +1,4 @@
-#include "server/reflection.h"
+#include "server/transport/reflection.h"
 
 #include <google/protobuf/descriptor.pb.h>
 #include <google/protobuf/unknown_field_set.h>

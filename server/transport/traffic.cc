@@ -1,4 +1,4 @@
-#include "server/traffic.h"
+#include "server/transport/traffic.h"
 
 #include <utility>
 

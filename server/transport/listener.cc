@@ -1,4 +1,4 @@
-#include "server/listener.h"
+#include "server/transport/listener.h"
 
 #include <grpcpp/generic/async_generic_service.h>
 #include <grpcpp/grpcpp.h>
@@ -19,8 +19,9 @@
 #include "common/status.h"
 #include "common/wire.h"
 #include "farstep/v1/optimizer.pb.h"
-#include "server/pollers.h"
-#include "server/reflection.h"
+#include "server/transport/doors.h"
+#include "server/transport/pollers.h"
+#include "server/transport/reflection.h"
 
 namespace farstep::server {
 namespace {
@@ -31,7 +32,6 @@ using google::protobuf::MethodDescriptor;
 constexpr std::string_view kHealthCheckPath = "/grpc.health.v1.Health/Check";
 constexpr const char* kServing = "\x08\x01";  // A HealthCheckResponse.
 constexpr int kPayloadField = 15;
-constexpr size_t kMaxCallerBytes = 64;
 // Calls that can arrive at once without a turn in gRPC's backlog.
 constexpr int kExpectedCalls = 16;
 
@@ -39,12 +39,10 @@ const google::protobuf::ServiceDescriptor& Service() {
   return *v1::Stamp::descriptor()->file()->FindServiceByName("Optimizer");
 }
 
-// A little before the caller's own deadline, so that it hears what the server was waiting for.
 Clock::time_point DeadlineOf(const grpc::ServerContext& context) {
   const auto now = std::chrono::system_clock::now();
   if (context.deadline() > now + std::chrono::years(10)) return Clock::time_point::max();
-  const Clock::duration left = context.deadline() - now;
-  return Clock::now() + left - std::min<Clock::duration>(left / 10, std::chrono::seconds(1));
+  return ServerDeadline(context.deadline() - now);
 }
 
 std::unique_ptr<Message> New(const google::protobuf::Descriptor* type) {
@@ -85,16 +83,16 @@ grpc::ByteBuffer BufferOf(const std::string& bytes) {
 // What a listener's calls share.
 struct Port {
   Port(Endpoint& endpoint, Secrets secrets, const TrafficLimits& limits)
-      : endpoint(endpoint), secrets(std::move(secrets)), traffic(limits) {
+      : secrets(std::move(secrets)), traffic(limits), doors(endpoint, traffic) {
     for (int i = 0; i < Service().method_count(); ++i) {
       methods[MethodPath(*New(Service().method(i)->input_type()))] = Service().method(i);
     }
   }
 
-  Endpoint& endpoint;
   const Secrets secrets;
   std::map<std::string, const MethodDescriptor*> methods;  // By path.
   Traffic traffic;
+  Doors doors;
   // Generic, since generated code reads a request before anyone can refuse it, and copies its
   // payload into a string.
   grpc::AsyncGenericService service;
@@ -211,13 +209,13 @@ class Exchange {
       slices[1] = grpc::Slice(slice, grpc::Slice::STEAL_REF);
       return absl::OkStatus();
     };
-    FARSTEP_RETURN_IF_ERROR(
-        port_.endpoint.Invoke({.request = *request,
-                               .reply = *reply,
-                               .payload = std::move(payload),
-                               .deliver = copy_payload,
-                               .deadline = DeadlineOf(context_),
-                               .cancelled = [&] { return cancelled_.load(); }}));
+    FARSTEP_RETURN_IF_ERROR(port_.doors.Invoke({.request = *request,
+                                                .reply = *reply,
+                                                .payload = std::move(payload),
+                                                .deliver = copy_payload,
+                                                .deadline = DeadlineOf(context_),
+                                                .cancelled = [&] { return cancelled_.load(); },
+                                                .carrier = "grpc"}));
     slices[0] = grpc::Slice(EncodeHead(*reply, static_cast<int64_t>(slices[1].size())));
     return grpc::ByteBuffer(slices.data(), slices.size());
   }
@@ -299,8 +297,10 @@ class GrpcListener final : public Listener {
     port_.pollers.Join();
   }
 
-  absl::Status Bind(const std::string& text, const TrafficLimits& limits) {
+  absl::Status Bind(const std::string& text, const TrafficLimits& limits, Offer offer) {
     FARSTEP_ASSIGN_OR_RETURN(const Address address, ParseAddress(text));
+    if (offer.shm) port_.doors.OpenShm();
+    if (offer.ucx) FARSTEP_RETURN_IF_ERROR(At("--ucx", port_.doors.OpenUcx(address.IsLoopback())));
     grpc::ServerBuilder builder;
     for (const auto& [name, value] : kGrpcArguments) builder.AddChannelArgument(name, value);
     // Otherwise a second server would share the port, and get half of the connections.
@@ -351,12 +351,13 @@ class GrpcListener final : public Listener {
 
 absl::StatusOr<std::unique_ptr<Listener>> Listener::Start(const std::string& address,
                                                           Endpoint& endpoint, Secrets secrets,
-                                                          const TrafficLimits& limits) {
+                                                          const TrafficLimits& limits,
+                                                          Offer offer) {
   if (!secrets.ca.empty() && secrets.certificate.empty()) {
     return Invalid("mutual TLS needs the server's own certificate too");
   }
   auto listener = std::make_unique<GrpcListener>(endpoint, std::move(secrets), limits);
-  FARSTEP_RETURN_IF_ERROR(listener->Bind(address, limits));
+  FARSTEP_RETURN_IF_ERROR(listener->Bind(address, limits, offer));
   return listener;
 }
 

@@ -1,5 +1,5 @@
-#ifndef FARSTEP_SERVER_LISTENER_H_
-#define FARSTEP_SERVER_LISTENER_H_
+#ifndef FARSTEP_SERVER_TRANSPORT_LISTENER_H_
+#define FARSTEP_SERVER_TRANSPORT_LISTENER_H_
 
 #include <memory>
 #include <string>
@@ -7,9 +7,15 @@
 #include "absl/status/statusor.h"
 #include "common/endpoint.h"
 #include "common/secrets.h"
-#include "server/traffic.h"
+#include "server/transport/traffic.h"
 
 namespace farstep::server {
+
+// The transports that may carry frames, beside gRPC and admitted through it.
+struct Offer {
+  bool shm = true;
+  bool ucx = false;
+};
 
 // Serves an endpoint over gRPC, with the standard health check and reflection. A call's token and
 // the limits are checked before its request is read, and it has a thread only while the endpoint
@@ -20,7 +26,8 @@ class Listener {
   // With a certificate it speaks TLS, and with an authority too it demands the callers' own.
   static absl::StatusOr<std::unique_ptr<Listener>> Start(const std::string& address,
                                                          Endpoint& endpoint, Secrets secrets = {},
-                                                         const TrafficLimits& limits = {});
+                                                         const TrafficLimits& limits = {},
+                                                         Offer offer = {});
   virtual ~Listener() = default;
 
   // With the port that was bound.
@@ -29,4 +36,4 @@ class Listener {
 
 }  // namespace farstep::server
 
-#endif  // FARSTEP_SERVER_LISTENER_H_
+#endif  // FARSTEP_SERVER_TRANSPORT_LISTENER_H_

@@ -1,8 +1,8 @@
 // gRPC's reflection protocol, v1 and v1alpha. The library's own service cannot be put behind a
 // token or a limit, since it offers no way to refuse a call.
 
-#ifndef FARSTEP_SERVER_REFLECTION_H_
-#define FARSTEP_SERVER_REFLECTION_H_
+#ifndef FARSTEP_SERVER_TRANSPORT_REFLECTION_H_
+#define FARSTEP_SERVER_TRANSPORT_REFLECTION_H_
 
 #include <google/protobuf/descriptor.h>
 
@@ -22,4 +22,4 @@ absl::StatusOr<std::string> Reflect(const google::protobuf::ServiceDescriptor& s
 
 }  // namespace farstep::server
 
-#endif  // FARSTEP_SERVER_REFLECTION_H_
+#endif  // FARSTEP_SERVER_TRANSPORT_REFLECTION_H_

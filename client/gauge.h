@@ -1,0 +1,39 @@
+#ifndef FARSTEP_CLIENT_GAUGE_H_
+#define FARSTEP_CLIENT_GAUGE_H_
+
+#include <cstdint>
+#include <optional>
+
+#include "common/endpoint.h"
+#include "common/mutex.h"
+
+namespace farstep::client {
+
+// Estimates a link's speed from its pushes, which are always dense. Only the time during which one
+// is under way counts. Thread-safe.
+class Gauge {
+ public:
+  static constexpr int64_t kSampleBytes = 8 << 20;
+
+  void Begin(Clock::time_point now);
+  // `bytes` is zero after a failure.
+  void End(Clock::time_point now, int64_t bytes);
+  // Absent until the first sample is complete.
+  std::optional<double> BytesPerSecond() const;
+
+ private:
+  mutable Mutex mutex_;
+  int under_way_ ABSL_GUARDED_BY(mutex_) = 0;
+  Clock::time_point since_ ABSL_GUARDED_BY(mutex_);
+  Clock::duration busy_ ABSL_GUARDED_BY(mutex_){};
+  int64_t bytes_ ABSL_GUARDED_BY(mutex_) = 0;
+  std::optional<double> rate_ ABSL_GUARDED_BY(mutex_);
+};
+
+// The bytes of weights for which one thread of this host makes, checks and applies a typical delta
+// in a second. Measured at the first call, in about a millisecond.
+double CoderBytesPerSecond();
+
+}  // namespace farstep::client
+
+#endif  // FARSTEP_CLIENT_GAUGE_H_

@@ -1,0 +1,199 @@
+#include "client/landing.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "kernels/cpu/delta.h"
+#include "kernels/cpu/kernels.h"
+
+namespace farstep::client {
+namespace {
+
+// Which weight of its delta's first block is the slice's first.
+int64_t SkipOf(const Slice& slice) { return slice.piece().offset() % kernels::kDeltaBlock; }
+
+absl::Status CheckDelta(const Slice& slice, kernels::Delta delta) {
+  const int64_t blocks = kernels::DeltaBlocks(SkipOf(slice) + slice.piece().size);
+  if (kernels::CheckDelta(delta, blocks)) return absl::OkStatus();
+  return Error(absl::StatusCode::kInternal, "the delta for chunk {} of tensor {} is malformed",
+               slice.chunk, Quoted(slice.entry->spec.name()));
+}
+
+absl::Status CheckUnedited(const Slice& slice, uint64_t checksum) {
+  if (slice.known().checksum.value_or(checksum) == checksum) return absl::OkStatus();
+  return OutOfOrder(
+      "tensor {} was edited while its new weights were on their way; call synchronize() before "
+      "editing weights",
+      Quoted(slice.entry->spec.name()));
+}
+
+absl::Status Patch(const Slice& slice, PartReader& reader, int64_t bytes) {
+  std::unique_ptr<std::byte[]> gathered;
+  const std::byte* delta = reader.Peek(bytes);
+  if (delta == nullptr) {
+    gathered = std::make_unique_for_overwrite<std::byte[]>(bytes);
+    reader.CopyTo(gathered.get(), bytes);
+    delta = gathered.get();
+  } else {
+    reader.Skip(bytes);
+  }
+  FARSTEP_RETURN_IF_ERROR(CheckDelta(slice, kernels::Delta(delta, bytes)));
+  kernels::ApplyDelta(kernels::Delta(delta, bytes), SkipOf(slice), slice.piece().size,
+                      reinterpret_cast<uint16_t*>(slice.bytes.data()));
+  return absl::OkStatus();
+}
+
+}  // namespace
+
+Landing::Landing(const PlannedFrame& frame, v1::Field field, bool guard,
+                 std::function<bool()> cancelled)
+    : frame_(frame),
+      weights_(field == v1::FIELD_WEIGHT),
+      guard_(guard),
+      cancelled_(std::move(cancelled)),
+      arrivals_(frame.slices.size()) {}
+
+absl::Status Landing::AskForDeltas(v1::PullRequest& request) {
+  std::vector<int> holding;
+  for (int i = 0; i < request.pieces_size(); ++i) {
+    const Slice& slice = frame_.slices[i];
+    const Piece piece = slice.piece();
+    if (DtypeOf(slice.entry->spec) == Dtype::kFp32 || piece.size < Slot::kLeastPatch ||
+        !piece.contiguous() || reinterpret_cast<uintptr_t>(slice.bytes.data()) % 2 != 0) {
+      continue;
+    }
+    request.mutable_pieces(i)->set_delta(true);
+    const Catalog::Known& known = slice.known();
+    if (known.edition != 0 && known.offset == piece.offset() && known.size == piece.size) {
+      holding.push_back(i);
+    }
+  }
+  // A guard compares the checksums later, and fails if they differ.
+  std::vector<uint64_t> checksums;
+  if (!guard_ && !holding.empty()) {
+    SlotPool::Lease slot;
+    if (frame_.fence) {
+      FARSTEP_ASSIGN_OR_RETURN(slot, frame_.fence->ring().inbound().Take(cancelled_));
+    }
+    FARSTEP_ASSIGN_OR_RETURN(checksums, frame_.Checksums(slot.get()));
+  }
+  for (const int i : holding) {
+    const Catalog::Known& known = frame_.slices[i].known();
+    if (!guard_ && known.checksum != checksums[i]) continue;
+    request.mutable_pieces(i)->set_held(known.edition);
+    arrivals_[i].may_be_delta = true;
+  }
+  return absl::OkStatus();
+}
+
+absl::Status Landing::Read(const v1::PullReply& reply, int64_t payload_bytes) {
+  const auto count = static_cast<int>(arrivals_.size());
+  const bool listed = reply.editions_size() == count && reply.delta_bytes_size() == count;
+  bytes_ = 0;
+  for (int i = 0; i < count; ++i) {
+    Arrival& arrival = arrivals_[i];
+    const int64_t dense = std::ssize(frame_.slices[i].bytes);
+    arrival.edition = listed ? reply.editions(i) : 0;
+    arrival.delta_bytes = listed ? reply.delta_bytes(i) : 0;
+    if (arrival.delta_bytes >= (arrival.may_be_delta ? dense : 1)) {
+      return absl::InternalError("a pull was answered with a delta that it cannot use");
+    }
+    bytes_ += arrival.delta_bytes > 0 ? arrival.delta_bytes : dense;
+  }
+  if (bytes_ == payload_bytes) return absl::OkStatus();
+  return Error(absl::StatusCode::kInternal, "a pull of {} bytes was answered with {}", bytes_,
+               payload_bytes);
+}
+
+absl::Status Landing::Deliver(const v1::PullReply& reply, const Parts& payload) {
+  if (delivered_) return absl::OkStatus();
+  PartReader reader(payload);
+  FARSTEP_RETURN_IF_ERROR(Read(reply, reader.remaining()));
+  placed_ = frame_.fence ? Stage(reader) : PlaceOnHost(reader);
+  delivered_ = true;
+  return absl::OkStatus();
+}
+
+absl::Status Landing::Finish() { return placed_.ok() && slot_ ? PlaceOnGpu() : placed_; }
+
+void Landing::Note(size_t index, uint64_t checksum) const {
+  const Slice& slice = frame_.slices[index];
+  const Piece piece = slice.piece();
+  slice.known() = {checksum, piece.contiguous() ? arrivals_[index].edition : 0, piece.offset(),
+                   piece.size};
+}
+
+absl::Status Landing::PlaceOnHost(PartReader& reader) {
+  for (size_t i = 0; i < arrivals_.size(); ++i) {
+    const Slice& slice = frame_.slices[i];
+    const int64_t size = std::ssize(slice.bytes);
+    const std::byte* weights = slice.bytes.data();
+    if (guard_ && slice.known().checksum) {
+      FARSTEP_RETURN_IF_ERROR(CheckUnedited(slice, kernels::Checksum(weights, size)));
+    }
+    if (arrivals_[i].delta_bytes > 0) {
+      FARSTEP_RETURN_IF_ERROR(Patch(slice, reader, arrivals_[i].delta_bytes));
+    } else if (size >= kernels::kLeastStreamBytes && reader.Peek(size) != nullptr) {
+      // Weights that lie in one place need not pass through the cache twice.
+      weights = reader.Peek(size);
+      kernels::StreamCopy(weights, size, slice.bytes.data());
+      reader.Skip(size);
+    } else {
+      reader.CopyTo(slice.bytes.data(), size);
+    }
+    if (weights_) Note(i, kernels::Checksum(weights, size));
+  }
+  return absl::OkStatus();
+}
+
+// The dense slices come first in the slot, so that each kind is uploaded in one piece.
+absl::Status Landing::Stage(PartReader& reader) {
+  FARSTEP_ASSIGN_OR_RETURN(slot_, frame_.fence->ring().inbound().Take(cancelled_));
+  Slot::Spans spans;
+  std::vector<Arrival*> order;
+  for (const bool deltas : {false, true}) {
+    for (size_t i = 0; i < arrivals_.size(); ++i) {
+      if ((arrivals_[i].delta_bytes > 0) != deltas) continue;
+      const std::span<std::byte> bytes = frame_.slices[i].bytes;
+      spans.push_back(deltas ? bytes.first(arrivals_[i].delta_bytes) : bytes);
+      order.push_back(&arrivals_[i]);
+    }
+  }
+  const Slot::Spans places = slot_->PlacesOf(spans);
+  for (size_t i = 0; i < order.size(); ++i) order[i]->place = places[i];
+  for (const Arrival& arrival : arrivals_) {
+    reader.CopyTo(arrival.place.data(), std::ssize(arrival.place));
+  }
+  return absl::OkStatus();
+}
+
+absl::Status Landing::PlaceOnGpu() {
+  std::vector<uint64_t> checksums;
+  if (guard_) {
+    FARSTEP_ASSIGN_OR_RETURN(checksums, frame_.Checksums(slot_.get()));
+  }
+  Slot::Spans dense;
+  std::vector<Slot::Patch> patches;
+  for (size_t i = 0; i < arrivals_.size(); ++i) {
+    const Slice& slice = frame_.slices[i];
+    if (guard_) FARSTEP_RETURN_IF_ERROR(CheckUnedited(slice, checksums[i]));
+    if (arrivals_[i].delta_bytes == 0) {
+      dense.push_back(slice.bytes);
+    } else {
+      FARSTEP_RETURN_IF_ERROR(CheckDelta(slice, arrivals_[i].place));
+      patches.push_back({arrivals_[i].place, slice.bytes, SkipOf(slice)});
+    }
+  }
+  if (!dense.empty()) FARSTEP_RETURN_IF_ERROR(slot_->Store(dense));
+  if (!patches.empty()) {
+    FARSTEP_RETURN_IF_ERROR(slot_->Apply(patches));
+    FARSTEP_ASSIGN_OR_RETURN(checksums, frame_.Checksums(slot_.get()));
+  }
+  for (size_t i = 0; weights_ && i < arrivals_.size(); ++i) {
+    const std::span<std::byte> place = arrivals_[i].place;
+    Note(i, patches.empty() ? kernels::Checksum(place.data(), std::ssize(place)) : checksums[i]);
+  }
+  return absl::OkStatus();
+}
+
+}  // namespace farstep::client

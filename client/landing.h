@@ -1,0 +1,57 @@
+#ifndef FARSTEP_CLIENT_LANDING_H_
+#define FARSTEP_CLIENT_LANDING_H_
+
+#include <cstdint>
+#include <functional>
+#include <vector>
+
+#include "client/plan.h"
+
+namespace farstep::client {
+
+// The trainer's side of one pulled frame: what it holds already, and putting the reply in its
+// place, dense or as deltas, on the host or a GPU. It borrows the frame, whose fence has passed.
+class Landing {
+ public:
+  // `guard` is as for Job::Pull.
+  Landing(const PlannedFrame& frame, v1::Field field, bool guard, std::function<bool()> cancelled);
+
+  // Marks the request's pieces, which are the frame's.
+  absl::Status AskForDeltas(v1::PullRequest& request);
+  // For Call::deliver. Only the first delivery counts, since a delta must not apply twice.
+  absl::Status Deliver(const v1::PullReply& reply, const Parts& payload);
+  // Once the call has ended well. It does what would have held up the server.
+  absl::Status Finish();
+
+  // Of the payload.
+  int64_t bytes() const { return bytes_; }
+
+ private:
+  // What has come for one slice.
+  struct Arrival {
+    bool may_be_delta = false;
+    int64_t delta_bytes = 0;  // Zero if it is dense.
+    uint64_t edition = 0;
+    std::span<std::byte> place;  // In the slot.
+  };
+
+  absl::Status Read(const v1::PullReply& reply, int64_t payload_bytes);
+  absl::Status PlaceOnHost(PartReader& reader);
+  absl::Status Stage(PartReader& reader);
+  absl::Status PlaceOnGpu();
+  void Note(size_t index, uint64_t checksum) const;
+
+  const PlannedFrame& frame_;
+  const bool weights_;
+  const bool guard_;
+  const std::function<bool()> cancelled_;
+  std::vector<Arrival> arrivals_;  // By slice.
+  int64_t bytes_ = 0;
+  bool delivered_ = false;
+  absl::Status placed_;
+  SlotPool::Lease slot_;
+};
+
+}  // namespace farstep::client
+
+#endif  // FARSTEP_CLIENT_LANDING_H_

@@ -1,0 +1,97 @@
+#include "client/transport/route.h"
+
+#include <atomic>
+#include <utility>
+
+#include "client/transport/carrier.h"
+#include "client/transport/grpc.h"
+#include "common/address.h"
+#include "common/log.h"
+#include "common/status.h"
+
+namespace farstep::client {
+namespace {
+
+class Route final : public Endpoint {
+ public:
+  // `carrier` may be null. Unless it is `required`, gRPC takes over if it cannot be had.
+  Route(std::string address, std::shared_ptr<Endpoint> grpc, std::unique_ptr<Carrier> carrier,
+        bool required)
+      : address_(std::move(address)),
+        grpc_(std::move(grpc)),
+        carrier_(std::move(carrier)),
+        required_(required),
+        carried_(carrier_ != nullptr) {}
+
+  int Lanes() const override { return grpc_->Lanes(); }
+  bool OverNetwork() const override { return !carried_ || carrier_->OverNetwork(); }
+  bool TakesGpuMemory() const override { return carried_ && carrier_->TakesGpuMemory(); }
+
+  absl::Status Invoke(const Call& call) override {
+    const auto* type = call.request.GetDescriptor();
+    if (type == v1::PushRequest::descriptor() || type == v1::PullRequest::descriptor()) {
+      return SendFrame(call);
+    }
+    // A job begins with this, so a refusal comes before anything is created or fenced.
+    if (required_ && type == v1::DescribeRequest::descriptor()) {
+      FARSTEP_RETURN_IF_ERROR(Explained(carrier_->Connect(call)));
+    }
+    return grpc_->Invoke(call);
+  }
+
+ private:
+  absl::Status SendFrame(const Call& call) {
+    if (carried_) {
+      const absl::Status status = carrier_->Send(call);
+      if (status.ok()) Announce(carrier_->name());
+      if (required_ || !absl::IsUnimplemented(status)) return Explained(status);
+      if (carried_.exchange(false)) announced_ = false;
+    }
+    absl::Status status = grpc_->Invoke(call);
+    if (status.ok()) Announce("grpc");
+    return status;
+  }
+
+  static absl::Status Explained(const absl::Status& status) {
+    if (!absl::IsUnimplemented(status)) return status;
+    return OutOfOrder("the transport that was asked for cannot be had: {}", MessageOf(status));
+  }
+
+  void Announce(const std::string& carrier) {
+    if (!announced_.exchange(true)) LogInfo("server {}: frames travel by {}", address_, carrier);
+  }
+
+  const std::string address_;
+  const std::shared_ptr<Endpoint> grpc_;
+  const std::unique_ptr<Carrier> carrier_;
+  const bool required_;
+  std::atomic<bool> carried_;
+  std::atomic<bool> announced_ = false;
+};
+
+}  // namespace
+
+absl::StatusOr<Connector> MakeConnector(const Credentials& credentials, Transport transport) {
+  if (credentials.tls_ca.empty() && !credentials.tls_cert.empty()) {
+    return Invalid("a client's TLS certificate needs the authority that has signed the servers'");
+  }
+  FARSTEP_ASSIGN_OR_RETURN(Secrets secrets, LoadSecrets(credentials));
+  if (transport == Transport::kUcx && !secrets.ca.empty()) {
+    LogWarning("TLS does not cover UCX: gradients and weights will travel unencrypted");
+  }
+  return Connector([secrets = std::move(secrets), transport,
+                    devices = NewUcxDevices()](const std::string& address) {
+    std::shared_ptr<Endpoint> grpc = ConnectGrpc(address, secrets);
+    std::unique_ptr<Carrier> carrier;
+    if (transport == Transport::kUcx) {
+      const absl::StatusOr<Address> parsed = ParseAddress(address);
+      carrier = UcxCarrier(*grpc, devices, parsed.ok() && parsed->IsLoopback());
+    } else if (transport != Transport::kGrpc) {
+      carrier = ShmCarrier(*grpc);
+    }
+    const bool required = carrier && transport != Transport::kAuto;
+    return std::make_shared<Route>(address, std::move(grpc), std::move(carrier), required);
+  });
+}
+
+}  // namespace farstep::client

@@ -1,0 +1,207 @@
+#include <array>
+#include <atomic>
+#include <future>
+#include <map>
+#include <optional>
+#include <thread>
+#include <utility>
+
+#include "absl/cleanup/cleanup.h"
+#include "client/transport/carrier.h"
+#include "common/limits.h"
+#include "common/mutex.h"
+#include "common/status.h"
+#include "common/ucx/buffers.h"
+
+namespace farstep::client {
+
+class UcxDevices {
+ public:
+  struct Opened {
+    static constexpr int kBuffers = 16;
+
+    explicit Opened(const std::shared_ptr<ucx::Context>& given)
+        : context(given), outbound(given, kBuffers, kBuffers), inbound(given, kBuffers, kBuffers) {}
+
+    const std::shared_ptr<ucx::Context> context;
+    // Apart, since a push may wait on the server for a save's pulls.
+    ucx::Buffers outbound;
+    ucx::Buffers inbound;
+  };
+
+  absl::StatusOr<Opened*> Open(bool loopback) {
+    const MutexLock lock(mutex_);
+    std::optional<Opened>& opened = opened_[loopback ? 1 : 0];
+    if (opened) return &*opened;
+    FARSTEP_ASSIGN_OR_RETURN(const auto context, ucx::Context::Open(loopback));
+    return &opened.emplace(context);
+  }
+
+ private:
+  Mutex mutex_;
+  std::array<std::optional<Opened>, 2> opened_ ABSL_GUARDED_BY(mutex_);
+};
+
+namespace {
+
+// One session with a server. It ends with the first call that is given up, which cancels the others
+// there too; those are sent again on the next. Thread-safe, once it is open.
+class Line {
+ public:
+  explicit Line(UcxDevices::Opened& devices) : devices_(devices) {}
+
+  ~Line() {
+    if (session_) session_->Close();
+    if (tether_.joinable()) tether_.join();
+  }
+
+  absl::Status Open(Endpoint& grpc, const Call& call) {
+    FARSTEP_ASSIGN_OR_RETURN(session_, devices_.context->NewSession([this](ucx::Message message) {
+      const MutexLock lock(mutex_);
+      if (auto waiter = waiters_.extract(message.call))
+        waiter.mapped().set_value(std::move(message));
+    }));
+    v1::ConnectRequest request;
+    request.set_transport(v1::TRANSPORT_UCX);
+    request.set_address(session_->address());
+    FARSTEP_ASSIGN_OR_RETURN(const v1::ConnectReply ticket, AskToConnect(grpc, request, call));
+    tether_ = std::thread([this, &grpc, key = ticket.key()] {
+      v1::TetherRequest tether;
+      tether.set_key(key);
+      v1::TetherReply reply;
+      grpc.Invoke({.request = tether, .reply = reply, .cancelled = [&] { return !alive(); }})
+          .IgnoreError();
+      session_->Close();
+    });
+    FARSTEP_RETURN_IF_ERROR(session_->Join(ticket.address(), ticket.key()));
+    const absl::Status status = session_->Flush(LimitsOf(call));
+    if (!absl::IsDeadlineExceeded(status)) return status;
+    return Error(status.code(),
+                 "timed out waiting for {} to connect (set UCX_NET_DEVICES, on both ends, to "
+                 "devices that reach each other)",
+                 carrier());
+  }
+
+  bool alive() const { return session_->status().ok(); }
+  const std::string& carrier() const { return session_->carrier(); }
+
+  absl::Status Send(const Call& call) {
+    const GiveUp limits = LimitsOf(call);
+    const GiveUp give_up = [&] {
+      FARSTEP_RETURN_IF_ERROR(limits());
+      return session_->status();
+    };
+    const uint64_t number = ++calls_;
+    std::future<ucx::Message> answer;
+    {
+      const MutexLock lock(mutex_);
+      answer = waiters_[number].get_future();
+    }
+    absl::Cleanup close = [&] { session_->Close(); };
+    FARSTEP_RETURN_IF_ERROR(Post(number, call, give_up));
+    while (answer.wait_for(kPollInterval) != std::future_status::ready) {
+      FARSTEP_RETURN_IF_ERROR(give_up());
+    }
+    const ucx::Message message = answer.get();
+    v1::Receipt receipt;
+    if (!receipt.ParseFromString(message.head)) return absl::InternalError("a malformed receipt");
+    ucx::Buffers::Lease buffer;
+    if (message.offer != nullptr) {
+      FARSTEP_ASSIGN_OR_RETURN(buffer, devices_.inbound.Take(give_up));
+      const absl::Status status = session_->Receive(message, buffer->data, give_up);
+      buffer->spoilt = !status.ok();
+      FARSTEP_RETURN_IF_ERROR(status);
+    }
+    std::move(close).Cancel();
+    return Conclude(receipt, std::span(buffer ? buffer->data : nullptr, message.payload_bytes),
+                    call);
+  }
+
+ private:
+  absl::Status Post(uint64_t number, const Call& call, const GiveUp& give_up) {
+    const size_t bytes = SizeOf(call.payload);
+    const std::string head = Enclose(call).SerializeAsString();
+    if (bytes > kMaxPayloadBytes) return Invalid("a frame may carry {} bytes", kMaxPayloadBytes);
+    if (bytes == 0) return session_->Send(number, head, {}, give_up, nullptr);
+    if (call.enter_gpu)
+      return session_->Send(number, head, call.payload[0], give_up, call.enter_gpu);
+    FARSTEP_ASSIGN_OR_RETURN(const ucx::Buffers::Lease buffer, devices_.outbound.Take(give_up));
+    FARSTEP_RETURN_IF_ERROR(CopyExactly(call.payload, {buffer->data, bytes}));
+    absl::Status status = session_->Send(number, head, {buffer->data, bytes}, give_up, nullptr);
+    buffer->spoilt = !status.ok();
+    return status;
+  }
+
+  UcxDevices::Opened& devices_;
+  std::atomic<uint64_t> calls_ = 0;
+  Mutex mutex_;
+  std::map<uint64_t, std::promise<ucx::Message>> waiters_ ABSL_GUARDED_BY(mutex_);
+  std::shared_ptr<ucx::Session> session_;
+  std::thread tether_;
+};
+
+class Ucx final : public Carrier {
+ public:
+  Ucx(Endpoint& grpc, std::shared_ptr<UcxDevices> devices, bool loopback)
+      : grpc_(grpc), devices_(std::move(devices)), loopback_(loopback) {}
+
+  std::string name() const override {
+    const MutexLock lock(mutex_);
+    return line_ ? line_->carrier() : "ucx";
+  }
+  bool OverNetwork() const override { return true; }
+  bool TakesGpuMemory() const override { return takes_gpu_memory_; }
+
+  absl::Status Connect(const Call& call) override { return LineFor(call).status(); }
+
+  absl::Status Send(const Call& call) override {
+    FARSTEP_ASSIGN_OR_RETURN(const std::shared_ptr<Line> line, LineFor(call));
+    return line->Send(call);
+  }
+
+ private:
+  // One caller opens it, and the others wait within their own limits.
+  absl::StatusOr<std::shared_ptr<Line>> LineFor(const Call& call) {
+    {
+      const MutexLock lock(mutex_);
+      while (opening_) {
+        FARSTEP_RETURN_IF_ERROR(LimitsOf(call)());
+        opened_.WaitUntil(mutex_, Clock::now() + kPollInterval);
+      }
+      if (line_ && line_->alive()) return line_;
+      opening_ = true;
+    }
+    const absl::Cleanup done = [&] {
+      const MutexLock lock(mutex_);
+      opening_ = false;
+      opened_.NotifyAll();
+    };
+    FARSTEP_ASSIGN_OR_RETURN(UcxDevices::Opened* const devices, devices_->Open(loopback_));
+    auto line = std::make_shared<Line>(*devices);
+    FARSTEP_RETURN_IF_ERROR(line->Open(grpc_, call));
+    takes_gpu_memory_ = devices->context->TakesGpuMemory();
+    const MutexLock lock(mutex_);
+    line_.swap(line);
+    return line_;
+  }
+
+  Endpoint& grpc_;
+  const std::shared_ptr<UcxDevices> devices_;
+  const bool loopback_;
+  std::atomic<bool> takes_gpu_memory_ = false;
+  mutable Mutex mutex_;
+  CondVar opened_;
+  bool opening_ ABSL_GUARDED_BY(mutex_) = false;
+  std::shared_ptr<Line> line_ ABSL_GUARDED_BY(mutex_);
+};
+
+}  // namespace
+
+std::shared_ptr<UcxDevices> NewUcxDevices() { return std::make_shared<UcxDevices>(); }
+
+std::unique_ptr<Carrier> UcxCarrier(Endpoint& grpc, std::shared_ptr<UcxDevices> devices,
+                                    bool loopback) {
+  return std::make_unique<Ucx>(grpc, std::move(devices), loopback);
+}
+
+}  // namespace farstep::client

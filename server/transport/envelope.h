@@ -1,0 +1,51 @@
+#ifndef FARSTEP_SERVER_TRANSPORT_ENVELOPE_H_
+#define FARSTEP_SERVER_TRANSPORT_ENVELOPE_H_
+
+#include <exception>
+#include <utility>
+
+#include "common/endpoint.h"
+#include "common/status.h"
+#include "farstep/v1/optimizer.pb.h"
+
+namespace farstep::server {
+
+// How long a key from Connect stays good, unused.
+inline constexpr std::chrono::seconds kKeyLife{60};
+
+inline Clock::duration TimeoutOf(const v1::Envelope& envelope) {
+  return Seconds(envelope.timeout() > 0 ? std::min(envelope.timeout(), 1e8) : 0);
+}
+
+inline v1::Receipt Refusal(const absl::Status& status) {
+  v1::Receipt receipt;
+  receipt.set_code(status.raw_code());
+  receipt.set_message(MessageOf(status));
+  return receipt;
+}
+
+// Runs the call in an envelope. The other arguments are as in Call.
+inline v1::Receipt Answer(Endpoint& endpoint, const v1::Envelope& envelope, Parts payload,
+                          std::function<absl::Status(const Parts&)> deliver,
+                          std::function<bool()> cancelled, std::string_view carrier) try {
+  using google::protobuf::Message;
+  const bool pull = envelope.has_pull();
+  if (!pull && !envelope.has_push()) return Refusal(Invalid("only frames travel this way"));
+  v1::Receipt receipt;
+  v1::PushReply pushed;
+  const absl::Status status = endpoint.Invoke(
+      {.request = pull ? static_cast<const Message&>(envelope.pull()) : envelope.push(),
+       .reply = pull ? static_cast<Message&>(*receipt.mutable_pull()) : pushed,
+       .payload = std::move(payload),
+       .deliver = std::move(deliver),
+       .deadline = ServerDeadline(TimeoutOf(envelope)),
+       .cancelled = std::move(cancelled),
+       .carrier = carrier});
+  return status.ok() ? receipt : Refusal(status);
+} catch (const std::exception& error) {
+  return Refusal(Error(absl::StatusCode::kUnknown, "the call failed: {}", error.what()));
+}
+
+}  // namespace farstep::server
+
+#endif  // FARSTEP_SERVER_TRANSPORT_ENVELOPE_H_

@@ -1,0 +1,42 @@
+#ifndef FARSTEP_SERVER_TRANSPORT_UCX_DOOR_H_
+#define FARSTEP_SERVER_TRANSPORT_UCX_DOOR_H_
+
+#include <map>
+#include <memory>
+#include <string>
+
+#include "common/mutex.h"
+#include "common/ucx/buffers.h"
+#include "farstep/v1/optimizer.pb.h"
+#include "server/transport/traffic.h"
+
+namespace farstep::server {
+
+// Serves frames over the sessions of common/ucx/session.h. A frame waits at its sender until the
+// traffic has room for it. No call of Tether may be running at destruction. Thread-safe.
+class UcxDoor {
+ public:
+  // The references outlive the door.
+  UcxDoor(std::shared_ptr<ucx::Context> context, Endpoint& endpoint, Traffic& traffic);
+  ~UcxDoor();
+
+  absl::Status Connect(const v1::ConnectRequest& request, v1::ConnectReply& reply);
+  absl::Status Tether(const v1::TetherRequest& request, const Call& call);
+
+ private:
+  class Guest;
+
+  const std::shared_ptr<ucx::Context> context_;
+  Endpoint& endpoint_;
+  Traffic& traffic_;
+  ucx::Buffers buffers_;
+  std::atomic<int> guests_ = 0;
+
+  Mutex mutex_;
+  // Those whose Tether has yet to come, by key.
+  std::map<std::string, std::unique_ptr<Guest>> expected_ ABSL_GUARDED_BY(mutex_);
+};
+
+}  // namespace farstep::server
+
+#endif  // FARSTEP_SERVER_TRANSPORT_UCX_DOOR_H_
