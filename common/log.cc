@@ -3,6 +3,7 @@
 #include <spdlog/logger.h>
 #include <spdlog/sinks/stdout_sinks.h>
 
+#include <atomic>
 #include <memory>
 
 namespace farstep {
@@ -15,14 +16,15 @@ spdlog::logger& Logger() {
   return *kLogger;
 }
 
-spdlog::level::level_enum LevelOf(Severity severity) {
-  return severity == Severity::kInfo ? spdlog::level::info : spdlog::level::warn;
-}
+std::atomic<Severity> least_severity = Severity::kInfo;
 
 }  // namespace
 
-void Log(Severity severity, const std::string& line) { Logger().log(LevelOf(severity), line); }
+void Log(Severity severity, const std::string& line) {
+  if (severity < least_severity) return;
+  Logger().log(severity == Severity::kWarning ? spdlog::level::warn : spdlog::level::info, line);
+}
 
-void SetLeastSeverity(Severity severity) { Logger().set_level(LevelOf(severity)); }
+void SetLeastSeverity(Severity severity) { least_severity = severity; }
 
 }  // namespace farstep

@@ -11,7 +11,8 @@
 
 namespace farstep {
 
-enum class Severity : uint8_t { kInfo, kWarning };
+// A notice is information that a trainer shows even while it silences its embedded server.
+enum class Severity : uint8_t { kInfo, kNotice, kWarning };
 
 void Log(Severity severity, const std::string& line);
 void SetLeastSeverity(Severity severity);

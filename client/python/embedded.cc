@@ -41,7 +41,7 @@ class Running final : public Embedded {
 absl::StatusOr<std::unique_ptr<Embedded>> Embedded::Start(bool listen) {
   auto running = std::make_unique<Running>();
   // The line that names the kernel has been logged. The rest would only clutter a trainer's output.
-  SetLeastSeverity(Severity::kWarning);
+  SetLeastSeverity(Severity::kNotice);
   if (listen) FARSTEP_RETURN_IF_ERROR(running->Listen());
   return running;
 }

@@ -58,7 +58,8 @@ class Route final : public Endpoint {
   }
 
   void Announce(const std::string& carrier) {
-    if (!announced_.exchange(true)) LogInfo("server {}: frames travel by {}", address_, carrier);
+    if (announced_.exchange(true)) return;
+    Log(Severity::kNotice, fmt::format("server {}: frames travel by {}", address_, carrier));
   }
 
   const std::string address_;

@@ -64,12 +64,16 @@ class CheckpointsTest : public testing::TestWithParam<std::tuple<Wire, bool>> {
   const std::string folder = scratch / "a/b";
   Cluster cluster = Servers(2);
 };
-INSTANTIATE_TEST_SUITE_P(, CheckpointsTest,
-                         testing::Combine(testing::ValuesIn(kWires), testing::Bool()),
-                         [](const auto& info) {
-                           return NameOf(std::get<0>(info.param)) +
-                                  (info.index % 2 == 0 ? "Streamed" : "Shared");
-                         });
+// Servers that share the folder send no frames for it, so two transports are enough there.
+INSTANTIATE_TEST_SUITE_P(
+    , CheckpointsTest, testing::ValuesIn([] {
+      std::vector<std::tuple<Wire, bool>> cases = {{Wire::kInProcess, true}, {Wire::kGrpc, true}};
+      for (const Wire wire : kWires) cases.emplace_back(wire, false);
+      return cases;
+    }()),
+    [](const auto& info) {
+      return NameOf(std::get<0>(info.param)) + (std::get<1>(info.param) ? "Shared" : "Streamed");
+    });
 
 TEST_P(CheckpointsTest, ARunGoesOnBitForBitOnOtherServersThoughRepliesAreLost) {
   Trainer saver = Trained(2, cluster.Options());

@@ -64,7 +64,8 @@ TEST_P(MovesTest, OnlyTheChunksThatMustMoveDoAndTheirMemoryIsFreed) {
     ++steps;
   }
   EXPECT_EQ(trainer.ReadAll(), Undisturbed(steps));
-  EXPECT_EQ(trainer->traffic().pulled, steps * (2 * kParameters + 6));
+  // The count goes on through the moves, and includes the first weights.
+  EXPECT_EQ(trainer->traffic().pushed, (1 + steps) * (2 * kParameters + 6));
 }
 
 TEST_P(MovesTest, AResumeFindsTheJobFromItsOldServersAndAZombieIsToldWhereItIs) {

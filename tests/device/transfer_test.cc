@@ -97,9 +97,11 @@ TEST_P(TransferTest, DeltasGiveTheDenseBitsAmongTensorsThatTravelDense) {
         {id, OnGpu(values.back()), id == 2 ? std::optional(shard) : std::nullopt, rig->On(0)});
   }
   ASSERT_OK(job->AdoptEdits(on_host).Wait());
+  // The exponents are random, so each rate changes some weights by little, and some by much.
+  const StepOptions options{.groups = {{.lr = 1e-30, .eps = 1e-37}, {.lr = 1e-6}}};
   for (int step = 0; step < 4; ++step) {
     ASSERT_OK(job->Push(on_host, false).Wait());
-    ASSERT_OK(job->Commit({{{0}, {1}, {2}}}, {.groups = {{.lr = 1e-6}}}).status());
+    ASSERT_OK(job->Commit({{{0}, {1}, {2, 1}}}, options).status());
     const int64_t before = job->traffic().pulled;
     ASSERT_OK(job->Pull(on_gpu, /*guard=*/step == 2).Wait());
     EXPECT_EQ(job->traffic().pulled - before<2 * kElements, step> 0);

@@ -127,7 +127,6 @@ def test_a_mistaken_option_is_named(adamw, options, message):
 
 def test_a_killed_trainer_leaves_no_buffer_behind(start_server, transport):
     server, files = start_server(), set(os.listdir("/dev/shm"))  # noqa: PTH208
-    threads = Path(f"/proc/{server.pid}/task")
     script = (
         "import farstep, os, torch\n"
         "p = torch.nn.Parameter(torch.ones(1 << 22, dtype=torch.bfloat16))\n"
@@ -138,8 +137,9 @@ def test_a_killed_trainer_leaves_no_buffer_behind(start_server, transport):
     assert result.returncode == -signal.SIGKILL
     assert f"frames travel by {transport.carrier}" in result.stderr
     wait_until(lambda: lanes_of(server.pid) == 0, "the lanes are unmapped")
+    threads = ["-T", "-o", "comm", "-p", str(server.pid)]
     wait_until(
-        lambda: "farstep-ucx\n" not in [(task / "comm").read_text() for task in threads.iterdir()],
+        lambda: "farstep-ucx" not in run_command(*threads, program=("ps",)).stdout,
         "the UCX connection has ended",
     )
     assert set(os.listdir("/dev/shm")) <= files  # noqa: PTH208
