@@ -58,6 +58,16 @@ std::optional<double> Gauge::BytesPerSecond() const {
   return rate_;
 }
 
+void Gauge::Answered(Clock::duration after) {
+  const MutexLock lock(mutex_);
+  round_trip_ = std::min(round_trip_, after);
+}
+
+double Gauge::BytesInFlight() const {
+  const MutexLock lock(mutex_);
+  return round_trip_ == Clock::duration::max() ? 0 : rate_.value_or(0) * InSeconds(round_trip_);
+}
+
 double CoderBytesPerSecond() {
   static const double kRate = MeasureCoder();
   return kRate;

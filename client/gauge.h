@@ -10,7 +10,7 @@
 namespace farstep::client {
 
 // Estimates a link's speed from its pushes, which are always dense. Only the time during which one
-// is under way counts. Thread-safe.
+// is under way counts. Its round trip is the quickest of all calls. Thread-safe.
 class Gauge {
  public:
   static constexpr int64_t kSampleBytes = 8 << 20;
@@ -21,12 +21,17 @@ class Gauge {
   // Absent until the first sample is complete.
   std::optional<double> BytesPerSecond() const;
 
+  void Answered(Clock::duration after);
+  // What the link carries during a round trip, or zero if that is not known.
+  double BytesInFlight() const;
+
  private:
   mutable Mutex mutex_;
   int under_way_ ABSL_GUARDED_BY(mutex_) = 0;
   Clock::time_point since_ ABSL_GUARDED_BY(mutex_);
   Clock::duration busy_ ABSL_GUARDED_BY(mutex_){};
   int64_t bytes_ ABSL_GUARDED_BY(mutex_) = 0;
+  Clock::duration round_trip_ ABSL_GUARDED_BY(mutex_) = Clock::duration::max();
   std::optional<double> rate_ ABSL_GUARDED_BY(mutex_);
 };
 

@@ -13,6 +13,7 @@ namespace farstep::client {
 namespace {
 
 constexpr std::chrono::seconds kWarnAfter{3};
+constexpr int kMostLanes = 16;
 
 double SecondsSince(Clock::time_point start) {
   return std::chrono::duration<double>(Clock::now() - start).count();
@@ -21,12 +22,7 @@ double SecondsSince(Clock::time_point start) {
 }  // namespace
 
 Link::Link(std::string address, std::shared_ptr<Endpoint> endpoint, std::string host)
-    : address_(std::move(address)),
-      host_(std::move(host)),
-      endpoint_(std::move(endpoint)),
-      control_(1),
-      pushes_(endpoint_->Lanes()),
-      pulls_(endpoint_->Lanes()) {}
+    : address_(std::move(address)), host_(std::move(host)), endpoint_(std::move(endpoint)) {}
 
 std::string Link::Name() const {
   return "server " + address_ + (host_.empty() ? "" : " (hosted by " + host_ + ")");
@@ -39,6 +35,12 @@ bool Link::SlowerThanCoder() const {
   return *rate < CoderBytesPerSecond() * std::clamp(kCores, 1, endpoint_->Lanes());
 }
 
+int Link::LanesWanted() const {
+  const double frames = endpoint_->OverNetwork() ? gauge_.BytesInFlight() / kFrameBytes : 0;
+  return std::min(endpoint_->Lanes() + static_cast<int>(std::min<double>(frames, kMostLanes)),
+                  kMostLanes);
+}
+
 absl::Status Link::Invoke(const Call& call) {
   const Clock::time_point start = Clock::now();
   for (Clock::duration pause = std::chrono::microseconds(100);;
@@ -46,6 +48,7 @@ absl::Status Link::Invoke(const Call& call) {
     absl::Status status = endpoint_->Invoke(call);
     if (status.ok()) {
       warned_ = false;
+      gauge_.Answered(Clock::now() - start);
       return status;
     }
     if (call.cancelled()) return absl::CancelledError("the call was cancelled");

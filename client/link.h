@@ -23,15 +23,17 @@ class Link {
   absl::Status Invoke(const Call& call);
 
   const std::string& address() const { return address_; }
-  bool TakesGpuMemory() const { return endpoint_->TakesGpuMemory(); }
+  const Endpoint& endpoint() const { return *endpoint_; }
   Gauge& gauge() { return gauge_; }
   // Whether deltas are known to save time.
   bool SlowerThanCoder() const;
+  // The endpoint's, and as many more as the link holds frames during a round trip.
+  int LanesWanted() const;
 
   // Apart, so that a pull that waits for an update holds up neither pushes nor the next commit.
   Lanes& control() { return control_; }
-  Lanes& pushes() { return pushes_; }
-  Lanes& pulls() { return pulls_; }
+  Lanes& pushes() { return pushes_.Widen(LanesWanted()); }
+  Lanes& pulls() { return pulls_.Widen(LanesWanted()); }
 
  private:
   std::string Name() const;
@@ -41,9 +43,9 @@ class Link {
   const std::shared_ptr<Endpoint> endpoint_;
   std::atomic<bool> warned_ = false;
   Gauge gauge_;
-  Lanes control_;
-  Lanes pushes_;
-  Lanes pulls_;
+  Lanes control_{1};
+  Lanes pushes_{1};
+  Lanes pulls_{1};
 };
 
 }  // namespace farstep::client

@@ -8,6 +8,14 @@
 namespace farstep::client {
 namespace {
 
+std::vector<int64_t> FrameBytesOf(Fleet& fleet) {
+  std::vector<int64_t> bytes(fleet.size());
+  for (int server = 0; server < fleet.size(); ++server) {
+    bytes[server] = fleet.link(server).endpoint().FrameBytes();
+  }
+  return bytes;
+}
+
 std::shared_ptr<Batch> FailedBatch(const absl::Status& status) {
   auto batch = std::make_shared<Batch>(1, nullptr);
   batch->Fail(status);
@@ -61,7 +69,7 @@ Transfer Mover::Push(v1::Field field, std::span<const Buffer> buffers, bool sum)
   while (!pushes_.empty() && pushes_.front()->Done() && !pushes_.front()->failed()) {
     pushes_.pop_front();
   }
-  auto frames = Plan(field, buffers, catalog_, gpus_, fleet_.size());
+  auto frames = Plan(field, buffers, catalog_, gpus_, FrameBytesOf(fleet_));
   if (!frames.ok()) return Transfer(pushes_.emplace_back(FailedBatch(frames.status())));
   if (field == v1::FIELD_GRADIENT) MarkGradients(*frames, sum);
   return Transfer(pushes_.emplace_back(
@@ -79,7 +87,7 @@ Transfer Mover::Push(v1::Field field, std::span<const Buffer> buffers, bool sum)
 
 Transfer Mover::Pull(v1::Field field, std::span<const Buffer> buffers, bool guard) {
   while (!pulls_.empty() && pulls_.front()->Done()) pulls_.pop_front();
-  auto frames = Plan(field, buffers, catalog_, gpus_, fleet_.size());
+  auto frames = Plan(field, buffers, catalog_, gpus_, FrameBytesOf(fleet_));
   if (!frames.ok()) return Failed(frames.status());
   return Transfer(pulls_.emplace_back(
       Queue(*std::move(frames), &Link::pulls,
@@ -101,7 +109,7 @@ absl::Status Mover::Send(v1::Field field, const PlannedFrame& frame, Slot* slot,
   std::function<void()> enter_gpu;
   // A server may still read a failed push's slot once it holds other bytes. That does no harm only
   // to a gradient, whose attempt is then discarded.
-  if (slot != nullptr && field == v1::FIELD_GRADIENT && link.TakesGpuMemory()) {
+  if (slot != nullptr && field == v1::FIELD_GRADIENT && link.endpoint().TakesGpuMemory()) {
     FARSTEP_ASSIGN_OR_RETURN(const std::span<std::byte> gathered, slot->Gather(spans));
     spans = {gathered};
     enter_gpu = [&] { frame.fence->ring().device().MakeCurrent(); };

@@ -23,9 +23,10 @@ absl::StatusOr<std::vector<uint64_t>> PlannedFrame::Checksums(Slot* slot) const 
 }
 
 absl::StatusOr<std::vector<PlannedFrame>> Plan(v1::Field field, std::span<const Buffer> buffers,
-                                               Catalog& catalog, Gpus& gpus, int servers) {
+                                               Catalog& catalog, Gpus& gpus,
+                                               const std::vector<int64_t>& frame_bytes) {
   std::vector<PlannedFrame> frames;
-  std::vector<int64_t> open(servers, -1);  // Each server's last frame.
+  std::vector<int64_t> open(frame_bytes.size(), -1);  // Each server's last frame.
   Gpus::Fences fences;
   for (const Buffer& buffer : buffers) {
     FARSTEP_RETURN_IF_ERROR(catalog.CheckId(buffer.tensor));
@@ -53,7 +54,7 @@ absl::StatusOr<std::vector<PlannedFrame>> Plan(v1::Field field, std::span<const 
                             piece.size * width);
       const auto server = static_cast<int>(entry.spec.placement(static_cast<int>(chunk)));
       int64_t& last = open[server];
-      if (last < 0 || frames[last].bytes + std::ssize(bytes) > kFrameBytes ||
+      if (last < 0 || frames[last].bytes + std::ssize(bytes) > frame_bytes[server] ||
           std::ssize(frames[last].slices) == kMaxPiecesPerFrame || frames[last].fence != fence) {
         last = std::ssize(frames);
         frames.push_back({.server = server, .fence = fence});

@@ -16,8 +16,6 @@
 
 namespace farstep::client {
 
-// Large enough to hide the cost of a call, small enough to stay in cache.
-inline constexpr int64_t kFrameBytes = 2 << 20;
 static_assert(kFrameBytes <= Slot::kMaxBytes);
 
 // What one buffer holds of one chunk.
@@ -47,9 +45,10 @@ struct PlannedFrame {
 };
 
 // Checks the buffers and marks their streams. Each server's frames follow the buffers' order, and a
-// frame holds the host's memory or one stream's.
+// frame holds the host's memory or one stream's. `frame_bytes` is by server.
 absl::StatusOr<std::vector<PlannedFrame>> Plan(v1::Field field, std::span<const Buffer> buffers,
-                                               Catalog& catalog, Gpus& gpus, int servers);
+                                               Catalog& catalog, Gpus& gpus,
+                                               const std::vector<int64_t>& frame_bytes);
 
 void AddPieces(const std::vector<Slice>& slices,
                google::protobuf::RepeatedPtrField<v1::Piece>& pieces);

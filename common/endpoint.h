@@ -20,6 +20,9 @@ using Clock = std::chrono::steady_clock;
 // How often a wait looks for a cancellation or an interrupt.
 inline constexpr std::chrono::milliseconds kPollInterval{50};
 
+// Large enough to hide the cost of a call, small enough to stay in cache.
+inline constexpr int64_t kFrameBytes = 2 << 20;
+
 // The topic whose note comes back with each commit.
 inline constexpr const char* kWishTopic = "wish";
 
@@ -61,9 +64,10 @@ class Endpoint {
   // Blocks until the reply, the deadline or soon after a cancellation. Does not retry.
   virtual absl::Status Invoke(const Call& call) = 0;
 
-  // The number of frames worth having under way in each direction.
+  // These four may change with the first frame.
+  // The number of frames worth having under way in each direction, if the way has no delay.
   virtual int Lanes() const = 0;
-  // These two may turn true with the first frame.
+  virtual int64_t FrameBytes() const { return kFrameBytes; }
   virtual bool OverNetwork() const { return false; }
   virtual bool TakesGpuMemory() const { return false; }
 };

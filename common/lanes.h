@@ -1,6 +1,7 @@
 #ifndef FARSTEP_COMMON_LANES_H_
 #define FARSTEP_COMMON_LANES_H_
 
+#include <algorithm>
 #include <deque>
 #include <functional>
 #include <thread>
@@ -24,6 +25,13 @@ class Lanes {
       changed_.NotifyAll();
     }
     for (std::thread& thread : threads_) thread.join();
+  }
+
+  // Never lowers the count.
+  Lanes& Widen(int count) {
+    const MutexLock lock(mutex_);
+    count_ = std::max(count_, count);
+    return *this;
   }
 
   void Add(std::function<void()> task) {
@@ -52,8 +60,8 @@ class Lanes {
     }
   }
 
-  const int count_;
   Mutex mutex_;
+  int count_ ABSL_GUARDED_BY(mutex_);
   CondVar changed_;
   std::deque<std::function<void()>> queue_ ABSL_GUARDED_BY(mutex_);
   int idle_ ABSL_GUARDED_BY(mutex_) = 0;

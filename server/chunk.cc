@@ -180,10 +180,12 @@ void Chunk::UpdateAndCode(const kernels::AdamStep& step) {
   delta_bytes_ = 0;
   for (int64_t at = 0; at < size_; at += kStrip) {
     const int64_t length = std::min(kStrip, size_ - at);
-    kernels::Narrow(State(v1::FIELD_MASTER) + at, length, dtype_, before.data());
+    const float* masters = State(v1::FIELD_MASTER) + at;
+    kernels::Narrow(masters, length, dtype_, before.data());
     UpdateRange(step, at, length);
     delta_bytes_ += kernels::EncodeDelta(before.data(), reinterpret_cast<uint16_t*>(slot_) + at,
-                                         length, &delta[delta_bytes_]);
+                                         length, &delta[delta_bytes_],
+                                         at + 2 * kStrip <= size_ ? masters + kStrip : nullptr);
   }
   content_ = delta_bytes_ < 2 * size_ ? Content::kDelta : Content::kWeights;
   if (content_ == Content::kDelta) std::memcpy(slot_, delta.data(), delta_bytes_);

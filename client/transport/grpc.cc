@@ -21,8 +21,10 @@
 namespace farstep::client {
 namespace {
 
-// One connection is parsed by one thread at a time, so each lane gets its own.
-constexpr int kConnections = 3;
+// One connection is parsed by one thread at a time, and Linux lets it have 4 MiB under way.
+constexpr int kConnections = 4;
+// One frame is being sent, one stored and one answered.
+constexpr int kLanes = 3;
 // How long gRPC may keep a call or its memory after the call should have ended.
 constexpr std::chrono::milliseconds kPatience{500};
 // How long calls ask first once the server was busy. Asking costs a round trip, but a refusal
@@ -103,7 +105,7 @@ class GrpcConnection final : public Endpoint {
     for (int i = 0; i < kConnections; ++i) channels_.emplace_back(address, secrets);
   }
 
-  int Lanes() const override { return kConnections; }
+  int Lanes() const override { return kLanes; }
 
   absl::Status Invoke(const Call& call) override {
     Channel& channel = *std::ranges::min_element(

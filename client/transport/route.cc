@@ -1,6 +1,8 @@
 #include "client/transport/route.h"
 
+#include <algorithm>
 #include <atomic>
+#include <thread>
 #include <utility>
 
 #include "client/transport/carrier.h"
@@ -23,7 +25,13 @@ class Route final : public Endpoint {
         required_(required),
         carried_(carrier_ != nullptr) {}
 
-  int Lanes() const override { return grpc_->Lanes(); }
+  // Through shared memory each core runs one side of a copy, and the frames that are under way must
+  // stay in the cache between the two.
+  int Lanes() const override {
+    static const auto kCores = static_cast<int>(std::thread::hardware_concurrency());
+    return OverNetwork() ? grpc_->Lanes() : std::clamp(kCores / 2, 2, 8);
+  }
+  int64_t FrameBytes() const override { return OverNetwork() ? kFrameBytes : kFrameBytes / 2; }
   bool OverNetwork() const override { return !carried_ || carrier_->OverNetwork(); }
   bool TakesGpuMemory() const override { return carried_ && carrier_->TakesGpuMemory(); }
 

@@ -86,6 +86,19 @@ class Line {
   const std::string& carrier() const { return session_->carrier(); }
 
   absl::Status Send(const Call& call) {
+    v1::Receipt receipt;
+    ucx::Buffers::Lease buffer;
+    const absl::StatusOr<int64_t> bytes = Exchange(call, receipt, buffer);
+    if (bytes.ok())
+      return Conclude(receipt, std::span(buffer ? buffer->data : nullptr, *bytes), call);
+    session_->Close();
+    return bytes.status();
+  }
+
+ private:
+  // Returns the size of the reply's payload, which is then in `buffer`.
+  absl::StatusOr<int64_t> Exchange(const Call& call, v1::Receipt& receipt,
+                                   ucx::Buffers::Lease& buffer) {
     const GiveUp limits = LimitsOf(call);
     const GiveUp give_up = [&] {
       FARSTEP_RETURN_IF_ERROR(limits());
@@ -97,27 +110,21 @@ class Line {
       const MutexLock lock(mutex_);
       answer = waiters_[number].get_future();
     }
-    absl::Cleanup close = [&] { session_->Close(); };
     FARSTEP_RETURN_IF_ERROR(Post(number, call, give_up));
     while (answer.wait_for(kPollInterval) != std::future_status::ready) {
       FARSTEP_RETURN_IF_ERROR(give_up());
     }
     const ucx::Message message = answer.get();
-    v1::Receipt receipt;
     if (!receipt.ParseFromString(message.head)) return absl::InternalError("a malformed receipt");
-    ucx::Buffers::Lease buffer;
     if (message.offer != nullptr) {
       FARSTEP_ASSIGN_OR_RETURN(buffer, devices_.inbound.Take(give_up));
       const absl::Status status = session_->Receive(message, buffer->data, give_up);
       buffer->spoilt = !status.ok();
       FARSTEP_RETURN_IF_ERROR(status);
     }
-    std::move(close).Cancel();
-    return Conclude(receipt, std::span(buffer ? buffer->data : nullptr, message.payload_bytes),
-                    call);
+    return message.payload_bytes;
   }
 
- private:
   absl::Status Post(uint64_t number, const Call& call, const GiveUp& give_up) {
     const size_t bytes = SizeOf(call.payload);
     const std::string head = Enclose(call).SerializeAsString();

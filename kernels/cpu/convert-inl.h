@@ -37,7 +37,11 @@ HWY_FLATTEN void Accumulate(const void* from, int64_t size, float* sum) {
 template <class Format>
 HWY_FLATTEN void Narrow(const float* from, int64_t size, void* to) {
   auto* elements = static_cast<typename Format::Element*>(to);
-  ForEachVector(0, size, [=](int64_t i, auto count) HWY_ATTR {
+  int64_t done = 0;
+  for (; done + 2 * kLanes <= size; done += 2 * kLanes) {
+    NarrowTwo<Format>(from + done, elements + done);
+  }
+  ForEachVector(done, size, [=](int64_t i, auto count) HWY_ATTR {
     Store<Format>(Load<Fp32>(from + i, count), elements + i, count);
   });
 }

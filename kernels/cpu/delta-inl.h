@@ -15,6 +15,7 @@
 #include <cstdint>
 #include <cstring>
 
+#include "hwy/cache_control.h"
 #include "hwy/highway.h"
 #include "kernels/cpu/vectors-inl.h"
 #include "kernels/delta.h"
@@ -142,12 +143,19 @@ HWY_INLINE void AddChanges(uint8_t mask, const uint16_t*& from, uint16_t* weight
 
 #endif
 
-inline int64_t EncodeBlock(const uint16_t* before, const uint16_t* after, std::byte* block) {
+inline int64_t EncodeBlock(const uint16_t* before, const uint16_t* after, std::byte* block,
+                           const float* upcoming) {
   BlockValues changes;
   uint16_t* change = changes.data();
-#pragma GCC unroll 4
-  for (int64_t i = 0; i < kDeltaBlock / 8; ++i) {
-    block[DeltaHeader::kBitmap + i] = std::byte{PackChanges(before + 8 * i, after + 8 * i, change)};
+#pragma GCC unroll 2
+  for (size_t line = 0; line < kDeltaBlock / 16; ++line) {
+    if (upcoming != nullptr) hwy::Prefetch(upcoming + 16 * line);
+#pragma GCC unroll 2
+    for (size_t half = 0; half < 2; ++half) {
+      const size_t i = 2 * line + half;
+      block[DeltaHeader::kBitmap + i] =
+          std::byte{PackChanges(before + 8 * i, after + 8 * i, change)};
+    }
   }
   DeltaHeader header{.changed = static_cast<uint16_t>(change - changes.data())};
   std::fill_n(change, 8, 1);

@@ -19,19 +19,20 @@ DeltaHeader HeaderOf(Delta delta) {
 
 }  // namespace
 
-int64_t EncodeDelta(const uint16_t* before, const uint16_t* after, int64_t size, std::byte* to) {
+int64_t EncodeDelta(const uint16_t* before, const uint16_t* after, int64_t size, std::byte* to,
+                    const float* upcoming) {
   const auto encode = ChosenTarget().kernels->encode_block;
   int64_t bytes = 0;
   int64_t i = 0;
   for (; i + kDeltaBlock <= size; i += kDeltaBlock) {
-    bytes += encode(before + i, after + i, to + bytes);
+    bytes += encode(before + i, after + i, to + bytes, upcoming ? upcoming + i : nullptr);
   }
   if (i == size) return bytes;
   Block padded_before{};
   Block padded_after{};
   std::copy(before + i, before + size, padded_before.begin());
   std::copy(after + i, after + size, padded_after.begin());
-  return bytes + encode(padded_before.data(), padded_after.data(), to + bytes);
+  return bytes + encode(padded_before.data(), padded_after.data(), to + bytes, nullptr);
 }
 
 bool CheckDelta(Delta delta, int64_t blocks) {

@@ -31,7 +31,8 @@ struct TargetKernels {
   DtypeKernels fp32;
   uint64_t (*checksum)(const void* bytes, int64_t size);
   void (*stream_copy)(const void* from, int64_t size, void* to);
-  int64_t (*encode_block)(const uint16_t* before, const uint16_t* after, std::byte* block);
+  int64_t (*encode_block)(const uint16_t* before, const uint16_t* after, std::byte* block,
+                          const float* upcoming);
   bool (*check_block)(DeltaHeader header, const std::byte* block);
   void (*apply_block)(DeltaHeader header, const std::byte* block, uint16_t* weights);
 };

@@ -128,13 +128,26 @@ TEST(GaugeTest, CountsOnlyTheTimeWhileAPushIsUnderWay) {
   EXPECT_DOUBLE_EQ(gauge.BytesPerSecond().value_or(0), 16 << 20);
 }
 
+struct Way final : Endpoint {
+  absl::Status Invoke(const Call&) override { return absl::OkStatus(); }
+  int Lanes() const override { return 1; }
+  bool OverNetwork() const override { return network; }
+  bool network = true;
+};
+
+TEST(GaugeTest, ALinkGetsALaneMoreForEachFrameThatItHoldsDuringARoundTrip) {
+  client::Link link("server:1", std::make_shared<Way>());
+  link.gauge().Begin({});
+  link.gauge().End(Clock::time_point(milliseconds(1000)), 1000 * kFrameBytes);
+  EXPECT_EQ(link.LanesWanted(), 1);
+  link.gauge().Answered(milliseconds(100));
+  EXPECT_EQ(link.LanesWanted(), 16);
+  link.gauge().Answered(std::chrono::microseconds(2500));
+  link.gauge().Answered(milliseconds(50));
+  EXPECT_EQ(link.LanesWanted(), 3);
+}
+
 TEST(GaugeTest, DeltasAreChosenOnlyForANetworkThatIsSlowerThanTheCoder) {
-  struct Way final : Endpoint {
-    absl::Status Invoke(const Call&) override { return absl::OkStatus(); }
-    int Lanes() const override { return 1; }
-    bool OverNetwork() const override { return network; }
-    bool network = true;
-  };
   const auto chosen = [](bool network, double times_the_coder) {
     auto way = std::make_shared<Way>();
     way->network = network;
