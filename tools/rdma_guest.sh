@@ -8,6 +8,7 @@ mkdir -p /proc /sys /dev /tmp
 mount -t proc proc /proc
 mount -t sysfs sysfs /sys
 mount -t devtmpfs dev /dev
+mkdir /dev/shm
 ulimit -l unlimited
 for module in /modules/*.ko; do insmod "$module"; done
 ip link set lo up
