@@ -51,7 +51,7 @@ counted 5120 7680 bench ucx ' ucx rc_verbs/rxe0:1 '
 kill "$server"
 
 # The suites take UCX_TLS as it is given.
-counted 3000 1000000 server_test --gtest_brief=1 --gtest_filter='ConformanceTest.*/UcxTcp'
+counted 3000 1000000 server_test --gtest_brief=1 --gtest_filter='ConformanceTest.*/UcxTcp:*LeavesAtAnyStage*'
 counted 3000 1000000 client_test --gtest_brief=1 \
   --gtest_filter='DeltasTest.ADelta*/UcxTcp:FaultsTest.*Lost*/UcxTcp'
 echo "RDMA TEST PASSED"

@@ -74,7 +74,15 @@ class Line {
       session_->Close();
     });
     FARSTEP_RETURN_IF_ERROR(session_->Join(ticket.address(), ticket.key()));
-    const absl::Status status = session_->Flush(LimitsOf(call));
+    absl::Status status = session_->Flush(LimitsOf(call));
+    // The greeting. Its answer says that the server's side is wired up too.
+    v1::PushReply unused;
+    if (status.ok()) {
+      status = Send({.request = v1::PushRequest(),
+                     .reply = unused,
+                     .deadline = call.deadline,
+                     .cancelled = call.cancelled});
+    }
     if (!absl::IsDeadlineExceeded(status)) return status;
     return Error(status.code(),
                  "timed out waiting for {} to connect (set UCX_NET_DEVICES, on both ends, to "

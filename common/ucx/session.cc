@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <atomic>
 #include <cstdio>
 #include <cstring>
 #include <map>
@@ -15,6 +16,7 @@
 #include "absl/strings/str_join.h"
 #include "absl/strings/str_split.h"
 #include "common/limits.h"
+#include "common/log.h"
 #include "common/mutex.h"
 #include "common/status.h"
 #include "common/ucx/library.h"
@@ -24,6 +26,8 @@ namespace {
 
 constexpr unsigned kMessageId = 0;
 constexpr auto kUnavailable = absl::StatusCode::kUnavailable;
+// Less than it takes UCX to fail the endpoint itself.
+constexpr std::chrono::seconds kTimeToWireUp{20};
 
 // Begins each active message's header. A head that is too long for one takes several, in order,
 // and the last has the payload.
@@ -34,16 +38,21 @@ struct Prefix {
   uint32_t total;
 };
 
-// UCX 1.13 has no query for this, only lines such as "# lane[1]: 3:tcp/lo.0 md[1] -> ... rma_bw#0".
-std::string CarrierOf(const Library& ucx, ucp_ep_h endpoint) {
+// UCX 1.13 has no query for an endpoint's lanes, only lines such as
+// "# lane[1]: 3:tcp/lo.0 md[1] -> ... rma_bw#0".
+std::string LanesOf(const Library& ucx, ucp_ep_h endpoint) {
   std::array<char, 8192> text{};
   if (FILE* stream = fmemopen(text.data(), text.size() - 1, "w")) {
     ucx.ucp_ep_print_info(endpoint, stream);
     fclose(stream);
   }
+  return text.data();
+}
+
+std::string CarrierOf(const std::string& lanes) {
   std::set<std::string> bulk;
   std::set<std::string> messages;
-  for (const absl::string_view line : absl::StrSplit(text.data(), '\n')) {
+  for (const absl::string_view line : absl::StrSplit(lanes, '\n')) {
     const std::vector<std::string> words = absl::StrSplit(line, ' ', absl::SkipEmpty());
     if (words.size() < 3 || !words[1].starts_with("lane[")) continue;
     const std::string lane = words[2].substr(words[2].find(':') + 1);
@@ -116,17 +125,22 @@ class Worker final : public Session {
       created = ucx_.ucp_ep_create(worker_, &params, &endpoint_);
       if (created != UCS_OK) return nullptr;
       key.copy(key_.emplace().data(), kKeyBytes);
-      carrier_ = CarrierOf(ucx_, endpoint_);
+      const std::string lanes = LanesOf(ucx_, endpoint_);
+      carrier_ = CarrierOf(lanes);
+      fragile_ = absl::StrContains(lanes, ":ud_");
+      wire_by_ = Clock::now() + kTimeToWireUp;
       return nullptr;
     }));
     return ucx_.Check(created, "join the two ends (compare their UCX_TLS and UCX_NET_DEVICES)");
   }
 
   absl::Status Flush(const GiveUp& give_up) override {
-    return Perform(give_up, [&] {
+    FARSTEP_RETURN_IF_ERROR(Perform(give_up, [&] {
       const ucp_request_param_t params{};
       return ucx_.ucp_ep_flush_nbx(endpoint_, &params);
-    });
+    }));
+    wired_ = true;
+    return absl::OkStatus();
   }
 
   absl::Status Send(uint64_t call, const std::string& head, std::span<const std::byte> payload,
@@ -271,6 +285,9 @@ class Worker final : public Session {
     pthread_setname_np(pthread_self(), "farstep-ucx");
     Operations running;
     for (bool idle = false;;) {
+      if (!wired_ && Clock::now() > wire_by_) {
+        Stop(ucx_.Check(UCS_ERR_TIMED_OUT, "reach its peer", kUnavailable));
+      }
       // Arming consumes a signal, so the queue is read after that.
       const bool armed = idle && ucx_.ucp_worker_arm(worker_) == UCS_OK;
       Operations added;
@@ -286,7 +303,17 @@ class Worker final : public Session {
       idle = ucx_.ucp_worker_progress(worker_) == 0 && added.empty();
       std::erase_if(running, [&](const auto& operation) { return Advance(*operation); });
     }
-    Destroy(running);
+    // UCX 1.13 aborts the process if it closes a datagram lane with a wire-up message still queued.
+    // No payload has been offered yet, and a worker that nobody drives does nothing.
+    if (fragile_ && !wired_) {
+      LogWarning("a UCX connection has ended before it was set up, so its worker cannot be freed");
+      std::ignore = new std::shared_ptr(context_);
+    } else {
+      Destroy(running);
+    }
+    const MutexLock lock(mutex_);
+    destroyed_ = true;
+    ended_.NotifyAll();
   }
 
   void Destroy(Operations& running) {
@@ -304,9 +331,6 @@ class Worker final : public Session {
     }
     for (const auto& operation : running) ucx_.ucp_request_free(operation->request);
     ucx_.ucp_worker_destroy(worker_);
-    const MutexLock lock(mutex_);
-    destroyed_ = true;
-    ended_.NotifyAll();
   }
 
   const Library& ucx_;
@@ -323,6 +347,10 @@ class Worker final : public Session {
   // The thread's own.
   std::map<uint64_t, std::string> heads_;  // Those that are not whole yet, by call.
   std::set<void*> offers_;
+  bool fragile_ = false;
+  Clock::time_point wire_by_ = Clock::time_point::max();
+
+  std::atomic<bool> wired_ = false;
 
   mutable Mutex mutex_;
   CondVar ended_;

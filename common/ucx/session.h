@@ -4,7 +4,8 @@
 // an Envelope or a Receipt in the headers of active messages, and its payload follows by
 // rendezvous, once the receiver has a registered buffer for it. Nobody is given a key to another's
 // memory outside a rendezvous. Having a worker to itself, a session can be ended whatever its peer
-// does, and holds up no other.
+// does, and holds up no other. The client's first Envelope is only a greeting: it is not run, and
+// is answered once the server's side is wired up.
 
 #ifndef FARSTEP_COMMON_UCX_SESSION_H_
 #define FARSTEP_COMMON_UCX_SESSION_H_
@@ -41,7 +42,8 @@ class Session {
   virtual const std::string& address() const = 0;
   // Messages without the key are dropped. UNIMPLEMENTED if no device leads to that address.
   virtual absl::Status Join(const std::string& address, const std::string& key) = 0;
-  // Waits until the peer has answered the wire-up.
+  // Waits until the peer has answered the wire-up. Both sides must, soon after Join and before any
+  // payload.
   virtual absl::Status Flush(const GiveUp& give_up) = 0;
   // After Join: "ucx", and the transports and devices that UCX has chosen for payloads.
   virtual const std::string& carrier() const = 0;

@@ -52,6 +52,11 @@ class UcxDoor::Guest {
     const GiveUp give_up = [&, end = Clock::now() + TimeoutOf(envelope)] {
       return Clock::now() < end ? session_->status() : absl::DeadlineExceededError("timed out");
     };
+    if (!greeted_.exchange(true)) {
+      session_->Decline(message);
+      if (!session_->Flush(give_up).ok()) return;
+      return session_->Send(message.call, "", {}, give_up, nullptr).IgnoreError();
+    }
     Traffic::Pass pass;
     ucx::Buffers::Lease buffer;
     absl::Status status = AwaitRoom(pass, envelope.caller(), give_up);
@@ -109,6 +114,7 @@ class UcxDoor::Guest {
   const std::string name_ = fmt::format("ucx:{:016x}", RandomId());
   const Clock::time_point expiry_ = Clock::now() + kKeyLife;
   std::atomic<int> calls_ = 0;
+  std::atomic<bool> greeted_ = false;
   std::atomic<bool> flooded_ = false;
   std::shared_ptr<ucx::Session> session_;
   Lanes lanes_{kMaxCallsPerConnection};  // Last, since its calls use the rest.

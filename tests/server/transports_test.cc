@@ -263,11 +263,6 @@ TEST_F(GrpcAdmissionTest, AUcxMessageWithoutTheKeyIsDropped) {
   Listen({.ucx = true});
   const auto context = ucx::Context::Open(/*loopback=*/true).value();
   for (const bool right : {false, true}) {
-    std::atomic<bool> called = false;
-    answer = [&](const Call&) {
-      called = true;
-      return absl::OkStatus();
-    };
     std::promise<void> answered;
     const auto session = context->NewSession([&](const auto&) { answered.set_value(); }).value();
     v1::ConnectReply ticket = Ask(v1::TRANSPORT_UCX, session->address());
@@ -278,9 +273,26 @@ TEST_F(GrpcAdmissionTest, AUcxMessageWithoutTheKeyIsDropped) {
     envelope.set_timeout(60);
     ASSERT_OK(session->Send(1, envelope.SerializeAsString(), {}, absl::OkStatus, nullptr));
     ASSERT_OK(session->Flush(absl::OkStatus));
-    answered.get_future().wait_for(right ? kPatience : milliseconds(200));
-    EXPECT_EQ(called, right);
+    const auto outcome = answered.get_future().wait_for(right ? kPatience : milliseconds(200));
+    EXPECT_EQ(outcome == std::future_status::ready, right);
   }
+}
+
+TEST_F(GrpcAdmissionTest, AUcxClientThatLeavesAtAnyStageOfConnectingHarmsNobody) {
+  Select(Wire::kUcxTcp);
+  Listen({.ucx = true});
+  const auto context = ucx::Context::Open(/*loopback=*/true).value();
+  for (int stage = 0; stage < 3; ++stage) {
+    const auto session = context->NewSession([](const auto&) {}).value();
+    const v1::ConnectReply ticket = Ask(v1::TRANSPORT_UCX, session->address());
+    if (stage > 0) {
+      ASSERT_OK(session->Join(ticket.address(), ticket.key()));
+    }
+    if (stage > 1) {
+      ASSERT_OK(session->Flush(absl::OkStatus));
+    }
+  }
+  EXPECT_OK(Push(*Connect(Transport::kUcx), 1000));
 }
 
 TEST_F(GrpcAdmissionTest, UcxFramesWaitForTheirShareOfTheTraffic) {
