@@ -37,9 +37,6 @@ def fine_tune(address: str, lr: float, steps: int) -> tuple[list[float], float]:
             if optimizer.last_step.skipped:
                 raise RuntimeError("a step was skipped, and pulled nothing")
             shares.append(optimizer.last_step.bytes_pulled / dense)
-        for p in params:
-            if not torch.equal(p.detach().clone(), optimizer.read_state(p)["master"].bfloat16()):
-                raise RuntimeError("a weight is not its rounded master")
     changed = sum(int((p != old).sum()) for p, old in zip(params, before, strict=True))
     return shares, 2 * changed / dense
 

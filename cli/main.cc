@@ -39,16 +39,16 @@ CLI::Validator Between(double least, double most) {
 }
 
 // CLI11 reads the unit, but takes only whole numbers of it.
-std::string InBytes(const std::string& size) {
+std::string InBytes(const std::string& size, double most, const std::string& range) {
   const size_t digits = std::min(size.find_first_not_of("0123456789."), size.size());
   std::string unit = "1" + size.substr(digits);
   double count = 0;
   if (absl::SimpleAtod(size.substr(0, digits), &count) &&
       CLI::AsSizeValue(/*kb_is_1000=*/true)(unit).empty()) {
     const double bytes = count * std::stod(unit);
-    if (bytes >= 0x1p12 && bytes <= 0x1p62) return fmt::format("{:.0f}", bytes);
+    if (bytes >= 0x1p12 && bytes <= most) return fmt::format("{:.0f}", bytes);
   }
-  throw CLI::ValidationError(size + " is not a size from 4KiB to 4EiB, such as 1.5GiB or 200GB");
+  throw CLI::ValidationError(size + " is not a size from 4KiB to " + range);
 }
 
 // An empty value is refused, so that an unset shell variable cannot turn a protection off.
@@ -67,7 +67,9 @@ void AddServe(CLI::App& app, Invocation& invocation) {
   serve
       .add_option("--memory", flags.memory,
                   "Budget for all jobs, such as 200GiB (default: what the host and cgroup allow)")
-      ->transform(InBytes)
+      ->transform([](const std::string& size) {
+        return InBytes(size, 0x1p62, "4EiB, such as 1.5GiB or 200GB");
+      })
       ->type_name("SIZE");
   serve
       .add_option("--threads", flags.threads,
@@ -141,8 +143,8 @@ void AddBench(CLI::App& app, Invocation& invocation) {
   bench
       .add_option("--size", flags.size,
                   "Of the bf16 weights; a server needs seven times as much (default: 256MiB)")
-      ->transform(InBytes)
-      ->check(CLI::Range(int64_t{4} << 10, int64_t{4} << 30).description(""))
+      ->transform(
+          [](const std::string& size) { return InBytes(size, 0x1p32, "4GiB, such as 64MiB"); })
       ->type_name("SIZE");
   bench.add_option("--rounds", flags.rounds, "Steps to time")
       ->check(CLI::Range(1, 1000))

@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <deque>
+#include <memory>
 #include <optional>
 #include <string>
 #include <unordered_map>
@@ -18,7 +19,7 @@ namespace farstep::client {
 class Catalog {
  public:
   // This rank's weights in one chunk, when they were last known to be the rounded masters. Only the
-  // frame that carries those weights touches it.
+  // frame that has claimed the chunk touches it.
   struct Known {
     std::optional<uint64_t> checksum;
     // If not zero, they were `size` elements from `offset` of this edition of the server's.
@@ -31,6 +32,7 @@ class Catalog {
     v1::Tensor spec;
     int64_t elements = 0;
     std::vector<Known> chunks;
+    std::unique_ptr<bool[]> claimed;  // By chunk. client/claims.h guards them.
   };
 
   absl::Status Add(const v1::Tensor& spec) {
@@ -38,6 +40,7 @@ class Catalog {
     ids_.emplace(spec.name(), size());
     entries_.push_back({spec, elements});
     entries_.back().chunks.resize(ChunkCount(elements));
+    entries_.back().claimed = std::make_unique<bool[]>(ChunkCount(elements));
     return absl::OkStatus();
   }
 

@@ -140,6 +140,7 @@ absl::Status Mover::Send(v1::Field field, const PlannedFrame& frame, Slot* slot,
 
 absl::Status Mover::SendEdits(PlannedFrame& frame, Slot* slot, const v1::Stamp& stamp,
                               const Batch& batch) {
+  FARSTEP_ASSIGN_OR_RETURN(const auto claim, claims_.Claim(frame, [&] { return batch.failed(); }));
   FARSTEP_ASSIGN_OR_RETURN(std::vector<uint64_t> checksums, frame.Checksums(slot));
   size_t edited = 0;
   for (size_t i = 0; i < checksums.size(); ++i) {
@@ -161,6 +162,10 @@ absl::Status Mover::Receive(v1::PullRequest& request, const PlannedFrame& frame,
   const bool weights = request.field() == v1::FIELD_WEIGHT;
   const auto cancelled = [&] { return batch.failed(); };
   Link& link = fleet_.link(frame.server);
+  std::shared_ptr<void> claim;
+  if (weights) {
+    FARSTEP_ASSIGN_OR_RETURN(claim, claims_.Claim(frame, cancelled));
+  }
   Landing landing(frame, request.field(), guard, cancelled);
   const Deltas deltas = fleet_.options().deltas;
   if (weights && (deltas == Deltas::kOn || (deltas == Deltas::kAuto && link.SlowerThanCoder()))) {

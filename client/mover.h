@@ -10,6 +10,7 @@
 #include <vector>
 
 #include "client/catalog.h"
+#include "client/claims.h"
 #include "client/fleet.h"
 #include "client/plan.h"
 
@@ -67,6 +68,7 @@ class Mover {
   Fleet& fleet_;
   Catalog& catalog_;
   Gpus& gpus_;
+  Claims claims_;
   std::vector<std::atomic<uint64_t>> sequences_;  // By server.
   std::unordered_map<int, Pushed> gradients_;
   std::deque<std::shared_ptr<Batch>> pushes_;

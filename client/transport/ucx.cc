@@ -100,7 +100,10 @@ class Line {
     if (bytes.ok())
       return Conclude(receipt, std::span(buffer ? buffer->data : nullptr, *bytes), call);
     session_->Close();
-    return bytes.status();
+    // Another call that began with this one may have been the first to run out of time.
+    const bool late = call.deadline - Clock::now() < 2 * kPollInterval;
+    return late && absl::IsUnavailable(bytes.status()) ? absl::DeadlineExceededError("no answer")
+                                                       : bytes.status();
   }
 
  private:

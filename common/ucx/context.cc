@@ -13,10 +13,10 @@ namespace farstep::ucx {
 namespace {
 
 bool NamesSharedMemory(const char* transports) {
-  const std::set<std::string> names = absl::StrSplit(transports ? transports : "all", ',');
-  const bool excluding = transports != nullptr && *transports == '^';
-  return !excluding && std::ranges::any_of(std::array{"all", "sm", "shm", "mm", "posix", "sysv"},
-                                           [&](const char* name) { return names.contains(name); });
+  if (transports == nullptr || *transports == '^') return false;
+  const std::set<std::string> names = absl::StrSplit(transports, ',');
+  return std::ranges::any_of(std::array{"sm", "shm", "mm", "posix", "sysv"},
+                             [&](const char* name) { return names.contains(name); });
 }
 
 class OpenContext final : public Context {
@@ -67,8 +67,8 @@ absl::StatusOr<std::shared_ptr<Context>> Context::Open(bool loopback) {
     }
   };
   if (loopback) prefer("NET_DEVICES", "lo");
-  // Otherwise UCX passes its shared memory over for endpoints that report a peer's failure. It
-  // warns of the setting if it has none.
+  // Otherwise UCX passes its shared memory over for endpoints that report a peer's failure. Only
+  // on request, since in that mode it is slower than TCP.
   if (NamesSharedMemory(std::getenv("UCX_TLS"))) prefer("MM_ERROR_HANDLING", "y");
 
   const ucp_params_t params{

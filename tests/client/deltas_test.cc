@@ -39,15 +39,20 @@ class DeltasTest : public TransportTest {
   int64_t Pull(uint16_t* to, std::optional<Region> region = {}, bool guard = false) {
     const int64_t before = trainer->traffic().pulled;
     EXPECT_OK(trainer->Pull({{{0, to, region}}}, guard).Wait());
+    EXPECT_EQ(Wrong(to, region), 0);
+    return trainer->traffic().pulled - before;
+  }
+
+  // The number that are not their rounded masters.
+  int64_t Wrong(const uint16_t* held, std::optional<Region> region) {
     const Values masters = trainer.Read(State::kMaster, 0);
     const Region whole = region.value_or(Region{.run = kSize});
     int64_t wrong = 0;
     for (int64_t i = 0; i < whole.size(); ++i) {
       const double master = masters[whole.offset + i / whole.run * whole.stride + i % whole.run];
-      wrong += to[i] == kernels::Encode(master, Dtype::kBf16) ? 0 : 1;
+      wrong += held[i] == kernels::Encode(master, Dtype::kBf16) ? 0 : 1;
     }
-    EXPECT_EQ(wrong, 0);
-    return trainer->traffic().pulled - before;
+    return wrong;
   }
 
   // Leaves the trainer with the present edition, and the servers knowing that it wants deltas.
@@ -75,6 +80,25 @@ TEST_P(DeltasTest, ADeltaWhoseReplyIsLostAppliesOnce) {
   cluster.Inject(0, "Pull", Fault::kDropReply, 2);
   EXPECT_LT(Pull(weights()), kDense / 6);
   EXPECT_EQ(cluster.Fired(), 2);
+}
+
+TEST_P(DeltasTest, PullsOfTheSameWeightsSideBySideApplyADeltaOnce) {
+  const Buffer buffer{0, weights(), Region{.run = 200'000}};
+  Pull(weights(), buffer.region);
+  for (const bool guard : {false, true}) {
+    Update();
+    const Transfer first = trainer->Pull({&buffer, 1}, guard);
+    ASSERT_OK(trainer->Pull({&buffer, 1}, guard).Wait());
+    ASSERT_OK(first.Wait());
+    EXPECT_EQ(Wrong(weights(), buffer.region), 0);
+  }
+}
+
+TEST_P(DeltasTest, AGradientThatTakesTheSlotFirstLeavesTheDenseForm) {
+  Begin();
+  Update();
+  ASSERT_OK(trainer.Push(0, Values(kSize, 1)));
+  EXPECT_EQ(Pull(weights()), kDense);
 }
 
 TEST_P(DeltasTest, WhoeverHoldsAnythingButThePreviousVersionGetsTheDenseForm) {
