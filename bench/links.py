@@ -4,11 +4,12 @@ import itertools
 import socket
 import subprocess
 import sys
+import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
-from processes import Server, local_server, running
+from processes import OWN_DEVICES, Server, local_server, running
 
 _numbers = itertools.count(1)
 
@@ -38,8 +39,11 @@ def distant_server(bits_per_second: float, delay: float = 0, ucx: bool = False) 
             _run(f"{prefix}ip link set {device} mtu {65000 if delay else 9000} up")
             bucket = f"rate {bits_per_second:.0f}bit burst 1mb latency 50ms"
             _run(f"{prefix}tc qdisc add dev {device} root tbf {bucket}")
+        time.sleep(1.1)  # The kernel takes up to a second to call a device running.
         flags = ["--insecure", *["--ucx"] * ucx]
-        yield stack.enter_context(local_server(flags, f"10.70.{number}.2:7070", enter.split()))
+        yield stack.enter_context(
+            local_server(flags, f"10.70.{number}.2:7070", [*enter.split(), *OWN_DEVICES])
+        )
 
 
 def _run(command: str) -> None:

@@ -66,6 +66,8 @@ def run() -> list[Row]:
                 cases[name] = partial(seconds, partial(model.train_step, optimizer))
             else:
                 farstep.overlap(model, optimizer, delay_after=0 if name == "delayed" else None)
+                model.train_step(optimizer)  # A first pull is always dense.
+                optimizer.synchronize()
                 cases[name] = partial(steady_step, model, optimizer, name == "deltas")
         times = interleave(cases, ROUNDS)
         changed = share_changed(model, optimizer)

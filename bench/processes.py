@@ -7,6 +7,9 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
+# Runs a command with a /sys that shows its own network namespace, which is where UCX looks.
+OWN_DEVICES = ["unshare", "--mount", "sh", "-c", 'mount -t sysfs sysfs /sys && exec "$@"', "sh"]
+
 
 @dataclass(frozen=True)
 class Server:

@@ -12,6 +12,7 @@ from dataclasses import asdict
 from pathlib import Path
 
 from harness import Row
+from processes import OWN_DEVICES
 
 # These make links of their own, in a network namespace that ends with them.
 NETWORKED = ("overlap", "many_servers", "slow_link")
@@ -35,7 +36,7 @@ def run_isolated(name: str) -> list[Row] | None:
     with tempfile.NamedTemporaryFile("r") as rows:
         command = [sys.executable, __file__, name, "--rows-to", rows.name]
         if name in NETWORKED:
-            command = ["unshare", "--map-root-user", "--net", *command]
+            command = ["unshare", "--map-root-user", "--net", *OWN_DEVICES, *command]
         # Libraries log to stdout, which is kept for the table.
         if subprocess.run(command, stdout=sys.stderr, check=False).returncode != 0:
             return None

@@ -3,6 +3,7 @@
 #include <dlfcn.h>
 
 #include <csignal>
+#include <cstdlib>
 #include <map>
 
 #include "common/status.h"
@@ -24,6 +25,8 @@ absl::StatusOr<Library> Load() {
   for (const int signal : {SIGHUP, SIGILL, SIGSEGV, SIGBUS, SIGFPE}) {
     sigaction(signal, nullptr, &handlers[signal]);
   }
+  // It would log to standard output, which other programs read. Only this variable changes that.
+  setenv("UCX_LOG_FILE", "stderr", /*overwrite=*/0);
   void* library = dlopen("libucp.so.0", RTLD_NOW | RTLD_LOCAL);
   for (const auto& [signal, handler] : handlers) sigaction(signal, &handler, nullptr);
   if (library == nullptr) {

@@ -93,7 +93,7 @@ def test_a_move_to_a_server_without_the_transport_leaves_the_job_where_it_is(ada
 
 def test_ucx_says_which_of_its_settings_to_look_at(adamw, start_server, monkeypatch):
     result = run_command("serve", "--listen", "127.0.0.1:0", "--ucx", env={"UCX_TLS": "rc_mlx5"})
-    assert result.returncode == 1
+    assert (result.returncode, result.stdout) == (1, "")
     assert "--ucx: UCX cannot open the devices that UCX_TLS" in result.stderr
     server = start_server("--ucx", env={"UCX_TLS": "tcp"})
     monkeypatch.setenv("UCX_TLS", "sm")
