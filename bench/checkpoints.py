@@ -23,6 +23,19 @@ MEMORY_TARGET = 5
 STALL_TARGET = 20
 
 
+def new_block() -> mmap.mmap:
+    """In huge pages, like Farstep's buffers, since small ones slow a virtual disk down."""
+    block = mmap.mmap(-1, BLOCK, flags=mmap.MAP_PRIVATE)
+    block.madvise(mmap.MADV_HUGEPAGE)
+    return block
+
+
+def clear(folder: Path) -> None:
+    """Waits for the disk, so that no case pays for a removal."""
+    shutil.rmtree(folder, ignore_errors=True)
+    os.sync()
+
+
 def raw_write(folder: Path, streams: int) -> float:
     """Direct writes of random blocks, with no other work."""
 
@@ -33,14 +46,14 @@ def raw_write(folder: Path, streams: int) -> float:
         os.fsync(file)
         os.close(file)
 
+    folder.mkdir()
     paths = [folder / f"raw-{index}" for index in range(streams)]
-    blocks = [mmap.mmap(-1, BLOCK) for _ in paths]
+    blocks = [new_block() for _ in paths]
     for block in blocks:
         block.write(os.urandom(BLOCK))
     with ThreadPoolExecutor(streams) as pool:
         elapsed = seconds(lambda: list(pool.map(write, paths, blocks)))
-    for path in paths:
-        path.unlink()
+    clear(folder)
     return elapsed
 
 
@@ -48,7 +61,7 @@ def raw_read(folder: Path, streams: int) -> float:
     """Direct reads of a checkpoint's own files, so that any cache below the system has both."""
 
     def read(path: Path) -> None:
-        file, block = os.open(path, os.O_DIRECT | os.O_RDONLY), mmap.mmap(-1, BLOCK)
+        file, block = os.open(path, os.O_DIRECT | os.O_RDONLY), new_block()
         for offset in range(0, path.stat().st_size, BLOCK):
             os.preadv(file, [block], offset)
         os.close(file)
@@ -76,7 +89,7 @@ class Trainer:
         return elapsed
 
     def save(self, folder: Path) -> float:
-        shutil.rmtree(folder, ignore_errors=True)
+        clear(folder)
         self.optimizer.step()
         return self._measure(lambda: self.optimizer.save(folder))
 
@@ -111,9 +124,9 @@ def run() -> list[Row]:
         trainer = Trainer(server.address, server.pid)
         shared, elsewhere = root / "data/saved", root / "saved"
         writes: dict[str, Callable[[], float]] = {
-            "write 1": partial(raw_write, root, 1),
+            "write 1": partial(raw_write, root / "raw", 1),
             "save": partial(trainer.save, shared),
-            "write 4": partial(raw_write, root, 4),
+            "write 4": partial(raw_write, root / "raw", 4),
             "streamed save": partial(trainer.save, elsewhere),
         }
         times = interleave(writes, ROUNDS)
