@@ -92,9 +92,10 @@ def test_a_request_that_names_no_job_is_refused_with_a_reason(channel, methods):
         code, details = send(channel, method, b"")
         # Leaving or removing a job that is gone succeeds, so that both can be repeated.
         if method not in ("Describe", "Leave", "Remove"):
-            refusals = (Code.INVALID_ARGUMENT, Code.NOT_FOUND, Code.FAILED_PRECONDITION)
-        # These two name a transport instead.
-        assert code in ((Code.UNIMPLEMENTED,) if method in ("Connect", "Tether") else refusals), method
+            # These two name a transport instead.
+            unknown = {Code.UNIMPLEMENTED} if method in ("Connect", "Tether") else set()
+            refusals = {Code.INVALID_ARGUMENT, Code.NOT_FOUND, Code.FAILED_PRECONDITION}
+            assert code in (unknown or refusals), method
             assert details, method
 
 
