@@ -11,6 +11,7 @@
 #include "client/python/calls.h"
 #include "client/python/embedded.h"
 #include "farstep/job.h"
+#include "server/host.h"
 
 namespace farstep::python {
 namespace {
@@ -260,6 +261,7 @@ NB_MODULE(_native, module) {
   nb::set_leak_warnings(false);
   module.attr("CHUNK") = farstep::kChunkElements;
   module.attr("CUDA") = farstep::client::BuiltWithCuda();
+  module.def("available_memory", [] { return farstep::server::AvailableMemory(); });
   python::BindValues(module);
 
   nb::class_<python::PyEmbedded>(module, "Embedded")

@@ -14,6 +14,8 @@ _Buffers: TypeAlias = tuple[
     list[int], list[int], list[_Region | None], list[tuple[int, int] | None]
 ]
 
+def available_memory() -> int: ...
+
 class Dtype(enum.Enum):
     BF16 = 1
     FP16 = 2
