@@ -1,7 +1,9 @@
 find_package(CLI11 CONFIG REQUIRED)
+pkg_check_modules(prometheus REQUIRED IMPORTED_TARGET prometheus-cpp-pull)
 
 add_executable(farstep_cli
-  base_model.cc bench.cc checkpoint.cc export.cc job.cc main.cc serve.cc status.cc survey.cc)
+  base_model.cc bench.cc checkpoint.cc export.cc job.cc main.cc metrics.cc serve.cc settings.cc
+  status.cc survey.cc)
 set_target_properties(farstep_cli PROPERTIES
   OUTPUT_NAME farstep RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)
 set_source_files_properties(main.cc PROPERTIES
@@ -11,7 +13,8 @@ if(NOT FARSTEP_SANITIZE)
   target_link_libraries(farstep_cli PRIVATE PkgConfig::jemalloc)
 endif()
 target_link_libraries(farstep_cli
-  PRIVATE farstep_server farstep_client CLI11::CLI11 nlohmann_json::nlohmann_json)
+  PRIVATE farstep_server farstep_client CLI11::CLI11 nlohmann_json::nlohmann_json
+          PkgConfig::prometheus)
 
 install(TARGETS farstep_cli COMPONENT native)
 if(SKBUILD)

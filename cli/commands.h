@@ -25,6 +25,9 @@ struct ServeFlags {
   bool insecure = false;
   bool ucx = false;
   bool no_shm = false;
+  std::string log_format = "text";
+  std::string metrics_listen;
+  std::vector<std::string> stray_variables;  // To warn of.
 };
 absl::Status Serve(const ServeFlags& flags);
 

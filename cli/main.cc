@@ -6,6 +6,8 @@
 
 #include "absl/strings/numbers.h"
 #include "cli/commands.h"
+#include "cli/settings.h"
+#include "common/address.h"
 #include "common/status.h"
 
 namespace farstep::cli {
@@ -58,11 +60,14 @@ CLI::Option* AddFile(CLI::App& command, const char* name, std::string& path, con
       ->check([](const std::string& given) { return given.empty() ? "the path is empty" : ""; });
 }
 
+std::string CheckAddress(const std::string& text) { return MessageOf(ParseAddress(text).status()); }
+
 void AddServe(CLI::App& app, Invocation& invocation) {
   ServeFlags& flags = invocation.serve;
   CLI::App& serve = *app.add_subcommand("serve", "Hold optimizer state and run its updates");
   serve.add_option("--listen", flags.listen, "Address to listen on; port 0 picks a free port")
       ->type_name("HOST:PORT")
+      ->check(CheckAddress)
       ->capture_default_str();
   serve
       .add_option("--memory", flags.memory,
@@ -96,7 +101,25 @@ void AddServe(CLI::App& app, Invocation& invocation) {
   serve.add_flag("--ucx", flags.ucx,
                  "Offer UCX (RDMA), which is neither encrypted nor authenticated");
   serve.add_flag("--no-shm", flags.no_shm, "Offer no shared memory to trainers on this host");
-  serve.callback([&] { invocation.result = Serve(flags); });
+  serve.add_option("--log-format", flags.log_format, "Of the log on standard error")
+      ->transform(CLI::IsMember({"text", "json"}, CLI::ignore_case))
+      ->capture_default_str();
+  serve
+      .add_option("--metrics-listen", flags.metrics_listen,
+                  "Serve Prometheus metrics at /metrics, to anyone (default: off)")
+      ->type_name("HOST:PORT")
+      ->check(CheckAddress);
+  serve.add_option("--config", "TOML whose keys are these flags (default: $FARSTEP_CONFIG)")
+      ->type_name("FILE")
+      ->configurable(false);
+  serve.footer(
+      "A flag that is left out is read from its variable, such as FARSTEP_SERVE_DATA_DIR,\n"
+      "or else from the file, as in data-dir = \"/var/lib/farstep\".");
+  serve.callback([&] {
+    flags.stray_variables = StrayVariables(serve);
+    invocation.result = ApplySettings(serve);
+    if (invocation.result.ok()) invocation.result = Serve(flags);
+  });
 }
 
 void AddClientFlags(CLI::App& command, ClientFlags& flags) {

@@ -4,6 +4,7 @@
 
 #include "absl/strings/str_join.h"
 #include "cli/commands.h"
+#include "cli/metrics.h"
 #include "common/address.h"
 #include "common/bytes.h"
 #include "common/log.h"
@@ -57,6 +58,10 @@ absl::Status CheckExposure(const ServeFlags& flags, const Secrets& secrets) {
 }  // namespace
 
 absl::Status Serve(const ServeFlags& flags) {
+  if (flags.log_format == "json") LogAsJson();
+  for (const std::string& name : flags.stray_variables) {
+    LogWarning("{} is set, but names no flag; see `farstep serve --help`", Printable(name));
+  }
   FARSTEP_ASSIGN_OR_RETURN(const Secrets secrets, LoadSecrets(flags.credentials));
   FARSTEP_RETURN_IF_ERROR(CheckExposure(flags, secrets));
   FARSTEP_RETURN_IF_ERROR(ChooseInstructionSet(flags.isa));
@@ -88,7 +93,12 @@ absl::Status Serve(const ServeFlags& flags) {
   FARSTEP_ASSIGN_OR_RETURN(const auto listener,
                            server::Listener::Start(flags.listen, server, secrets, {},
                                                    {.shm = !flags.no_shm, .ucx = flags.ucx}));
+  std::unique_ptr<Metrics> metrics;
+  if (!flags.metrics_listen.empty()) {
+    FARSTEP_ASSIGN_OR_RETURN(metrics, Metrics::Start(flags.metrics_listen, server, *listener));
+  }
   fmt::print("listening on {}\n", listener->address());
+  if (metrics) fmt::print("metrics on http://{}/metrics\n", metrics->address());
   std::fflush(stdout);
 
   int signal = 0;

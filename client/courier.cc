@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "common/log.h"
+#include "common/save_report.h"
 #include "common/status.h"
 
 namespace farstep::client {
@@ -68,18 +69,30 @@ absl::Status Courier::Write(int server, const checkpoint::Run& run, checkpoint::
   return Send(server, std::move(push), pushed, batch, {from});
 }
 
-void Courier::Thaw(uint64_t snapshot) const {
+template <typename Reply, typename Request>
+void Courier::Tell(const Request& request) const {
   Courier brief = *this;
   brief.timeout_ = std::min<Clock::duration>(timeout_, kBriefly);
   brief.cancelled_ = nullptr;
-  const auto thaw = [&](int server, const Batch& batch) {
-    v1::ThawRequest request;
-    request.set_snapshot(snapshot);
-    v1::ThawReply reply;
+  const auto tell = [&](int server, const Batch& batch) {
+    Reply reply;
     brief.Send(server, request, reply, batch).IgnoreError();
     return absl::OkStatus();
   };
-  brief.OnEach(thaw).IgnoreError();
+  brief.OnEach(tell).IgnoreError();
+}
+
+void Courier::Thaw(uint64_t snapshot) const {
+  v1::ThawRequest request;
+  request.set_snapshot(snapshot);
+  Tell<v1::ThawReply>(request);
+}
+
+void Courier::ReportSave(uint64_t snapshot, bool saved) const {
+  v1::PostRequest request;
+  request.set_topic(saved ? kSavedTopic : kNotSavedTopic);
+  request.set_note(std::to_string(snapshot));
+  Tell<v1::PostReply>(request);
 }
 
 absl::StatusOr<bool> Courier::AllSee(const checkpoint::Folder& folder, const std::string& file,

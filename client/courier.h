@@ -51,6 +51,8 @@ class Courier {
                      const Batch& batch) const;
   // Ends the snapshot on the servers that answer at once. On the others its lease runs out.
   void Thaw(uint64_t snapshot) const;
+  // Tells those servers whether the snapshot has become a checkpoint.
+  void ReportSave(uint64_t snapshot, bool saved) const;
 
   // Whether every server sees the file. Warns if one has the folder's path under its --data-dir,
   // and yet does not.
@@ -59,6 +61,8 @@ class Courier {
 
  private:
   absl::Status OnEach(const Fleet::Task& task) const;
+  template <typename Reply, typename Request>
+  void Tell(const Request& request) const;
 
   std::vector<Link*> links_;
   std::vector<v1::Stamp> stamps_;

@@ -160,8 +160,10 @@ std::shared_ptr<Batch> Saver::Lead(std::shared_ptr<Work> work) {
     std::optional<Beacon> beacon;
     if (work->topic) beacon.emplace(*work->topic, courier.timeout());
     absl::Status status = cancelled ? absl::CancelledError("the save was cancelled") : begun;
+    const uint64_t snapshot = work->snapshot;
     if (status.ok()) status = work->Run(courier);
     if (work->snapshot != 0) courier.Thaw(work->snapshot);
+    if (snapshot != 0) courier.ReportSave(snapshot, status.ok());
     // Nobody may be waiting for it.
     if (!status.ok()) LogWarning("step {} has not been saved: {}", step, MessageOf(status));
     if (beacon) beacon->Finish(status);

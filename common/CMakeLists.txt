@@ -3,6 +3,6 @@ add_library(farstep_common STATIC
   wire.cc)
 target_link_libraries(farstep_common
   PUBLIC farstep_proto absl::statusor absl::strings absl::str_format fmt::fmt Threads::Threads
-  PRIVATE spdlog::spdlog)
+  PRIVATE nlohmann_json::nlohmann_json spdlog::spdlog)
 
 add_subdirectory(ucx)

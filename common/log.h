@@ -16,6 +16,8 @@ enum class Severity : uint8_t { kInfo, kNotice, kWarning };
 
 void Log(Severity severity, const std::string& line);
 void SetLeastSeverity(Severity severity);
+// From now on each line is an object with "time" (UTC), "level" and "message".
+void LogAsJson();
 
 template <typename... Args>
 void LogInfo(fmt::format_string<Args...> format, Args&&... args) {

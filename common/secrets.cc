@@ -1,32 +1,21 @@
 #include "common/secrets.h"
 
 #include <algorithm>
-#include <cerrno>
-#include <fstream>
-#include <system_error>
 
 #include "absl/strings/ascii.h"
 #include "absl/strings/match.h"
 #include "common/status.h"
+#include "common/text_file.h"
 
 namespace farstep {
 namespace {
 
-constexpr size_t kMaxFileBytes = 1 << 20;
 constexpr size_t kMinTokenBytes = 16;
 constexpr size_t kMaxTokenBytes = 4096;
 
-// Without the byte order mark and the white space that editors put around a text.
+// Without the white space that editors put around a text.
 absl::StatusOr<std::string> ReadText(const char* what, const std::string& path) {
-  std::string text(kMaxFileBytes + 1, '\0');
-  std::ifstream file(path, std::ios::binary);
-  file.read(text.data(), std::ssize(text));
-  if (!file.eof()) {
-    return Invalid("cannot read the {} {}: {}", what, Quoted(path),
-                   file ? "it is larger than 1 MiB" : std::generic_category().message(errno));
-  }
-  text.resize(file.gcount());
-  if (text.starts_with("\xEF\xBB\xBF")) text.erase(0, 3);
+  FARSTEP_ASSIGN_OR_RETURN(std::string text, ReadTextFile(what, path));
   absl::StripAsciiWhitespace(&text);
   return text;
 }

@@ -62,6 +62,8 @@ absl::Status Job::Attach(const v1::AttachRequest& request, v1::AttachReply& repl
     LogInfo("job {}: epoch {} attached", Quoted(charter_.name()), machine_.epoch().number());
     meeting_ = Meeting(ranks);
     carriers_.clear();
+    ++activity_.takeovers;
+    for (PhaseTimer* timer : {&activity_.push, &activity_.decide, &activity_.pull}) timer->Reset();
     EndSnapshot();
     snapshot_ = {};
     chunks_changed_.NotifyAll();
@@ -127,6 +129,7 @@ absl::Status Job::Post(const v1::PostRequest& request, v1::PostReply&, const Cal
   const MutexLock lock(mutex_);
   FARSTEP_RETURN_IF_ERROR(ended_);
   if (request.stamp().has_epoch()) FARSTEP_RETURN_IF_ERROR(machine_.CheckEpoch(request.stamp()));
+  CountSave(request);
   ranks_changed_.NotifyAll();
   return board_.Post(request.topic(), request.note());
 }
@@ -204,6 +207,11 @@ v1::JobSummary Job::Summary() const {
   for (const auto& [rank, carrier] : carriers_) carriers.insert(carrier);
   summary.mutable_carriers()->Add(carriers.begin(), carriers.end());
   return summary;
+}
+
+Activity Job::activity() const {
+  const MutexLock lock(mutex_);
+  return activity_;
 }
 
 bool Job::EveryoneLeft() const {

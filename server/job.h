@@ -12,6 +12,7 @@
 
 #include "common/endpoint.h"
 #include "common/mutex.h"
+#include "server/activity.h"
 #include "server/board.h"
 #include "server/data_dir.h"
 #include "server/frame.h"
@@ -52,6 +53,7 @@ class Job : public std::enable_shared_from_this<Job> {
   // What the job was created with.
   const v1::CreateRequest& charter() const { return charter_; }
   v1::JobSummary Summary() const;
+  Activity activity() const;
 
   bool EveryoneLeft() const;
   // Whether the job is one that ends with its trainers, and nobody has held it for `grace`.
@@ -83,6 +85,8 @@ class Job : public std::enable_shared_from_this<Job> {
     bool open = false;
     Clock::duration lease{};
     Clock::time_point last_named;
+    Activity::Checkpoint contents;
+    bool reported = false;  // The leader has said how its save ended.
     // By file. Absent while it is being written.
     std::map<std::string, std::optional<absl::StatusOr<v1::Shard>>> dumps;
   };
@@ -94,6 +98,7 @@ class Job : public std::enable_shared_from_this<Job> {
                      const std::function<std::string()>& awaited)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   absl::Status AdmitSums(const Frame& frame, const Call& call) ABSL_LOCKS_EXCLUDED(mutex_);
+  void CountCommit(const v1::Progress& before) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void StartUpdates() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void QueueUpdates(const std::vector<Update>& updates) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void RunUpdates(const std::vector<Update>& updates) ABSL_LOCKS_EXCLUDED(mutex_);
@@ -106,6 +111,7 @@ class Job : public std::enable_shared_from_this<Job> {
   void Release(const std::vector<std::shared_ptr<StoredChunk>>& chunks)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void EndSnapshot() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void CountSave(const v1::PostRequest& report) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   absl::StatusOr<v1::Shard> WriteShard(const v1::DumpRequest& request) ABSL_LOCKS_EXCLUDED(mutex_);
 
   // The predecessor's tensors, while this job is arriving.
@@ -126,6 +132,7 @@ class Job : public std::enable_shared_from_this<Job> {
   StepMachine machine_ ABSL_GUARDED_BY(mutex_);
   Meeting meeting_ ABSL_GUARDED_BY(mutex_);
   Board board_ ABSL_GUARDED_BY(mutex_);
+  Activity activity_ ABSL_GUARDED_BY(mutex_);
   Snapshot snapshot_ ABSL_GUARDED_BY(mutex_);
   Tensors tensors_ ABSL_GUARDED_BY(mutex_);
   std::map<uint32_t, std::string> carriers_ ABSL_GUARDED_BY(mutex_);  // By rank.

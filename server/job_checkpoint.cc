@@ -3,6 +3,7 @@
 #include <utility>
 
 #include "checkpoint/shard.h"
+#include "common/save_report.h"
 #include "common/status.h"
 #include "server/job.h"
 
@@ -38,6 +39,18 @@ void Job::EndSnapshot() {
   Release(chunks);
 }
 
+void Job::CountSave(const v1::PostRequest& report) {
+  const bool saved = report.topic() == kSavedTopic;
+  if (!saved && report.topic() != kNotSavedTopic) return;
+  if (snapshot_.number == 0 || report.note() != std::to_string(snapshot_.number)) return;
+  if (std::exchange(snapshot_.reported, true)) return;
+  if (saved) {
+    activity_.checkpoint = snapshot_.contents;
+  } else {
+    ++activity_.failed_saves;
+  }
+}
+
 void Job::ExpireSnapshot() {
   const MutexLock lock(mutex_);
   if (snapshot_.open && Clock::now() - snapshot_.last_named > snapshot_.lease) EndSnapshot();
@@ -54,6 +67,7 @@ absl::Status Job::Freeze(const v1::FreezeRequest& request, v1::FreezeReply&, con
   FARSTEP_RETURN_IF_ERROR(machine_.CheckVersion(request.version()));
   EndSnapshot();
   snapshot_ = {request.snapshot(), true, Seconds(request.lease()), Clock::now()};
+  snapshot_.contents = {machine_.record()->progress().step(), Clock::now()};
   for (const auto& tensor : tensors_) {
     for (StoredChunk& chunk : tensor->chunks) chunk.frozen = true;
   }
@@ -68,7 +82,9 @@ absl::Status Job::Thaw(const v1::ThawRequest& request, v1::ThawReply&, const Cal
   if (request.pieces().empty()) {
     EndSnapshot();
     // Its Freeze may still be on the way.
-    snapshot_.number = request.snapshot();
+    if (std::exchange(snapshot_.number, request.snapshot()) != request.snapshot()) {
+      snapshot_.reported = false;
+    }
     return absl::OkStatus();
   }
   FARSTEP_RETURN_IF_ERROR(CheckSnapshot(request.stamp(), request.snapshot()));

@@ -24,6 +24,15 @@ std::string Describe(const Frame::Entry& busy) {
                      busy.chunk->index, Quoted(busy.tensor->spec.name()));
 }
 
+int64_t BytesSent(const Frame& frame, const v1::PullReply& reply) {
+  int64_t bytes = frame.bytes();
+  for (int i = 0; i < reply.delta_bytes_size(); ++i) {
+    // Only 16-bit weights have deltas.
+    if (reply.delta_bytes(i) > 0) bytes += reply.delta_bytes(i) - 2 * frame.entries()[i].piece.size;
+  }
+  return bytes;
+}
+
 }  // namespace
 
 absl::Status Job::AdmitSums(const Frame& frame, const Call& call) {
@@ -70,15 +79,26 @@ absl::Status Job::Push(const v1::PushRequest& request, v1::PushReply&, const Cal
           return novelty == Novelty::kRepeat || busy == nullptr;
         },
         [&] { return Describe(*busy); }));
-    if (novelty == Novelty::kRepeat) return absl::OkStatus();
+    if (novelty == Novelty::kRepeat) {
+      ++activity_.repeats;
+      return absl::OkStatus();
+    }
     FARSTEP_RETURN_IF_ERROR(frame.CheckRoom(attempt));
     machine_.AddFrame(request);
+    if (request.field() == v1::FIELD_GRADIENT) activity_.push.Mark();
     if (request.field() != v1::FIELD_STATE) carriers_[request.rank()] = call.carrier;
     for (const Frame::Entry& entry : frame.entries()) entry.chunk->writing = true;
   }
   frame.Write(attempt, call.payload);
   const MutexLock lock(mutex_);
   for (const Frame::Entry& entry : frame.entries()) entry.chunk->writing = false;
+  if (request.field() == v1::FIELD_GRADIENT) {
+    const Clock::time_point now = Clock::now();
+    activity_.gradient_bytes += frame.bytes();
+    activity_.push.Mark(now);
+    activity_.decide.Reset();
+    activity_.decide.Mark(now);
+  }
   chunks_changed_.NotifyAll();
   return absl::OkStatus();
 }
@@ -122,18 +142,44 @@ absl::Status Job::Seal(const v1::SealRequest& request, v1::SealReply& reply, con
 absl::Status Job::Commit(const v1::CommitRequest& request, v1::CommitReply& reply, const Call&) {
   const MutexLock lock(mutex_);
   FARSTEP_RETURN_IF_ERROR(ended_);
+  const std::shared_ptr<const v1::Record> before = machine_.record();
   FARSTEP_ASSIGN_OR_RETURN(const Novelty novelty,
                            machine_.Commit(request, static_cast<int>(tensors_.size())));
-  if (novelty == Novelty::kNew) StartUpdates();
+  if (novelty == Novelty::kNew) {
+    CountCommit(before->progress());
+    StartUpdates();
+  } else {
+    ++activity_.repeats;
+  }
   reply.set_wish(board_.Read(kWishTopic));
   chunks_changed_.NotifyAll();
   return absl::OkStatus();
+}
+
+void Job::CountCommit(const v1::Progress& before) {
+  const v1::Progress& after = machine_.record()->progress();
+  if (!machine_.record()->tensors().empty()) {
+    ++activity_.steps;
+  } else if (after.step() == before.step() &&
+             after.skips_in_a_row() == before.skips_in_a_row() + 1) {
+    ++activity_.skips;
+  }
+  activity_.skips_in_a_row = after.skips_in_a_row();
+  activity_.loss_scale = after.loss_scale();
+  activity_.decide.Mark();
+  for (PhaseTimer* timer :
+       {&activity_.push, &activity_.decide, &activity_.update, &activity_.pull}) {
+    timer->Reset();
+  }
+  activity_.update.Mark();
 }
 
 absl::Status Job::Discard(const v1::DiscardRequest& request, v1::DiscardReply&, const Call&) {
   const MutexLock lock(mutex_);
   FARSTEP_RETURN_IF_ERROR(ended_);
   chunks_changed_.NotifyAll();
+  activity_.push.Reset();
+  activity_.decide.Reset();
   return machine_.Discard(request.stamp());
 }
 
@@ -149,12 +195,14 @@ absl::Status Job::CheckPull(const v1::PullRequest& request, const Frame& frame) 
 
 absl::Status Job::Pull(const v1::PullRequest& request, v1::PullReply& reply, const Call& call) {
   if (request.field() == v1::FIELD_GRADIENT) return Invalid("gradients cannot be pulled");
+  const bool weights = request.field() == v1::FIELD_WEIGHT;
   Frame frame;
   {
     const MutexLock lock(mutex_);
     FARSTEP_RETURN_IF_ERROR(ended_);
     FARSTEP_RETURN_IF_ERROR(CheckPull(request, frame));
     FARSTEP_ASSIGN_OR_RETURN(frame, Frame::Resolve(request.field(), request.pieces(), tensors_));
+    if (weights) activity_.pull.Mark();
     const Frame::Entry* busy = nullptr;
     FARSTEP_RETURN_IF_ERROR(Await(
         chunks_changed_, call,
@@ -173,6 +221,10 @@ absl::Status Job::Pull(const v1::PullRequest& request, v1::PullReply& reply, con
   absl::Status status = frame.Deliver(reply, call);
   const MutexLock lock(mutex_);
   for (const Frame::Entry& entry : frame.entries()) --entry.chunk->readers;
+  if (weights && status.ok()) {
+    activity_.weight_bytes += BytesSent(frame, reply);
+    activity_.pull.Mark();
+  }
   chunks_changed_.NotifyAll();
   return status;
 }
@@ -245,6 +297,7 @@ void Job::RunUpdates(const std::vector<Update>& updates) {
   }
   const MutexLock lock(mutex_);
   for (const Update& update : updates) update.chunk->updating = false;
+  activity_.update.Mark();
   chunks_changed_.NotifyAll();
 }
 

@@ -151,6 +151,12 @@ std::vector<std::shared_ptr<Job>> Server::Jobs() {
   return jobs;
 }
 
+std::map<uint64_t, Activity> Server::Activities() {
+  std::map<uint64_t, Activity> activities;
+  for (const auto& job : Jobs()) activities[job->charter().stamp().job()] = job->activity();
+  return activities;
+}
+
 absl::Status Server::Describe(const v1::DescribeRequest&, v1::DescribeReply& reply, const Call&) {
   reply.set_incarnation(incarnation_);
   reply.set_version(FARSTEP_VERSION);

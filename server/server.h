@@ -13,6 +13,7 @@
 #include "common/endpoint.h"
 #include "common/mutex.h"
 #include "farstep/v1/optimizer.pb.h"
+#include "server/activity.h"
 #include "server/data_dir.h"
 #include "server/memory.h"
 #include "server/workers.h"
@@ -41,6 +42,9 @@ class Server final : public Endpoint {
 
   absl::Status Invoke(const Call& call) override;
   int Lanes() const override;
+
+  // By job id.
+  std::map<uint64_t, Activity> Activities();
 
   // Ends the calls that wait and refuses new ones, as UNAVAILABLE.
   void Stop();

@@ -339,6 +339,7 @@ class GrpcListener final : public Listener {
   }
 
   const std::string& address() const override { return address_; }
+  Traffic::Totals traffic() const override { return port_.traffic.totals(); }
 
  private:
   Port port_;

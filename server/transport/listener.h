@@ -32,6 +32,7 @@ class Listener {
 
   // With the port that was bound.
   virtual const std::string& address() const = 0;
+  virtual Traffic::Totals traffic() const = 0;
 };
 
 }  // namespace farstep::server

@@ -40,7 +40,13 @@ void Traffic::Set(Pass& pass, const Load& load) {
   pass.load_ = load;
 }
 
+Traffic::Totals Traffic::totals() const {
+  const MutexLock lock(mutex_);
+  return {total_.bytes, refusals_};
+}
+
 absl::Status Traffic::Refuse(const Pass& pass, const std::string& why) {
+  ++refusals_;
   if (const Clock::time_point now = Clock::now(); now >= next_log_) {
     next_log_ = now + kLogEvery;
     LogInfo("busy: told {} at {} that {}", Quoted(pass.caller_->first), pass.connection_->first,

@@ -31,6 +31,10 @@ struct TrafficLimits {
 class Traffic {
  public:
   class Pass;
+  struct Totals {
+    int64_t bytes = 0;  // In flight.
+    int64_t refusals = 0;
+  };
 
   explicit Traffic(const TrafficLimits& limits) : limits_(limits) {}
 
@@ -45,6 +49,8 @@ class Traffic {
   bool Withdraw(Pass& pass);
   // Gives back all that a call holds, if anything. It must not be waiting.
   void Leave(Pass& pass);
+
+  Totals totals() const;
 
  private:
   struct Load {
@@ -70,7 +76,8 @@ class Traffic {
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
   const TrafficLimits limits_;
-  Mutex mutex_;
+  mutable Mutex mutex_;
+  int64_t refusals_ ABSL_GUARDED_BY(mutex_) = 0;
   Load total_ ABSL_GUARDED_BY(mutex_);
   Callers callers_ ABSL_GUARDED_BY(mutex_);
   Connections connections_ ABSL_GUARDED_BY(mutex_);

@@ -1,0 +1,145 @@
+#include "cli/metrics.h"
+
+#include <prometheus/collectable.h>
+#include <prometheus/exposer.h>
+#include <prometheus/metric_family.h>
+
+#include <algorithm>
+#include <exception>
+#include <vector>
+
+#include "common/address.h"
+#include "common/status.h"
+
+namespace farstep::cli {
+namespace {
+
+using Labels = std::vector<prometheus::ClientMetric::Label>;
+using prometheus::MetricFamily;
+
+double InSeconds(Clock::duration time) { return std::chrono::duration<double>(time).count(); }
+
+// Adds samples that have some labels in common. A name that ends in "_total" is a counter's.
+struct Sampler {
+  void operator()(const std::string& suffix, const char* help, double value,
+                  const Labels& more = {}) const {
+    const std::string name = prefix + suffix;
+    auto family = std::ranges::find(families, name, &MetricFamily::name);
+    if (family == families.end()) {
+      using enum prometheus::MetricType;
+      family = families.insert(family, {name, help, name.ends_with("_total") ? Counter : Gauge});
+    }
+    prometheus::ClientMetric& metric = family->metric.emplace_back();
+    metric.label = labels;
+    metric.label.insert(metric.label.end(), more.begin(), more.end());
+    metric.counter.value = metric.gauge.value = value;
+  }
+
+  std::vector<MetricFamily>& families;
+  std::string prefix;
+  Labels labels;
+};
+
+void AddJob(const v1::JobSummary& job, const server::Activity& done,
+            std::vector<MetricFamily>& families) {
+  // "job" is Prometheus's own label. Unnamed jobs can share a name, so the id is needed too.
+  const Sampler add{
+      families,
+      "farstep_job_",
+      {{"job_name", Printable(job.name())}, {"job_id", fmt::format("{:016x}", job.id())}}};
+  const Clock::time_point now = Clock::now();
+  add("age_seconds", "Time since the job came to this server", InSeconds(now - done.created));
+  add("memory_bytes", "What the job takes from this server's budget", job.memory());
+  add("parameters", "Parameters on this server", job.parameters());
+  add("ranks", "Ranks of the job's latest launch", job.ranks());
+  add("ranks_attached", "Ranks that are connected", job.holders());
+  add("step", "The job's step count", job.step());
+  add("steps_total", "Steps applied on this server", done.steps);
+  add("skips_total", "Steps skipped for a gradient that was not finite", done.skips);
+  add("skips_in_a_row", "Steps skipped since one was applied", done.skips_in_a_row);
+  add("loss_scale", "The scale of the next backward pass", done.loss_scale);
+  add("retries_total", "Pushes and commits that arrived a second time", done.repeats);
+  add("takeovers_total", "Launches that have taken the job over", done.takeovers);
+  add("pushed_bytes_total", "Gradients received", done.gradient_bytes);
+  add("pulled_bytes_total", "Weights and deltas sent", done.weight_bytes);
+  for (const auto& [phase, timer] :
+       {std::pair("push", done.push), std::pair("decide", done.decide),
+        std::pair("update", done.update), std::pair("pull", done.pull)}) {
+    add("phase_seconds_total", "Time from the first to the last event of each step's phase",
+        InSeconds(timer.total()), {{"phase", phase}});
+  }
+  add("failed_saves_total", "Saves that have left no checkpoint", done.failed_saves);
+  if (!done.checkpoint) return;
+  add("checkpoint_step", "The step of the last whole checkpoint", done.checkpoint->step);
+  add("checkpoint_age_seconds", "Age of the state in the last whole checkpoint",
+      InSeconds(now - done.checkpoint->taken));
+}
+
+class Collector final : public prometheus::Collectable {
+ public:
+  Collector(server::Server& server, const server::Listener& listener)
+      : server_(server), listener_(listener) {}
+
+  std::vector<MetricFamily> Collect() const override {
+    v1::DescribeReply own;
+    if (!server_.Invoke({.request = v1::DescribeRequest(), .reply = own}).ok()) return {};
+    std::vector<MetricFamily> families;
+    const Sampler add{families, "farstep_"};
+    add("build_info", "Always 1", 1, {{"version", own.version()}, {"isa", own.instruction_set()}});
+    add("threads", "Update threads", own.threads());
+    add("jobs", "Jobs on this server", own.jobs_size());
+    add("memory_budget_bytes", "The budget for all jobs", own.memory_budget());
+    add("memory_used_bytes", "What jobs take from the budget", own.memory_used());
+    add("memory_free_bytes", "What could be admitted now", own.memory_free());
+    const server::Traffic::Totals traffic = listener_.traffic();
+    add("in_flight_bytes", "Charged for the calls that are under way", traffic.bytes);
+    add("busy_refusals_total", "Calls refused for a limit on traffic", traffic.refusals);
+    const auto activities = server_.Activities();
+    for (const v1::JobSummary& job : own.jobs()) {
+      const auto found = activities.find(job.id());
+      if (found != activities.end()) AddJob(job, found->second, families);
+    }
+    return families;
+  }
+
+ private:
+  server::Server& server_;
+  const server::Listener& listener_;
+};
+
+class Exporter final : public Metrics {
+ public:
+  // Throws if it cannot listen. The timeout keeps silent connections from holding every thread.
+  Exporter(const Address& address, std::shared_ptr<Collector> collector)
+      : collector_(std::move(collector)),
+        exposer_({"listening_ports", fmt::format("{}:{}", address.host, address.port),
+                  "num_threads", "4", "request_timeout_ms", "3000"}),
+        address_(fmt::format("{}:{}", address.host, exposer_.GetListeningPorts().at(0))) {
+    exposer_.RegisterCollectable(collector_);
+  }
+
+  const std::string& address() const override { return address_; }
+
+ private:
+  const std::shared_ptr<Collector> collector_;
+  prometheus::Exposer exposer_;
+  const std::string address_;
+};
+
+}  // namespace
+
+absl::StatusOr<std::unique_ptr<Metrics>> Metrics::Start(const std::string& address,
+                                                        server::Server& server,
+                                                        const server::Listener& listener) {
+  FARSTEP_ASSIGN_OR_RETURN(const Address parsed, ParseAddress(address));
+  try {
+    return std::make_unique<Exporter>(parsed, std::make_shared<Collector>(server, listener));
+  } catch (const std::exception&) {
+    return Error(absl::StatusCode::kUnavailable,
+                 "cannot serve metrics on {}: the port is taken or privileged, or the address is "
+                 "not this machine's",
+                 address);
+  }
+}
+
+}  // namespace farstep::cli
