@@ -6,6 +6,7 @@
 #include <set>
 
 #include "absl/strings/str_join.h"
+#include "absl/strings/str_split.h"
 #include "cli/survey.h"
 #include "client/beacon.h"
 #include "client/convert.h"
@@ -70,6 +71,15 @@ v1::Stamp StampOf(const Surveyed& server, uint64_t job) {
   return stamp;
 }
 
+// As their user wrote them: a name that stands for several servers comes once.
+std::set<std::string> Names(const std::vector<std::string>& addresses) {
+  std::set<std::string> names;
+  for (const std::string& address : addresses) {
+    names.insert(ParseServer(address).value_or(ServerAddress()).Unpinned());
+  }
+  return names;
+}
+
 // No trainer is there to do it, so this process takes the job over as one would.
 absl::Status MoveIdleJob(const ClientFlags& flags, const v1::JobSummary& job,
                          const std::vector<std::string>& to, double timeout) {
@@ -101,8 +111,8 @@ absl::Status AskTrainers(const ClientFlags& flags, const Share& first,
     return At("the request is withdrawn, unless the move has begun", result.status());
   }
   // The old job ends with the move, and its board with it.
-  const std::string moved = "has moved to " + Printable(absl::StrJoin(to, ","));
-  return MessageOf(result.status()).ends_with(moved) ? absl::OkStatus() : result.status();
+  const std::vector<std::string> said = absl::StrSplit(result.status().message(), "has moved to ");
+  return Names(SplitAddresses(said.back())) == Names(to) ? absl::OkStatus() : result.status();
 }
 
 }  // namespace

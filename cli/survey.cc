@@ -1,32 +1,44 @@
 #include "cli/survey.h"
 
-#include <thread>
+#include <future>
 
-#include "client/transport/route.h"
+#include "client/discovery.h"
 #include "common/address.h"
 #include "common/status.h"
 
 namespace farstep::cli {
+namespace {
+
+std::vector<Surveyed> SurveyEntry(const std::string& entry, const client::Connector& connect,
+                                  Clock::duration timeout) {
+  std::vector<Surveyed> servers;
+  for (const auto& [address, status] : client::Discover(entry, connect, timeout, nullptr)) {
+    Surveyed& server = servers.emplace_back(
+        Surveyed{std::make_unique<client::Link>(address, connect(address)), status});
+    if (!status.ok()) continue;
+    server.status = server.link->Invoke({.request = v1::DescribeRequest(),
+                                         .reply = server.description,
+                                         .deadline = Clock::now() + timeout});
+  }
+  return servers;
+}
+
+}  // namespace
 
 absl::StatusOr<std::vector<Surveyed>> Survey(const ClientFlags& flags) {
   FARSTEP_ASSIGN_OR_RETURN(const client::Connector connect,
                            client::MakeConnector(flags.credentials));
+  const std::vector<std::string> entries = SplitAddresses(flags.servers);
+  if (entries.empty()) return Invalid("--servers lists no server");
+  for (const std::string& entry : entries) FARSTEP_RETURN_IF_ERROR(ParseServer(entry).status());
+  std::vector<std::future<std::vector<Surveyed>>> parts;
+  parts.reserve(entries.size());
+  for (const std::string& entry : entries) {
+    parts.push_back(
+        std::async(std::launch::async, SurveyEntry, entry, connect, Seconds(flags.timeout)));
+  }
   std::vector<Surveyed> servers;
-  for (const std::string& address : SplitAddresses(flags.servers)) {
-    FARSTEP_RETURN_IF_ERROR(ParseAddress(address).status());
-    servers.push_back({std::make_unique<client::Link>(address, connect(address))});
-  }
-  if (servers.empty()) return Invalid("--servers lists no server");
-  std::vector<std::thread> threads;
-  threads.reserve(servers.size());
-  for (Surveyed& server : servers) {
-    threads.emplace_back([&] {
-      server.status = server.link->Invoke({.request = v1::DescribeRequest(),
-                                           .reply = server.description,
-                                           .deadline = Clock::now() + Seconds(flags.timeout)});
-    });
-  }
-  for (std::thread& thread : threads) thread.join();
+  for (auto& part : parts) std::ranges::move(part.get(), std::back_inserter(servers));
   return servers;
 }
 

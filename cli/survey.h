@@ -17,7 +17,8 @@ struct Surveyed {
   v1::DescribeReply description;
 };
 
-// Asks all servers at once to describe themselves. One that fails does not affect the others.
+// Asks all servers at once to describe themselves, also each of a name that stands for several. One
+// that fails does not affect the others.
 absl::StatusOr<std::vector<Surveyed>> Survey(const ClientFlags& flags);
 
 }  // namespace farstep::cli

@@ -40,7 +40,7 @@ absl::Status CheckServers(const std::vector<std::string>& servers, bool parse) {
     return Invalid("a job needs 1 to {} servers, not {}", kMaxServers, servers.size());
   }
   if (!parse) return absl::OkStatus();
-  for (const std::string& server : servers) FARSTEP_RETURN_IF_ERROR(ParseAddress(server).status());
+  for (const std::string& server : servers) FARSTEP_RETURN_IF_ERROR(ParseServer(server).status());
   return absl::OkStatus();
 }
 

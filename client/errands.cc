@@ -6,6 +6,7 @@
 #include "absl/strings/str_join.h"
 #include "client/beacon.h"
 #include "client/convert.h"
+#include "client/discovery.h"
 #include "client/relocation.h"
 #include "common/log.h"
 
@@ -59,7 +60,9 @@ absl::StatusOr<v1::Report> Errands::Move(const std::vector<std::string>& servers
   const auto build = [&]() -> absl::Status {
     FARSTEP_RETURN_IF_ERROR(CheckServers(servers, /*parse=*/true));
     if (pushed_) return OutOfOrder("gradients have been pushed; move between step() and backward");
-    FARSTEP_ASSIGN_OR_RETURN(successor, BuildSuccessor(seat_, servers));
+    FARSTEP_ASSIGN_OR_RETURN(const std::vector<std::string> found,
+                             seat_.networked ? DiscoverAll(servers, seat_.options) : servers);
+    FARSTEP_ASSIGN_OR_RETURN(successor, BuildSuccessor(seat_, found));
     return absl::OkStatus();
   };
   absl::StatusOr<v1::Report> report = Convene("move the job", [&]() -> absl::StatusOr<v1::Report> {

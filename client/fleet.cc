@@ -7,14 +7,12 @@
 #include <map>
 
 #include "client/convert.h"
+#include "client/discovery.h"
 #include "common/random.h"
 #include "common/status.h"
 
 namespace farstep::client {
 namespace {
-
-// A mistyped address should not cost the whole timeout.
-constexpr std::chrono::seconds kConnectTimeout{10};
 
 std::string Label() {
   std::array<char, 256> host{};

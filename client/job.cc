@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "client/convert.h"
+#include "client/discovery.h"
 #include "client/errands.h"
 #include "client/loader.h"
 #include "client/opening.h"
@@ -251,6 +252,10 @@ class Member final : public Job {
     if (seat_.options.connect) return absl::OkStatus();
     FARSTEP_ASSIGN_OR_RETURN(seat_.options.connect,
                              MakeConnector(seat_.options.credentials, seat_.options.transport));
+    seat_.networked = true;
+    if (seat_.options.rank > 0) return absl::OkStatus();
+    FARSTEP_ASSIGN_OR_RETURN(seat_.options.servers,
+                             DiscoverAll(seat_.options.servers, seat_.options));
     return absl::OkStatus();
   }
 

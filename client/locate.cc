@@ -8,6 +8,8 @@
 
 #include "absl/strings/str_join.h"
 #include "client/relocation.h"
+#include "common/address.h"
+#include "common/log.h"
 
 namespace farstep::client {
 namespace {
@@ -147,6 +149,28 @@ bool AtHome(const Descriptions& descriptions, const Traces& traces) {
          });
 }
 
+// A name may have gained servers since the job began. If the job is whole on some of the servers,
+// and the others are listed only through such a name, returns the former. Otherwise nothing.
+std::vector<std::string> WithoutNewcomers(const Located& located, const std::string& name) {
+  const Traces traces(located.descriptions, name);
+  if (!traces.trained || traces.holders.size() != 1) return {};
+  const auto [id, holders] = *traces.holders.begin();
+  if (holders == located.fleet->size()) return {};
+  std::vector<std::string> own;
+  for (int server = 0; server < located.fleet->size(); ++server) {
+    const std::string& address = located.fleet->link(server).address();
+    const auto& jobs = located.descriptions[server].jobs();
+    const auto job = std::ranges::find(jobs, id, &v1::JobSummary::id);
+    if (job == jobs.end()) {
+      if (ParseServer(address).value_or(ServerAddress()).name.empty()) return {};
+    } else {
+      if (job->servers_size() != holders) return {};
+      own.push_back(address);
+    }
+  }
+  return own;
+}
+
 }  // namespace
 
 absl::StatusOr<Located> Locate(const JobOptions& options) {
@@ -157,6 +181,12 @@ absl::StatusOr<Located> Locate(const JobOptions& options) {
   }
   Search search(options);
   FARSTEP_ASSIGN_OR_RETURN(Located located, search.Visit(std::move(fleet)));
+  if (const auto own = WithoutNewcomers(located, options.name); !own.empty()) {
+    Log(Severity::kNotice,
+        fmt::format("job {} lives on {} of the {} servers; `farstep job move` spreads it over all",
+                    Quoted(options.name), own.size(), located.fleet->size()));
+    FARSTEP_ASSIGN_OR_RETURN(located, search.Visit(std::make_unique<Fleet>(options, own)));
+  }
   const Traces traces(located.descriptions, options.name);
   if (!AtHome(located.descriptions, traces) && !traces.Leads().empty()) {
     FARSTEP_ASSIGN_OR_RETURN(

@@ -27,6 +27,7 @@ struct Seat {
   void NextAttempt();
 
   JobOptions options;
+  bool networked = false;  // Addresses are real ones, and not those of the caller's own `connect`.
   Catalog catalog;
   Gpus gpus{options};
   std::unique_ptr<Fleet> fleet;

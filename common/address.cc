@@ -36,6 +36,21 @@ absl::StatusOr<Address> ParseAddress(const std::string& text) {
   return address;
 }
 
+std::string ServerAddress::ToString() const {
+  return fmt::format("{}{}{}:{}", name, name.empty() ? "" : "@", address.host, address.port);
+}
+
+std::string ServerAddress::Unpinned() const {
+  return fmt::format("{}:{}", name.empty() ? address.host : name, address.port);
+}
+
+absl::StatusOr<ServerAddress> ParseServer(const std::string& text) {
+  const size_t at = text.find('@');
+  const bool pinned = at != std::string::npos && ParseAddress(text.substr(0, at) + ":0").ok();
+  FARSTEP_ASSIGN_OR_RETURN(Address address, ParseAddress(pinned ? text.substr(at + 1) : text));
+  return ServerAddress{pinned ? text.substr(0, at) : "", std::move(address)};
+}
+
 std::vector<std::string> SplitAddresses(const std::string& list) {
   return absl::StrSplit(list, absl::ByAnyChar(", \t\r\n"), absl::SkipEmpty());
 }

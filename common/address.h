@@ -19,6 +19,18 @@ struct Address {
 // Reads HOST:PORT.
 absl::StatusOr<Address> ParseAddress(const std::string& text);
 
+// How a client lists a server: HOST:PORT, or NAME@IP:PORT for one of the addresses of a name.
+struct ServerAddress {
+  std::string name;  // What the certificate must name, unless that is the host.
+  Address address;
+
+  std::string ToString() const;
+  // NAME:PORT, whether or not it is pinned to an address.
+  std::string Unpinned() const;
+};
+
+absl::StatusOr<ServerAddress> ParseServer(const std::string& text);
+
 // Splits a list at commas and white space.
 std::vector<std::string> SplitAddresses(const std::string& list);
 

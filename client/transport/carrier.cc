@@ -6,14 +6,18 @@ namespace farstep::client {
 
 // A job's ranks share one allowance. With the epoch in its name, trainers that have frozen do not
 // use up that of their successors. Nor can pulls that wait for a save use up the save's.
-std::string CallerOf(const google::protobuf::Message& request) {
+const v1::Stamp* StampOf(const google::protobuf::Message& request) {
   const auto* field = request.GetDescriptor()->FindFieldByName("stamp");
-  if (field == nullptr || field->message_type() != v1::Stamp::descriptor()) return "";
-  const auto& stamp =
-      static_cast<const v1::Stamp&>(request.GetReflection()->GetMessage(request, field));
+  if (field == nullptr || field->message_type() != v1::Stamp::descriptor()) return nullptr;
+  return &static_cast<const v1::Stamp&>(request.GetReflection()->GetMessage(request, field));
+}
+
+std::string CallerOf(const google::protobuf::Message& request) {
+  const v1::Stamp* stamp = StampOf(request);
+  if (stamp == nullptr) return "";
   const auto* snapshot = request.GetDescriptor()->FindFieldByName("snapshot");
   const bool saving = snapshot != nullptr && request.GetReflection()->HasField(request, snapshot);
-  return fmt::format("job {:016x}, epoch {:016x}{}", stamp.job(), stamp.epoch().id(),
+  return fmt::format("job {:016x}, epoch {:016x}{}", stamp->job(), stamp->epoch().id(),
                      saving ? ", save" : "");
 }
 

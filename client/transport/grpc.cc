@@ -11,6 +11,7 @@
 #include "absl/cleanup/cleanup.h"
 #include "absl/strings/match.h"
 #include "client/transport/carrier.h"
+#include "common/address.h"
 #include "common/grpc_bytes.h"
 #include "common/mutex.h"
 #include "common/random.h"
@@ -95,7 +96,13 @@ std::shared_ptr<grpc::Channel> NewChannel(const std::string& address, const Secr
   const auto transport = secrets.ca.empty()
                              ? grpc::InsecureChannelCredentials()
                              : grpc::SslCredentials({secrets.ca, secrets.key, secrets.certificate});
-  return grpc::CreateCustomChannel("dns:///" + address, transport, arguments);
+  std::string target = address;
+  if (const auto server = ParseServer(address); server.ok() && !server->name.empty()) {
+    // The certificate is checked against the authority.
+    arguments.SetString(GRPC_ARG_DEFAULT_AUTHORITY, server->Unpinned());
+    target = ServerAddress{"", server->address}.ToString();
+  }
+  return grpc::CreateCustomChannel("dns:///" + target, transport, arguments);
 }
 
 class GrpcConnection final : public Endpoint {

@@ -7,6 +7,7 @@
 
 #include "client/transport/carrier.h"
 #include "client/transport/grpc.h"
+#include "client/transport/resolver.h"
 #include "common/address.h"
 #include "common/log.h"
 #include "common/status.h"
@@ -88,18 +89,22 @@ absl::StatusOr<Connector> MakeConnector(const Credentials& credentials, Transpor
   if (transport == Transport::kUcx && !secrets.ca.empty()) {
     LogWarning("TLS does not cover UCX: gradients and weights will travel unencrypted");
   }
-  return Connector([secrets = std::move(secrets), transport,
-                    devices = NewUcxDevices()](const std::string& address) {
+  const Connector direct([secrets = std::move(secrets), transport,
+                          devices = NewUcxDevices()](const std::string& address) {
     std::shared_ptr<Endpoint> grpc = ConnectGrpc(address, secrets);
     std::unique_ptr<Carrier> carrier;
     if (transport == Transport::kUcx) {
-      const absl::StatusOr<Address> parsed = ParseAddress(address);
-      carrier = UcxCarrier(*grpc, devices, parsed.ok() && parsed->IsLoopback());
+      const absl::StatusOr<ServerAddress> parsed = ParseServer(address);
+      carrier = UcxCarrier(*grpc, devices, parsed.ok() && parsed->address.IsLoopback());
     } else if (transport != Transport::kGrpc) {
       carrier = ShmCarrier(*grpc);
     }
     const bool required = carrier && transport != Transport::kAuto;
     return std::make_shared<Route>(address, std::move(grpc), std::move(carrier), required);
+  });
+  return Connector([direct](const std::string& address) {
+    const absl::StatusOr<ServerAddress> server = ParseServer(address);
+    return server.ok() && MayBeMany(*server) ? ConnectByName(*server, direct) : direct(address);
   });
 }
 

@@ -1,0 +1,113 @@
+#include "client/transport/resolver.h"
+
+#include <arpa/inet.h>
+#include <netdb.h>
+
+#include <array>
+#include <atomic>
+#include <map>
+#include <utility>
+
+#include "absl/cleanup/cleanup.h"
+#include "client/transport/carrier.h"
+#include "common/mutex.h"
+#include "common/status.h"
+
+namespace farstep::client {
+namespace {
+
+constexpr std::chrono::seconds kTimeToDescribe{2};
+
+class NamedServer final : public Endpoint {
+ public:
+  NamedServer(ServerAddress server, Connector connect)
+      : server_(std::move(server)),
+        connect_(std::move(connect)),
+        by_name_(connect_(server_.ToString())),
+        current_(by_name_.get()) {}
+
+  int Lanes() const override { return current_.load()->Lanes(); }
+  int64_t FrameBytes() const override { return current_.load()->FrameBytes(); }
+  bool OverNetwork() const override { return current_.load()->OverNetwork(); }
+  bool TakesGpuMemory() const override { return current_.load()->TakesGpuMemory(); }
+
+  absl::Status Invoke(const Call& call) override {
+    Endpoint* tried = current_;
+    absl::Status status = tried->Invoke(call);
+    if (tried != by_name_.get() || !absl::IsNotFound(status) ||
+        !MessageOf(status).starts_with("the server has restarted")) {
+      return status;
+    }
+    return Pin(call) ? current_.load()->Invoke(call) : status;
+  }
+
+ private:
+  bool Pin(const Call& call) {
+    const MutexLock lock(mutex_);
+    if (pinned_) return true;
+    const v1::Stamp* stamp = StampOf(call.request);
+    const absl::StatusOr<std::vector<ServerAddress>> candidates = Resolve(server_);
+    if (stamp == nullptr || !candidates.ok() || candidates->size() == 1) return false;
+    for (const ServerAddress& candidate : *candidates) {
+      std::shared_ptr<Endpoint> endpoint = connect_(candidate.ToString());
+      v1::DescribeReply reply;
+      const absl::Status status =
+          endpoint->Invoke({.request = v1::DescribeRequest(),
+                            .reply = reply,
+                            .deadline = std::min(call.deadline, Clock::now() + kTimeToDescribe),
+                            .cancelled = call.cancelled});
+      if (!status.ok() || reply.incarnation() != stamp->incarnation()) continue;
+      pinned_ = std::move(endpoint);
+      current_ = pinned_.get();
+      return true;
+    }
+    return false;
+  }
+
+  const ServerAddress server_;
+  const Connector connect_;
+  const std::shared_ptr<Endpoint> by_name_;
+  Mutex mutex_;
+  std::shared_ptr<Endpoint> pinned_ ABSL_GUARDED_BY(mutex_);
+  std::atomic<Endpoint*> current_;
+};
+
+}  // namespace
+
+bool MayBeMany(const ServerAddress& server) {
+  const std::string& host = server.address.host;
+  in_addr number{};
+  return server.name.empty() && host != "localhost" && !host.starts_with('[') &&
+         inet_pton(AF_INET, host.c_str(), &number) != 1;
+}
+
+absl::StatusOr<std::vector<ServerAddress>> Resolve(const ServerAddress& server) {
+  const auto& [name, port] = server.address;
+  const addrinfo hints{.ai_socktype = SOCK_STREAM};
+  addrinfo* list = nullptr;
+  if (const int error = getaddrinfo(name.c_str(), nullptr, &hints, &list); error != 0) {
+    return Error(absl::StatusCode::kUnavailable,
+                 "server {}: cannot resolve {} ({}); check its spelling, and this host's DNS",
+                 server.ToString(), Quoted(name), gai_strerror(error));
+  }
+  const absl::Cleanup release = [&] { freeaddrinfo(list); };
+  // A socket address is its family and then its number, high byte first.
+  std::map<std::string, std::string> hosts;
+  for (const addrinfo* entry = list; entry != nullptr; entry = entry->ai_next) {
+    std::array<char, NI_MAXHOST> host{};
+    getnameinfo(entry->ai_addr, entry->ai_addrlen, host.data(), host.size(), nullptr, 0,
+                NI_NUMERICHOST);
+    hosts[{reinterpret_cast<const char*>(entry->ai_addr), entry->ai_addrlen}] =
+        entry->ai_family == AF_INET6 ? fmt::format("[{}]", host.data()) : host.data();
+  }
+  std::vector<ServerAddress> servers;
+  servers.reserve(hosts.size());
+  for (const auto& [key, host] : hosts) servers.push_back({name, {host, port}});
+  return servers;
+}
+
+std::shared_ptr<Endpoint> ConnectByName(const ServerAddress& server, Connector connect) {
+  return std::make_shared<NamedServer>(server, std::move(connect));
+}
+
+}  // namespace farstep::client
