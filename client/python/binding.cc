@@ -10,6 +10,7 @@
 #include "client/device/device.h"
 #include "client/python/calls.h"
 #include "client/python/embedded.h"
+#include "client/python/writer.h"
 #include "farstep/job.h"
 #include "server/host.h"
 
@@ -263,6 +264,7 @@ NB_MODULE(_native, module) {
   module.attr("CUDA") = farstep::client::BuiltWithCuda();
   module.def("available_memory", [] { return farstep::server::AvailableMemory(); });
   python::BindValues(module);
+  python::BindWriter(module);
 
   nb::class_<python::PyEmbedded>(module, "Embedded")
       .def("__init__",

@@ -84,6 +84,17 @@ class Progress:
     skips_in_a_row: int
     loading: bool
 
+# `read(tensor, begin, size)` gives a chunk's masters, first and second moments, in fp32. If it
+# raises, the files that were written are removed.
+def write_checkpoint(
+    folder: bytes,
+    tensors: list[tuple[str, Sequence[int], Dtype]],
+    progress: Progress,
+    state: bytes,
+    read: Callable[[int, int, int], bytes],
+    /,
+) -> None: ...
+
 class StepResult:
     skipped: bool
     culprit: int
