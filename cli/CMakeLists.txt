@@ -4,6 +4,7 @@ pkg_check_modules(prometheus REQUIRED IMPORTED_TARGET prometheus-cpp-pull)
 add_executable(farstep_cli
   base_model.cc bench.cc checkpoint.cc export.cc job.cc main.cc metrics.cc serve.cc settings.cc
   status.cc survey.cc)
+target_sources(farstep_cli PRIVATE import.cc)
 set_target_properties(farstep_cli PROPERTIES
   OUTPUT_NAME farstep RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)
 set_source_files_properties(main.cc PROPERTIES

@@ -215,6 +215,10 @@ void AddCheckpoint(CLI::App& app, Invocation& invocation) {
     invocation.result = VerifyCheckpoint(invocation.checkpoint);
   });
 
+  CLI::App& importer = *group.add_subcommand("import", "Convert a checkpoint of DeepSpeed's");
+  importer.prefix_command()->set_help_flag();
+  importer.callback([&] { invocation.result = ImportCheckpoint(importer.remaining()); });
+
   ExportFlags& flags = invocation.exported;
   CLI::App& command = add("export", "Write the weights as safetensors, for from_pretrained");
   command.add_option("out", flags.out, "A folder that is new or empty")->required();

@@ -1,0 +1,67 @@
+// `farstep checkpoint import`. DeepSpeed's files are pickles, so the Python package does the work.
+
+#include <sys/auxv.h>
+#include <unistd.h>
+
+#include <cerrno>
+#include <filesystem>
+#include <system_error>
+
+#include "cli/commands.h"
+#include "common/status.h"
+
+namespace farstep::cli {
+namespace {
+
+namespace fs = std::filesystem;
+
+constexpr int kMaxLinks = 40;
+constexpr const char* kFix =
+    "install it with pip, and run the `farstep` command of that environment";
+
+// Python would look for modules in the current folder first, which may be a stranger's checkpoint.
+constexpr const char* kProgram = R"(
+import sys
+sys.path[:] = filter(None, sys.path)
+fix = sys.argv.pop(1)
+from importlib.util import find_spec
+if find_spec("farstep") is None:
+    sys.exit(f"farstep: importing needs the Python package, which {sys.executable} has not; {fix}")
+from farstep._zero.command import main
+sys.exit(main(sys.argv[1:]))
+)";
+
+// The interpreter beside this command, or beside a link on the way to it, or else on the PATH.
+std::string FindPython() {
+  // A repaired wheel starts this program from a script, whose path only argv[0] tells. A shell
+  // leaves the folder out of argv[0], and then the kernel tells it, with links unresolved.
+  // NOLINTNEXTLINE(performance-no-int-to-ptr): the vector holds addresses as integers.
+  const auto* executed = reinterpret_cast<const char*>(getauxval(AT_EXECFN));
+  fs::path command = program_invocation_name;
+  if (!command.has_parent_path() && executed != nullptr) command = executed;
+  std::error_code error;
+  command = fs::absolute(command, error);
+  for (int links = 0; links < kMaxLinks && !error; ++links) {
+    const fs::path python = command.parent_path() / "python3";
+    if (access(python.c_str(), X_OK) == 0) return python;
+    command = command.parent_path() / fs::read_symlink(command, error);
+  }
+  return "python3";
+}
+
+}  // namespace
+
+absl::Status ImportCheckpoint(const std::vector<std::string>& arguments) {
+  std::vector<std::string> words = {FindPython(), "-c", kProgram, kFix};
+  words.insert(words.end(), arguments.begin(), arguments.end());
+  std::vector<char*> argv;
+  argv.reserve(words.size() + 1);
+  for (std::string& word : words) argv.push_back(word.data());
+  argv.push_back(nullptr);
+  execvp(argv[0], argv.data());
+  const std::string cause = std::generic_category().message(errno);
+  return Invalid("importing needs the Python package, but {} does not start ({}); {}",
+                 Quoted(words[0]), cause, kFix);
+}
+
+}  // namespace farstep::cli

@@ -1,0 +1,1 @@
+"""Converts DeepSpeed's checkpoints, without DeepSpeed and without running their pickles."""
