@@ -2,6 +2,7 @@
 
 from ._checkpoints import PendingSave
 from ._credentials import Credentials
+from ._deepspeed.engine import Engine, from_deepspeed_config
 from ._errors import (
     AbortedError,
     AccessError,
@@ -17,6 +18,7 @@ from ._errors import (
 from ._optimizer import Adam, AdamW
 from ._overlap import overlap
 from ._pretrained import Pretrained
+from ._scaler import GradScaler
 from ._session import StepReport
 from ._settings import Checkpoints, LossScale
 
@@ -28,8 +30,10 @@ __all__ = [
     "CheckpointError",
     "Checkpoints",
     "Credentials",
+    "Engine",
     "Error",
     "FarstepWarning",
+    "GradScaler",
     "JobLostError",
     "LossScale",
     "NonFiniteError",
@@ -39,5 +43,6 @@ __all__ = [
     "StepReport",
     "UnavailableError",
     "UsageError",
+    "from_deepspeed_config",
     "overlap",
 ]

@@ -15,6 +15,7 @@ from torch import Tensor
 from . import _native
 from ._boxes import Region
 from ._errors import Error, OutOfMemoryError, UsageError, warn
+from ._timeline import Timeline
 from ._tracked import Span
 from ._turnstile import Turnstile
 
@@ -51,7 +52,8 @@ class Fetch:
 class Channel:
     """Keeps tensors alive while the client uses their memory. All use is under `guard`."""
 
-    def __init__(self, job: _native.Job) -> None:
+    def __init__(self, job: _native.Job, timeline: Timeline) -> None:
+        self.timeline = timeline
         self._job: _native.Job | None = job
         self._pid = os.getpid()
         self._turnstile = Turnstile()
@@ -134,6 +136,7 @@ class Channel:
             finally:
                 self._sends.clear()
                 self._fetches.clear()
+                self.timeline.close()
 
     def reserve(self, devices: Iterable[torch.device]) -> None:
         """Gives each NVIDIA GPU its ring. Other devices' tensors are copied by PyTorch."""
@@ -169,6 +172,8 @@ class Channel:
             self.drain(_STAGING_BYTES)
         transfer = operation(buffers)
         self._sends.append(_Send(transfer, direct, sum(tensor.nbytes for tensor in direct)))
+        if operation != self.job.adopt_edits:  # That sends only what has changed.
+            self.timeline.watch("to the servers", transfer, buffers, direct)
         return transfer
 
     def drain(self, window: int | None = None) -> None:
@@ -185,6 +190,7 @@ class Channel:
         buffers, direct, staged = self._sort(pieces, dtype)
         fetch = Fetch(operation, dtype, operation(buffers), direct, staged)
         self._fetches.add(fetch)
+        self.timeline.watch("from the servers", fetch.transfer, buffers, direct)
         return fetch
 
     def finish(self, fetch: Fetch) -> None:

@@ -21,6 +21,13 @@ def roots_of(model: nn.Module) -> Iterator[nn.Module]:
         yield model
 
 
+def fsdp_groups(module: Any) -> list[Any]:
+    """The sets of parameters that FSDP2 gathers together for one of its modules."""
+    state = module._get_fsdp_state()
+    groups = getattr(state, "_fsdp_param_groups", None) or [state._fsdp_param_group]
+    return [group for group in groups if group]
+
+
 class Hook:
     """A module hook that compiled code skips, and that does nothing in a copy of the module."""
 
@@ -74,9 +81,7 @@ class Gates:
 
     def _gate_all_gathers(self, module: Any, wait: Wait) -> None:
         """FSDP2 gathers before any hook of ours runs, and prefetches for later modules."""
-        state = module._get_fsdp_state()
-        groups = getattr(state, "_fsdp_param_groups", None) or [state._fsdp_param_group]
-        for group in filter(None, groups):
+        for group in fsdp_groups(module):
             shards = [param.sharded_param for param in group.fsdp_params]
             self._call_first(group, "unshard", _gate(wait, shards))
 

@@ -15,12 +15,12 @@ from torch import Tensor
 from torch.nn.parameter import is_lazy
 from torch.optim.optimizer import Optimizer, ParamsT
 
-from . import _checkpoints, _native, _snapshot
+from . import _callers, _checkpoints, _native, _snapshot
 from ._checkpoints import PendingSave
 from ._credentials import Credentials, parse_credentials
 from ._errors import Error, UsageError, warn
 from ._keepsake import Keepsake, check_user_state
-from ._pretrained import FilePath, Origin, Pretrained, parse_init_from
+from ._pretrained import FilePath, Origin, Pretrained, Seeds, parse_init_from
 from ._roster import Roster, listed
 from ._session import Session, StepReport
 from ._settings import (
@@ -41,6 +41,7 @@ from ._settings import (
     parse_transport,
 )
 from ._state_dict import check_fit, check_untouched, pack_state
+from ._timeline import parse_timeline
 from ._tracked import Tracked
 
 _Self = TypeVar("_Self", bound="Adam")
@@ -74,6 +75,7 @@ class Adam(Optimizer):
     init_from: A safetensors file or a Hugging Face folder, or a Pretrained. The model, which may be
         on the meta device, and the masters are filled from it.
     pin_memory: Whether the 35 MiB through which each GPU's tensors pass the host are pinned.
+    timeline: A file for Perfetto, of what this rank does when. By default $FARSTEP_TIMELINE.
 
     With several ranks, all must construct it, step it and load it together.
     """
@@ -108,8 +110,10 @@ class Adam(Optimizer):
         pin_memory: bool = True,
         transport: Literal["auto", "grpc", "shm", "ucx"] = "auto",
         delta: bool | Literal["auto"] = "auto",
+        timeline: FilePath | None = None,
     ) -> None:
-        pretrained = parse_init_from(init_from, params)
+        seeds: Seeds | None = init_from if isinstance(init_from, Seeds) else None
+        pretrained = None if seeds else parse_init_from(init_from, params)
         parse_max_grad_norm(max_grad_norm)
         self.max_grad_norm = max_grad_norm
         self.last_step: StepReport | None = None
@@ -128,10 +132,11 @@ class Adam(Optimizer):
             pin_memory=bool(pin_memory),
             transport=parse_transport(transport, remote=bool(addresses)),
             deltas=parse_delta(delta),
+            timeline=parse_timeline(timeline),
         )
         self._session: Session | None = None
         self._user_state = b""
-        self._closed = self._warned_of_fp32 = False
+        self._closed = self._warned_of_fp32 = self._scale_read = self._loaded = False
         defaults = {
             "lr": lr,
             "betas": betas,
@@ -147,7 +152,7 @@ class Adam(Optimizer):
         }
         group_options(defaults)
         super().__init__(params, defaults)
-        self._origin = Origin(pretrained) if pretrained else None
+        self._origin = Origin(pretrained) if pretrained else seeds
         # Otherwise a lazy model, or one on the meta device, gets its values later.
         unready = (is_lazy(param) or param.is_meta for _, param, _ in listed(self.param_groups))
         if self._origin or not any(unready):
@@ -184,6 +189,11 @@ class Adam(Optimizer):
         groups = [group_options(group) for group in self.param_groups]
         max_grad_norm = parse_max_grad_norm(self.max_grad_norm)
         session = self._follow()
+        if self.last_step is None:
+            _callers.check_first_step(
+                scale_unread=session.loss_scale != 1 and not self._scale_read,
+                resumed_unnoticed=bool(session.resumed) and not (self._loaded or self._user_state),
+            )
         if session.begun:
             check_untouched(self.state, session)
         keepsake = Keepsake(self.param_groups, self._user_state).encode()
@@ -224,6 +234,7 @@ class Adam(Optimizer):
     @property
     def loss_scale(self) -> float:
         """The factor for the next backward pass."""
+        self._scale_read = True
         return self._session.loss_scale if self._session else self._settings.initial_scale
 
     def scale(self, loss: Tensor) -> Tensor:
@@ -271,6 +282,8 @@ class Adam(Optimizer):
 
     def state_dict(self) -> dict[str, Any]:
         """A copy of the state in PyTorch's layout, with a "master" beside each pair of moments."""
+        if _callers.in_accelerate_wrapper():
+            return {}
         session = self._open_session()
         session.check_whole()
         self._mark_state()
@@ -285,6 +298,8 @@ class Adam(Optimizer):
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Loads Farstep's or torch.optim's state. Saved masters replace the model's weights."""
+        if _callers.in_accelerate_wrapper():
+            return
         self._open_session()
 
         def load(_: Optimizer, saved: dict[str, Any]) -> dict[str, Any]:
@@ -305,6 +320,7 @@ class Adam(Optimizer):
             self.register_load_state_dict_post_hook(lambda _: self._mark_state(), prepend=True),
         ):
             super().load_state_dict(state_dict)
+        self._loaded = True
 
     @overload
     def save(self, folder: FilePath | None = None, wait: Literal[True] = True) -> None: ...
@@ -338,6 +354,7 @@ class Adam(Optimizer):
         params = listed(self.param_groups)
         session = self._follow({id(p) for n, p, _ in params if session.name_on_servers(n) in saved})
         self._take_back(_checkpoints.load(session, path))
+        self._loaded = True
 
     def move(self, servers: str | Sequence[str]) -> int:
         """Puts the job on these servers, and returns how many parameters have changed theirs.

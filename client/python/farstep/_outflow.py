@@ -65,6 +65,7 @@ class Outflow:
         self.deliveries |= predicted
         self._drop_cleared()
         self._open = True
+        self._session.channel.timeline.begin("backward")
         before, self.arrived = self.arrived, Counter()
         node = self._session.node
         if not node or not node.buckets:
@@ -97,6 +98,7 @@ class Outflow:
             self._reduce(self._buckets.popleft()[0])
         self._open = False
         session = self._session
+        session.channel.timeline.end("backward")
         shared = session.node.bucket_of if session.node else {}
         if shared:
             hidden = (self.arrived.keys() & shared.keys()) - self._announced
@@ -211,7 +213,8 @@ class Outflow:
         with nullcontext() if self._stream is None else torch.cuda.stream(self._stream):
             self._session.push(self._unsent(batch))
             self._left(batch)
-        self._session.channel.drain(self._window)
+        with self._session.channel.timeline.waiting("wait for room"):
+            self._session.channel.drain(self._window)
 
     def _reduce(self, bucket: Bucket) -> None:
         assert self._session.node

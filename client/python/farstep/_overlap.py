@@ -122,6 +122,7 @@ class _Overlap:
             self._wait_for(root.parameters())
             return
         self._together = root.training
+        session.channel.timeline.begin("forward")
         if self._outflow.may_repeat and not self._exposed:
             self._gates.refresh()
             self._census.start(self._order)
@@ -129,6 +130,7 @@ class _Overlap:
     def _leave(self, _: nn.Module) -> None:
         self._together = False
         self._census.stop()
+        self._session.channel.timeline.end("forward")
 
     def _bypass(self, wrapper: DistributedDataParallel) -> None:
         if wrapper not in self._wrappers:
@@ -140,7 +142,8 @@ class _Overlap:
         tensors = [t for p in params if _pending.is_pending(p) and (t := session.roster.find(p))]
         if not tensors:
             return
-        with session.channel.guard():
+        waiting = session.channel.timeline.waiting("wait for weights", tensor=tensors[0].name)
+        with session.channel.guard(), waiting:
             session.weights.wait(tensors, self._together and not self._delayed)
         for tensor in tensors:
             _pending.reveal(tensor.param)

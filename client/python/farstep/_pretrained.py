@@ -10,7 +10,7 @@ from fnmatch import fnmatchcase
 from functools import partial
 from pathlib import Path
 from types import GeneratorType
-from typing import Any, TypeAlias
+from typing import Any, Protocol, TypeAlias, runtime_checkable
 
 import torch
 from torch import Tensor, nn
@@ -22,7 +22,7 @@ from . import _meta, _native
 from ._boxes import Box, covering, region_of, shifted, sizes_of, whole_box
 from ._errors import UsageError
 from ._session import Session
-from ._shards import Shard, is_dtensor
+from ._shards import Shard, held_part, is_dtensor
 from ._sources import Source, open_sources
 from ._tracked import DTYPES, Span, Tracked
 from ._transformers import as_in_memory
@@ -72,6 +72,13 @@ def parse_init_from(value: FilePath | Pretrained | None, params: object) -> Pret
     return replace(given, model=model)
 
 
+@runtime_checkable
+class Seeds(Protocol):
+    """Gives a job's first tensors masters that are more precise than their weights."""
+
+    def fill(self, session: Session, tensors: list[Tracked]) -> None: ...
+
+
 class Origin:
     """Making one checks the files against the model, and only then gives the model memory."""
 
@@ -111,11 +118,11 @@ class Origin:
             and not session.inherits(tensor.name)
         }
         total = sum(span.size for tensor in masters if tensor.pushes for span in tensor.own)
-        total += sum(_held(target).numel() for _, target, _ in local)
+        total += sum(held_part(target).numel() for _, target, _ in local)
 
         def pieces() -> Iterator[int]:
             for entry in local:
-                yield from _fill_locally(*entry)
+                yield from fill_locally(*entry)
             for tensor, source in masters.items():
                 yield from _write_masters(session, tensor, source)
             session.channel.drain()
@@ -187,18 +194,14 @@ def _some(names: list[str]) -> str:
     return ", ".join(map(repr, names[:4])) + more
 
 
-def _held(tensor: Tensor) -> Tensor:
-    return Shard.local(tensor) if is_dtensor(tensor) else tensor
-
-
 def _boxes(shape: Sequence[int], start: int, stop: int) -> Iterator[Box]:
     for first in range(start, stop, _PIECE):
         yield from covering(shape, first, min(first + _PIECE, stop))
 
 
-def _fill_locally(name: str, target: Tensor, source: Source) -> Iterator[int]:
+def fill_locally(name: str, target: Tensor, source: Source) -> Iterator[int]:
     origin = Shard(name, target).box if is_dtensor(target) else whole_box(target.shape)
-    held = _held(target)
+    held = held_part(target)
     for box in _boxes(held.shape, 0, held.numel()):
         held[box].copy_(source.read(shifted(box, origin)))
         yield math.prod(sizes_of(box))

@@ -31,6 +31,18 @@ def name_ranks(ranks: Collection[int]) -> str:
     return f"rank{'s' * (len(ranks) > 1)} {shown}{more}"
 
 
+def call_the_roll(
+    store: Any, roll: str, me: int, among: Iterable[int]
+) -> Iterator[tuple[list[int], float]]:
+    """Signs the roll. While others have not, yields them and the seconds waited so far."""
+    start = time.monotonic()
+    store.append(roll, f"{me} ")
+    while missing := set(among).difference(map(int, store.get(roll).split())):
+        waited = time.monotonic() - start
+        yield sorted(missing), waited
+        time.sleep(min(0.001 + waited / 10, 0.25))
+
+
 def _digest(value: object) -> str:
     return hashlib.sha256(json.dumps(value).encode()).hexdigest()[:32]
 
@@ -144,13 +156,7 @@ class Ranks:
         return {rank: json.loads(text) for rank, text in zip(among, notes, strict=True)}
 
     def call_the_roll(self, roll: str, among: list[int]) -> Iterator[tuple[list[int], float]]:
-        """Signs the roll. While others have not, yields them and the seconds waited so far."""
-        start = time.monotonic()
-        self.store.append(roll, f"{self.me} ")
-        while missing := set(among).difference(map(int, self.store.get(roll).split())):
-            waited = time.monotonic() - start
-            yield sorted(missing), waited
-            time.sleep(min(0.001 + waited / 10, 0.25))
+        return call_the_roll(self.store, roll, self.me, among)
 
     def broadcast(self, ticket: bytes) -> bytes:
         # The first rank may have spent its own timeout on a server, and will say so.

@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
+from itertools import pairwise
 from typing import Protocol
 
 import torch
@@ -21,6 +22,7 @@ from ._node import Node
 from ._ranks import Ranks
 from ._roster import Roster
 from ._settings import GroupOptions, Settings
+from ._timeline import Timeline
 from ._tracked import DTYPES, Tracked
 from ._weights import Weights
 
@@ -68,8 +70,13 @@ class Session:
         self.settings = settings
         self.ranks = Ranks(settings, (tensor.shard.ranks for tensor in tensors if tensor.shard))
         self._unambiguous = self._names_of_this_stage_alone(names)
-        job, self._embedded = open_job(settings, self.ranks)
-        self.channel = Channel(job)
+        timeline = Timeline(settings.timeline, self.ranks.me, len(self.ranks.members))
+        try:
+            job, self._embedded = open_job(settings, self.ranks)
+        except BaseException:
+            timeline.close()
+            raise
+        self.channel = Channel(job, timeline)
         self.node = Node(self.ranks, self.channel) if self.ranks.widest_node > 1 else None
         self.weights = Weights(self.channel, self.node)
         self.roster = Roster()
@@ -260,7 +267,15 @@ class Session:
                 "total": end - start,
             },
         )
+        self._chart(report, start, pushed, decided, end)
         return report, job.names()[result.culprit] if result.skipped else ""
+
+    def _chart(self, report: StepReport, *moments: float) -> None:
+        add = partial(self.channel.timeline.add, "optimizer")
+        details = {key: getattr(report, key) for key in ("step", "bytes_pushed", "bytes_pulled")}
+        add("skipped step" if report.skipped else "step", moments[0], moments[-1], **details)
+        for phase, (start, end) in zip(("push", "decide", "pull"), pairwise(moments), strict=True):
+            add(phase, start, end)
 
     def seed(self, tensors: list[Tracked]) -> None:
         """Gives the servers the new tensors' weights, and the model those of inherited ones.

@@ -5,6 +5,7 @@ import operator
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, Literal, TypeAlias
 
 from torch.distributed import ProcessGroup
@@ -66,6 +67,7 @@ class Settings:
     pin_memory: bool
     transport: _native.Transport
     deltas: _native.Deltas
+    timeline: Path | None
 
     def __post_init__(self) -> None:
         if self.resume is not _native.Resume.NO and not self.job:

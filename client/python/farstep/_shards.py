@@ -17,6 +17,10 @@ def is_dtensor(tensor: Tensor) -> bool:
     return module is not None and isinstance(tensor, module.DTensor)
 
 
+def held_part(tensor: Tensor) -> Tensor:
+    return Shard.local(tensor) if is_dtensor(tensor) else tensor
+
+
 class Shard:
     """A box within a DTensor: one range of each dimension."""
 

@@ -1,12 +1,11 @@
 """PyTorch's state dict: groups that list parameters by number, and a state for each number."""
 
-import traceback
 from collections.abc import Mapping
 from typing import Any
 
 import torch
 
-from . import _snapshot
+from . import _callers, _snapshot
 from ._errors import UsageError
 from ._roster import Groups, listed
 from ._session import Session
@@ -22,18 +21,12 @@ def _numbers(groups: Groups, saved_groups: Groups) -> dict[int, Any]:
     }
 
 
-def _asked_by_distributed_checkpoint() -> bool:
-    """It loads only the entries that it finds, and gets those of PyTorch's optimizers by a step."""
-    modules = (frame.f_globals.get("__name__") for frame, _ in traceback.walk_stack(None))
-    return "torch.distributed.checkpoint.state_dict" in modules
-
-
 def pack_state(session: Session, groups: Groups, saved: dict[str, Any]) -> None:
     """Fills in a state dict that has its groups. As in PyTorch, only stepped tensors have state."""
     session.channel.job.settle()
     keys = _numbers(groups, saved["param_groups"])
     steps = session.channel.job.progress().tensor_steps
-    template = _asked_by_distributed_checkpoint()
+    template = _callers.in_distributed_checkpoint()
     shown = [t for t in session.roster.tensors if (steps[t.id] or template) and id(t.param) in keys]
     saved["state"] = {}
     for tensor, state in zip(shown, _snapshot.read(session, shown, whole=False), strict=True):

@@ -27,6 +27,8 @@ context.set_forkserver_preload(
         *("farstep", "pytest", "torch._dynamo", "torch.distributed.checkpoint.state_dict"),
         *("torch.distributed.fsdp", "torch.distributed.pipelining"),
         *("torch.distributed.tensor.parallel", "torch.testing"),
+        *("farstep.accelerate", "farstep.lightning", "farstep.transformers", "peft"),
+        "transformers.models.gpt2.modeling_gpt2",
     ]
 )
 

@@ -1,0 +1,144 @@
+"""Gives a model 16-bit weights on its device, and the masters the values that it had before."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _NormBase
+
+from .. import _native
+from .._gates import fsdp_groups
+from .._session import Session
+from .._shards import held_part, is_dtensor
+from .._tracked import DTYPES, Tracked
+from .._turnstile import in_backward
+
+_WINDOW = 16 << 20  # Bytes on their way to the servers.
+
+
+class Originals:
+    """Until `fill`, the weights that it has cast or moved have no values.
+
+    They are filled one by one, each as its original is let go, so the host never holds both.
+    """
+
+    def __init__(self, model: nn.Module) -> None:
+        self._model = model
+        self._values: dict[int, Tensor] = {}  # By the id() of the parameter.
+
+    @contextmanager
+    def set_aside(
+        self, dtype: torch.dtype | None, device: torch.device | None, buffers_too: bool
+    ) -> Iterator[None]:
+        """After an exception, what has not been filled is as it was."""
+        params = {id(param): param for param in self._model.parameters()}
+        wide = set() if buffers_too else _staying_wide(self._model, dtype)
+        device = device and torch.empty(0, device=device).device
+
+        def convert(tensor: Tensor) -> Tensor:
+            place = tensor.device if tensor.is_meta or is_dtensor(tensor) else device
+            castable = tensor.dtype in DTYPES and id(tensor) not in wide
+            if id(tensor) not in params:
+                return tensor.to(place, dtype if castable and buffers_too else None)
+            if not _is_plain(tensor) and not is_dtensor(tensor):
+                return tensor.to(place)
+            wanted = (dtype if castable else None) or tensor.dtype, place or tensor.device
+            if wanted == (tensor.dtype, tensor.device):
+                return tensor
+            self._values[id(tensor)] = held_part(tensor).detach()
+            return torch.empty_like(tensor, dtype=wanted[0], device=wanted[1])
+
+        try:
+            self._model._apply(convert)
+            _refresh_fsdp(self._model)
+            yield
+        except BaseException:
+            for key, value in self._values.items():
+                if is_dtensor(params[key]):
+                    held_part(params[key]).detach().copy_(value)
+                else:
+                    params[key].data = value
+            raise
+        finally:
+            self._values.clear()
+
+    def fill(self, session: Session | None, tensors: list[Tracked]) -> None:
+        """Collective. As with DDP, all replicas start from the first one's weights."""
+        with torch.no_grad():
+            for param in self._model.parameters():
+                weight = held_part(param).detach()
+                value = self._values.get(id(param), weight)
+                if _is_plain(param) and _has_replicas() and not param.is_meta:
+                    value = value.to(param.device).contiguous()
+                    dist.broadcast(value, 0)
+                if value is not weight:
+                    weight.copy_(value)
+                tensor = session.roster.find(param) if session else None
+                if session and tensor and value.dtype is not weight.dtype:
+                    _write_masters(session, tensor, value)
+                self._values.pop(id(param), None)
+            _broadcast_buffers(self._model)
+        if session:
+            session.channel.drain()
+
+
+def _is_plain(param: Tensor) -> bool:
+    """Not sharded, and not of a quantizing library's class."""
+    return type(param) is nn.Parameter
+
+
+def _write_masters(session: Session, tensor: Tracked, values: Tensor) -> None:
+    if tensor.pushes and not session.inherits(tensor.name):
+        write = partial(session.channel.job.write, _native.State.MASTER)
+        session.channel.send(write, [(span, values) for span in tensor.own], torch.float32)
+        session.channel.drain(_WINDOW)
+
+
+def _staying_wide(model: nn.Module, dtype: torch.dtype | None) -> set[int]:
+    """Parameters that meet fp32 statistics, or that a Hugging Face model says would overflow."""
+    wide: set[int] = set()
+    for module in model.modules():
+        if isinstance(module, _NormBase):
+            wide.update(map(id, module.parameters()))
+        parts = [*(getattr(module, "_keep_in_fp32_modules_strict", None) or ())]
+        if dtype is torch.float16:
+            parts += getattr(module, "_keep_in_fp32_modules", None) or ()
+        for name, param in module.named_parameters() if parts else ():
+            if any(f".{part}." in f".{name}." for part in parts):
+                wide.add(id(param))
+    # FSDP2 needs one dtype in each group.
+    return wide - {id(param) for param in model.parameters() if is_dtensor(param)}
+
+
+def _refresh_fsdp(model: nn.Module) -> None:
+    """FSDP2 notes the dtypes at its first forward pass, which an evaluation may have run."""
+    for module in model.modules():
+        if hasattr(module, "_get_fsdp_state"):
+            for group in fsdp_groups(module):
+                group._init_mp_dtypes()
+
+
+def _has_replicas() -> bool:
+    return dist.is_initialized() and dist.get_world_size() > 1
+
+
+def _broadcast_buffers(model: nn.Module) -> None:
+    buffers = [b for b in model.buffers() if not is_dtensor(b) and not b.is_meta]
+    if buffers and _has_replicas() and dist.group.WORLD:
+        # Through .data, since a graph may still need them.
+        dist._broadcast_coalesced(dist.group.WORLD, [b.data for b in buffers], _WINDOW, 0)
+
+
+class BufferSync:
+    """A forward pre-hook that does for buffers what DDP does, with no reducer and no buckets."""
+
+    def __init__(self) -> None:
+        self._due = False
+
+    def __call__(self, model: nn.Module) -> None:
+        if self._due and not in_backward():
+            _broadcast_buffers(model)
+        self._due = torch.is_grad_enabled()

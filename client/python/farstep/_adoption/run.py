@@ -1,0 +1,306 @@
+"""One training run of a framework's on one job: its steps, its saves, and its way back in.
+
+A step commits the framework's state as it is inside `optimizer.step()`. All that the framework does
+after that, from the scheduler to evaluation and saving, may or may not have happened when the
+trainer died. So a resumed framework starts one step early, and repeats the committed step as one
+that changes nothing on the servers and puts its own state back. From there its own code goes on.
+"""
+
+import base64
+import json
+import secrets
+from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager, ExitStack, nullcontext
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from .._checkpoints import PendingSave
+from .._errors import CheckpointError, UsageError, warn
+from .._gates import Hook, roots_of
+from .._keepsake import Keepsake
+from .._optimizer import Adam
+from .._overlap import overlap
+from .._pretrained import Pretrained
+from .._scaler import GradScaler
+from .._settings import LossScale
+from .._shards import is_dtensor
+from .originals import BufferSync, Originals
+from .point import Part, Point, pack, random_state, set_random_state, why_unfit
+from .takeover import is_decoupled, plain_name, take_over
+
+_T = TypeVar("_T")
+
+_JOB_OPTIONS = ("servers", "job", "resume", "checkpoint", "credentials", "loss_scale", "max_skips")
+_LINK_OPTIONS = ("timeout", "pin_memory", "transport", "delta")
+_OWN_OPTIONS = ("accumulate_on", "delay_after", "gradient_memory")
+# As GradScaler's, which has no floor: by this scale, nothing is left of an fp16 gradient.
+FP16_SCALE = LossScale(minimum=2.0**-24)
+
+
+def split_options(arguments: dict[str, Any]) -> dict[str, Any]:
+    """Takes Farstep's options out of a framework's keyword arguments."""
+    names = (*_JOB_OPTIONS, *_LINK_OPTIONS, *_OWN_OPTIONS, "init_from", "timeline")
+    options = {name: arguments.pop(name) for name in names if name in arguments}
+    if (place := options.get("accumulate_on", "servers")) not in ("servers", "trainer"):
+        raise UsageError(f'accumulate_on must be "servers" or "trainer", not {place!r}')
+    return options
+
+
+def from_first_rank(find: Callable[[], _T]) -> _T:
+    """Collective. Every rank gets the value, or the error, of the one whose files count."""
+    if not dist.is_initialized():
+        return find()
+    outcome: list[Any] = [None]
+    if dist.get_rank() == 0:
+        try:
+            outcome[0] = find()
+        except Exception as error:
+            outcome[0] = error
+    dist.broadcast_object_list(outcome, 0)
+    if isinstance(outcome[0], Exception):
+        raise outcome[0]
+    value: _T = outcome[0]
+    return value
+
+
+def live_point(framework: str, options: dict[str, Any]) -> Point | None:
+    """Collective. Where the job stands that these options resume. Fences its old trainers."""
+    if not options.get("resume"):
+        return None
+    needed = {key: options[key] for key in (*_JOB_OPTIONS, *_LINK_OPTIONS) if key in options}
+    with Adam([{"params": []}], **needed) as visitor:
+        if visitor.resumed:
+            return _own_point(framework, visitor)
+        visitor.close(delete=True)
+    return None
+
+
+def _own_point(framework: str, optimizer: Adam) -> Point:
+    point = Point.decode(optimizer.user_state)
+    if point is None or point.framework != framework:
+        raise UsageError(
+            f"job {optimizer._settings.job!r} was last stepped by "
+            f"{point.framework if point else 'another program'}, so {framework} cannot tell where "
+            "it stands; resume from a checkpoint, or remove it with `farstep job rm`"
+        )
+    return point
+
+
+def saved_stamp(folder: Path) -> str | None:
+    """Of a checkpoint of Farstep's. Empty if no framework made it, and None if it is not whole."""
+    path = folder / "manifest.json"
+    try:
+        states = json.loads(path.read_bytes()).get("rank_states") or [""]
+        point = Point.decode(Keepsake.decode(base64.b64decode(states[0])).user_state)
+    except FileNotFoundError:
+        return None
+    except (OSError, ValueError, AttributeError, TypeError) as error:
+        raise CheckpointError(f"{path} cannot be read, or is damaged: {error}") from None
+    return point.stamp if point else ""
+
+
+def check_saved(folder: Path, stamp: str) -> None:
+    """Collective. `stamp` is what `Run.stamp` was when the framework's own files were written."""
+    found = from_first_rank(partial(saved_stamp, folder))
+    if found is None:
+        raise CheckpointError(
+            f"the optimizer's state in {folder} is missing, or its save never finished; resume "
+            "from an earlier checkpoint"
+        )
+    if found != stamp:
+        raise CheckpointError(
+            f"this checkpoint mixes two points in time: the optimizer's state in {folder} is of "
+            f"{found or 'no step'}, and the rest is of {stamp or 'no step'}; resume from another"
+        )
+
+
+class Run:
+    """Making one is collective. `model` gives the names, and `root` is what the loop calls."""
+
+    def __init__(
+        self,
+        framework: str,
+        model: nn.Module,
+        optimizer: Optimizer,
+        options: dict[str, Any],
+        *,
+        dtype: torch.dtype | None,
+        device: torch.device | None,
+        root: nn.Module | None = None,
+        cast_buffers: bool = False,
+        sync_buffers: bool = True,
+        rewinding: bool = False,
+    ) -> None:
+        is_decoupled(optimizer)
+        self.model, self._framework = model, framework
+        self._local = options.get("accumulate_on") == "trainer"
+        own = {key: options[key] for key in _OWN_OPTIONS[1:] if key in options}
+        options = {key: value for key, value in options.items() if key not in _OWN_OPTIONS}
+        if dtype is torch.float16:
+            options.setdefault("loss_scale", FP16_SCALE)
+        if rewinding and options.get("job") and options.get("resume") is not False:
+            options["resume"] = "auto"
+        originals = Originals(model)
+        with originals.set_aside(dtype, device, cast_buffers):
+            if given := options.get("init_from"):
+                originals.fill(None, [])
+            seeds = _pretrained(given, model, device) if given else originals
+            self.optimizer = take_over(optimizer, model, {**options, "init_from": seeds})
+
+        self._undo = ExitStack()
+        root = root or model
+        for each in roots_of(root) if sync_buffers else ():
+            if not any(map(is_dtensor, each.parameters())):
+                self._undo.enter_context(each.register_forward_pre_hook(Hook(BufferSync())))
+        overlap(root, self.optimizer, **own)
+        scaler = GradScaler(self.optimizer)
+        self.scaler = scaler if scaler.is_enabled() else None
+        self.skipped = False
+        self.device = next(model.parameters()).device
+
+        self._name = from_first_rank(partial(secrets.token_hex, 4))
+        self._rank = dist.get_rank() if dist.is_initialized() else 0
+        self._fitness: dict[str, bool] = {}
+        self._parts = {
+            "random generators": Part(partial(random_state, self.device), self._put_random),
+            "buffers": Part(self._buffers, self._put_buffers),
+            "learning rates": Part(self._rates, self._put_rates),
+        }
+        # The step that the framework has to repeat before it may take another.
+        self.replay: Point | None = None
+        if self.optimizer.resumed and not rewinding:
+            self.replay = _own_point(framework, self.optimizer)
+
+    def track(self, name: str, part: Part) -> None:
+        self._parts[name] = part
+
+    def track_stateful(self, name: str, owner: Any) -> None:
+        self.track(name, Part(owner.state_dict, owner.load_state_dict))
+
+    def accumulating(self) -> AbstractContextManager[None]:
+        """For the backward passes of a step but the last."""
+        return self.optimizer.no_sync() if self._local else nullcontext()
+
+    def clip(self, params: Iterable[Tensor], limit: float) -> None:
+        """Has the next step clip the gradients, which `params` must all have."""
+        given = {id(param) for param in params if param.grad is not None}
+        own = (param for group in self.optimizer.param_groups for param in group["params"])
+        if given != {id(param) for param in own if param.grad is not None}:
+            raise UsageError(
+                "the servers clip by the norm of all of the optimizer's gradients, and of no "
+                "others; pass exactly its parameters"
+            )
+        self.optimizer.max_grad_norm = limit
+
+    def step(self, number: int, position: Callable[[], Any]) -> None:
+        """`number` counts from 1. `position` says how the framework gets back to this step."""
+        if self.replay:
+            self._repeat(self.replay, number)
+        else:
+            parts = {name: part.get() for name, part in self._parts.items() if self._fits(name)}
+            stamp = f"step {number} of run {self._name}"
+            body = pack({**parts, "position": position()})
+            point = Point(self._framework, stamp, number, self._rank, body)
+            self.optimizer.user_state = point.encode()
+            self.optimizer.step()
+            assert self.optimizer.last_step
+            self.skipped = self.optimizer.last_step.skipped
+        self.optimizer.max_grad_norm = None
+
+    @property
+    def point(self) -> Point | None:
+        """Of the last step."""
+        return Point.decode(self.optimizer.user_state)
+
+    @property
+    def stamp(self) -> str:
+        return self.point.stamp if self.point else ""
+
+    @property
+    def applied_steps(self) -> int:
+        return self.optimizer._open_session().channel.job.progress().step
+
+    def save(self, folder: Path) -> PendingSave:
+        if self.replay:
+            raise UsageError(
+                f"the job is at step {self.replay.step}, which the resumed loop has yet to reach, "
+                "so a checkpoint would mix two points in time; save after the next step"
+            )
+        return self.optimizer.save(folder, wait=False)
+
+    def load(self, folder: Path) -> None:
+        """Collective. Rewinds the job, whatever it was."""
+        self.optimizer.load(folder)
+        self.replay = None
+
+    def close(self) -> None:
+        self._undo.close()
+        self.optimizer.close()
+
+    def _repeat(self, point: Point, number: int) -> None:
+        if number > point.step:
+            raise UsageError(
+                f"the job is at step {point.step}, but {self._framework} is at step {number}, "
+                "which mixes two points in time; resume from a checkpoint"
+            )
+        self.optimizer.zero_grad()
+        if number < point.step:
+            return
+        saved = point.parts
+        for name, part in self._parts.items():
+            if name in saved:
+                part.put(saved[name])
+            elif name.startswith("scheduler"):
+                raise UsageError(f"the job has not kept its {name}; resume from a checkpoint")
+            else:
+                warn(f"the job has not kept the {name}, so that has not been resumed")
+        self.skipped = self.optimizer._open_session().channel.job.progress().skips_in_a_row > 0
+        self.replay = None
+
+    def _fits(self, name: str) -> bool:
+        if name not in self._fitness:
+            reason = why_unfit(self._parts[name].get())
+            self._fitness[name] = not reason
+            if reason and self.optimizer._settings.job:
+                warn(f"a resume of the live job will lack the {name}: {reason}")
+        return self._fitness[name]
+
+    def _put_random(self, state: dict[str, Any]) -> None:
+        # A rank that is new has the first one's point, and must not repeat its dropout.
+        if self.replay and self.replay.rank == self._rank:
+            set_random_state(self.device, state)
+
+    def _buffers(self) -> dict[str, Tensor]:
+        return {
+            plain_name(f"{prefix}.{name}"): buffer
+            for prefix, module in self.model.named_modules()
+            for name, buffer in module.named_buffers(recurse=False)
+            if name not in module._non_persistent_buffers_set and not is_dtensor(buffer)
+        }
+
+    def _put_buffers(self, saved: dict[str, Tensor]) -> None:
+        for name, buffer in self._buffers().items():
+            buffer.data.copy_(saved[name])
+
+    def _rates(self) -> list[float]:
+        return [float(group["lr"]) for group in self.optimizer.param_groups]
+
+    def _put_rates(self, rates: list[float]) -> None:
+        for group, rate in zip(self.optimizer.param_groups, rates, strict=True):
+            group["lr"] = group["lr"].fill_(rate) if isinstance(group["lr"], Tensor) else rate
+
+
+def _pretrained(given: Any, model: nn.Module, device: torch.device | None) -> Pretrained:
+    """A module that only wraps one network, as a LightningModule does, is not in the files."""
+    whole = given if isinstance(given, Pretrained) else Pretrained(given)
+    networks = [child for child in model.children() if any(True for _ in child.parameters())]
+    if hasattr(model, "training_step") and len(networks) == 1 and not model._parameters:
+        model = networks[0]
+    return replace(whole, model=whole.model or model, device=whole.device or device)

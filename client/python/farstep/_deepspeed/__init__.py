@@ -1,0 +1,1 @@
+"""Training from a DeepSpeed config, without DeepSpeed. docs/deepspeed.md maps the keys."""

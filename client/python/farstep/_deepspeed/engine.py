@@ -1,0 +1,284 @@
+"""The loop that DeepSpeed's users have written: `engine(batch)`, `backward`, `step` and saves."""
+
+import os
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.utils._pytree import tree_map_only
+
+from .._adoption.point import random_state, set_random_state
+from .._adoption.run import Run, check_saved, from_first_rank, split_options
+from .._adoption.untrained import load_untrained, save_untrained, trained_names
+from .._errors import CheckpointError, UsageError, warn
+from .._pretrained import FilePath
+from .config import Config
+from .file import Source
+from .schedule import Scheduler
+
+_STATE, _OWN, _UNTRAINED = "farstep", "engine.pt", "untrained.safetensors"
+
+
+def from_deepspeed_config(
+    model: nn.Module,
+    config: Source,
+    *,
+    model_parameters: Iterable[Any] | None = None,
+    optimizer: Optimizer | None = None,
+    lr_scheduler: Any = None,
+    auto: Mapping[str, Any] | None = None,
+    **options: Any,
+) -> "Engine":
+    """Stands in for `deepspeed.initialize`. Collective; starts torch.distributed if that is due.
+
+    config: The path of a DeepSpeed config, or its contents. Any key that Farstep can neither apply
+        nor do without is refused by name.
+    model_parameters: Parameters, or groups of them. By default the model's trainable ones.
+    optimizer: A torch.optim.AdamW or Adam, in place of the config's.
+    lr_scheduler: A scheduler of that optimizer's, or a function from an optimizer to one.
+    auto: What "auto" stands for, by key, such as {"lr": 1e-5, "bf16.enabled": True}.
+    options: `servers`, `job`, `resume` and the others of docs/frameworks.md.
+    """
+    own = split_options(options)
+    if options:
+        raise UsageError(f"from_deepspeed_config has no argument {next(iter(options))!r}")
+    ranks = (
+        dist.get_world_size() if dist.is_initialized() else int(os.environ.get("WORLD_SIZE", "1"))
+    )
+    native = next((param.dtype for param in model.parameters()), None)
+    settings = Config(config, auto or {}, ranks, native=native)
+    if optimizer is None and settings.lr is None:
+        raise UsageError(
+            "the config has no optimizer block, and no rate; pass optimizer=, or auto={'lr': ...}"
+        )
+    device = _join(ranks)
+    if not dist.is_initialized() or dist.get_rank() == 0:
+        settings.log()
+    if optimizer is None:
+        trainable = [param for param in model.parameters() if param.requires_grad]
+        adam = settings.adam or {"lr": settings.lr, "decoupled_weight_decay": True}
+        given = trainable if model_parameters is None else model_parameters
+        optimizer = torch.optim.Adam(given, **adam)
+    if settings.shard:
+        _shard(model, optimizer, device)
+    return Engine(model, optimizer, lr_scheduler, settings, {**settings.options, **own}, device)
+
+
+def _join(ranks: int) -> torch.device:
+    device = torch.device("cpu")
+    if torch.cuda.is_available():
+        device = torch.device(
+            "cuda", int(os.environ.get("LOCAL_RANK", torch.cuda.current_device()))
+        )
+        torch.cuda.set_device(device)
+    if ranks > 1 and not dist.is_initialized():
+        dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
+    return device
+
+
+def _shard(model: nn.Module, optimizer: Optimizer, device: torch.device) -> None:
+    """Stage 3, by FSDP2: each entry of an outermost ModuleList is gathered on its own."""
+    from torch.distributed.fsdp import fully_shard
+
+    def blocks(module: nn.Module) -> list[nn.Module]:
+        if isinstance(module, nn.ModuleList):
+            return [each for each in module if not isinstance(each, nn.ModuleList | nn.ModuleDict)]
+        return [block for child in module.children() for block in blocks(child)]
+
+    names = {id(param): name for name, param in model.named_parameters()}
+    for param in (param for param in model.parameters() if not param.is_meta):
+        value = param.detach().to(device).contiguous()
+        dist.broadcast(value, 0)
+        param.data.copy_(value)
+    mesh = dist.init_device_mesh(device.type, (dist.get_world_size(),))
+    for module in dict.fromkeys([*blocks(model), model]):
+        fully_shard(module, mesh=mesh)
+    for group in optimizer.param_groups:
+        group["params"] = [model.get_parameter(names[id(param)]) for param in group["params"]]
+
+
+class Engine(nn.Module):
+    """Calls the model, and has the model's attributes.
+
+    module, optimizer, lr_scheduler, device, global_steps, skipped_steps: As DeepSpeed's.
+    report: For each key of the config, its `key`, `value`, `verdict` and `note`.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        optimizer: Optimizer,
+        scheduler: Any,
+        config: Config,
+        options: dict[str, Any],
+        device: torch.device,
+    ) -> None:
+        super().__init__()
+        self.module, self.device, self.report, self._config = model, device, config.report, config
+        # Before the job may bring its own rates.
+        if callable(scheduler):
+            scheduler = scheduler(optimizer)
+        self.lr_scheduler = scheduler or (config.schedule and Scheduler(optimizer, config.schedule))
+        run = self._run = Run(
+            "Engine", model, optimizer, options, dtype=config.dtype, device=device
+        )
+        self.optimizer = run.optimizer
+        self.global_steps = self._passes = 0
+        if self.lr_scheduler:
+            run.track_stateful("scheduler", self.lr_scheduler)
+        if run.replay:
+            self.global_steps = run.replay.step - 1
+            self._take_step()
+
+    def __getattr__(self, name: str) -> Any:
+        try:
+            return super().__getattr__(name)
+        except AttributeError:
+            return getattr(super().__getattr__("module"), name)
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        def cast(tensor: Tensor) -> Tensor:
+            return tensor.half() if tensor.is_floating_point() else tensor
+
+        if self._config.cast_inputs:
+            args, kwargs = tree_map_only(Tensor, cast, (args, kwargs))
+        return self.module(*args, **kwargs)
+
+    def backward(
+        self, loss: Tensor, retain_graph: bool = False, scale_wrt_gas: bool = True
+    ) -> Tensor:
+        """Divides the loss by the accumulation steps, and returns that."""
+        loss = loss / self._config.passes if scale_wrt_gas else loss
+        with ExitStack() as stack:
+            if not self.is_gradient_accumulation_boundary():
+                stack.enter_context(self._run.accumulating())
+            self.optimizer.scale(loss).backward(retain_graph=retain_graph)
+        return loss
+
+    def step(self) -> None:
+        """Follows every backward pass, and steps the optimizer and the scheduler when it is due."""
+        due = self.is_gradient_accumulation_boundary()
+        self._passes = 0 if due else self._passes + 1
+        if due:
+            self._take_step()
+
+    def _take_step(self) -> None:
+        self.optimizer.max_grad_norm = self._config.max_grad_norm or None
+        self._run.step(self.global_steps + 1, dict)
+        self.optimizer.zero_grad()
+        self.global_steps += 1
+        if self.lr_scheduler and not self._run.skipped:
+            self.lr_scheduler.step()
+
+    def is_gradient_accumulation_boundary(self) -> bool:
+        return self._passes + 1 == self._config.passes
+
+    def gradient_accumulation_steps(self) -> int:
+        return self._config.passes
+
+    def train_micro_batch_size_per_gpu(self) -> int | None:
+        return self._config.micro_batch
+
+    def get_lr(self) -> list[float]:
+        return [group["lr"] for group in self.optimizer.param_groups]
+
+    def get_global_grad_norm(self) -> float | None:
+        return self.optimizer.last_step.grad_norm if self.optimizer.last_step else None
+
+    @property
+    def skipped_steps(self) -> int:
+        return self.global_steps - self._run.applied_steps
+
+    def save_checkpoint(
+        self, save_dir: FilePath, tag: object = None, client_state: Mapping[str, Any] | None = None
+    ) -> None:
+        """Collective, between steps. Writes `save_dir`/`tag`, and then names that in `latest`."""
+        if self._passes:
+            raise UsageError("gradients are being accumulated; save after the step that uses them")
+        name = f"global_step{self.global_steps}" if tag is None else str(tag)
+        folder = Path(save_dir).expanduser() / name
+        generators = [random_state(self.device)]
+        if dist.is_initialized():
+            generators *= dist.get_world_size()
+            dist.all_gather_object(generators, generators[0])
+        own = {
+            "stamp": self._run.stamp,
+            "global_steps": self.global_steps,
+            "scheduler": self.lr_scheduler.state_dict() if self.lr_scheduler else None,
+            "generators": generators,
+            "client_state": dict(client_state or {}),
+        }
+        self._run.save(folder / _STATE).wait()
+        save_untrained(self.module, folder / _UNTRAINED)
+
+        def publish() -> None:
+            _replace(folder / _OWN, lambda path: torch.save(own, path))
+            _replace(folder.parent / "latest", lambda path: path.write_text(name))
+
+        from_first_rank(publish)
+
+    def load_checkpoint(
+        self, load_dir: FilePath, tag: object = None
+    ) -> tuple[str | None, dict[str, Any] | None]:
+        """Collective. Returns the folder and the client's state, or two Nones if there is none.
+
+        `load_dir` may also be what `farstep checkpoint import` has written.
+        """
+        folder = from_first_rank(lambda: _find(Path(load_dir).expanduser(), tag))
+        if folder is None:
+            return None, None
+        self._passes = 0
+        self.optimizer.zero_grad()
+        if from_first_rank((folder / "manifest.json").exists):
+            return str(folder), self._load_imported(folder)
+        own = from_first_rank(lambda: torch.load(folder / _OWN, "cpu", weights_only=True))
+        check_saved(folder / _STATE, own["stamp"])
+        self._run.load(folder / _STATE)
+        load_untrained(self.module, folder / _UNTRAINED, trained_names(self.module))
+        self.global_steps = own["global_steps"]
+        if self.lr_scheduler and own["scheduler"]:
+            self.lr_scheduler.load_state_dict(own["scheduler"])
+        for state in own["generators"][dist.get_rank() if dist.is_initialized() else 0 :][:1]:
+            set_random_state(self.device, state)
+        return str(folder), own["client_state"]
+
+    def _load_imported(self, folder: Path) -> dict[str, Any]:
+        self._run.load(folder)
+        self.global_steps = self._run.applied_steps
+        if self.lr_scheduler:
+            wind_forward(self.lr_scheduler, self.global_steps)
+        return {}
+
+
+def wind_forward(scheduler: Any, applied: int) -> None:
+    """For a checkpoint that has no state of the scheduler's."""
+    if not isinstance(scheduler, Scheduler):
+        warn(f"the checkpoint has no scheduler; put yours where {applied} steps have left it")
+        return
+    scheduler.load_state_dict({"last_epoch": applied})
+
+
+def _replace(path: Path, write: Callable[[Path], object]) -> None:
+    draft = path.with_name(f".{path.name}.part")
+    write(draft)
+    draft.replace(path)
+
+
+def _find(root: Path, tag: object) -> Path | None:
+    if tag is None and (root / "latest").is_file():
+        tag = (root / "latest").read_text().strip()
+    folder = root if tag is None else root / str(tag)
+    if (folder / _OWN).is_file() or (folder / "manifest.json").is_file():
+        return folder
+    if any(folder.glob("*_states.pt")):
+        raise CheckpointError(
+            f"{folder} is DeepSpeed's; convert it with `farstep checkpoint import`, and load that"
+        )
+    if tag is not None:
+        raise CheckpointError(f"there is no whole checkpoint in {folder}")
+    return None

@@ -1,0 +1,125 @@
+"""What becomes of the keys that Farstep does not apply. They are shell patterns."""
+
+from typing import Any
+
+
+def _each(prefix: str, names: str, verdict: Any) -> dict[str, Any]:
+    return {f"{prefix}{name}": verdict for name in names.split()}
+
+
+ZERO = "zero_optimization."
+_OFFLOAD = f"{ZERO}offload_optimizer."
+
+# Older names, and the present ones.
+RENAMED = {
+    "bfloat16.": "bf16.",
+    f"{ZERO}cpu_offload_use_pin_memory": f"{_OFFLOAD}pin_memory",
+    f"{ZERO}cpu_offload_params": f"{ZERO}cpu_offload_param",
+    "optimizer.params.adamw_mode": "optimizer.params.adam_w_mode",
+}
+
+NOT_NEEDED: dict[str, str] = {
+    **_each(
+        ZERO,
+        """contiguous_gradients reduce_scatter reduce_bucket_size allgather_partitions
+        allgather_bucket_size use_multi_rank_bucket_allreduce round_robin_gradients
+        sub_group_size parameter_alignment retain_gpu_grad_partition_until_step legacy_stage1""",
+        "Farstep cuts and batches its own transfers",
+    ),
+    **_each(
+        "",
+        """disable_allgather prescale_gradients gradient_predivide_factor communication_data_type
+        seq_parallel_communication_data_type data_types.grad_accum_dtype bf16.immediate_grad_update
+        fp32_allreduce""",
+        "gradients travel in their weights' dtype, and ranks and servers add them in fp32",
+    ),
+    f"{ZERO}overlap_comm": "transfers always overlap with compute",
+    f"{ZERO}ignore_unused_parameters": "a tensor without a gradient sits the step out",
+    **_each(
+        ZERO,
+        """*prefetch_bucket_size *param_persistence_threshold *model_persistence_threshold
+        *max_live_parameters *max_reuse_distance *module_granularity_threshold
+        *use_all_reduce_for_fetch_params *allgather_sequential zero_hpz_partition_size
+        memory_efficient_linear override_module_apply leaf_module.* log_trace_cache_warnings""",
+        "FSDP2 gathers the weights, block by block",
+    ),
+    f"{ZERO}*gather_*_weights_on_model_save": "`farstep checkpoint export` writes whole weights",
+    **_each(
+        "",
+        f"""{ZERO}load_from_fp32_weights {ZERO}elastic_checkpoint {ZERO}pipeline_loading_checkpoint
+        checkpoint.load_universal checkpoint.tag_validation checkpoint.parallel_write.*""",
+        "checkpoints have the fp32 masters, and load on any number of ranks",
+    ),
+    **_each(
+        "",
+        f"""{_OFFLOAD}buffer_count {_OFFLOAD}pipeline* {_OFFLOAD}fast_init {_OFFLOAD}ratio
+        {_OFFLOAD}cpuadam_cores_perc {_OFFLOAD}super_offload {_OFFLOAD}nvme_path aio.*
+        {ZERO}offload_param.buffer_* {ZERO}offload_param.max_in_cpu {ZERO}offload_param.pin_memory
+        {ZERO}offload_param.nvme_path zero_allow_untested_optimizer zero_force_ds_cpu_optimizer
+        optimizer.legacy_fusion optimizer.params.foreach optimizer.params.fused
+        optimizer.params.set_grad_none""",
+        "the servers hold all of the state, and have one kernel",
+    ),
+    **_each(
+        "",
+        f"bf16.check_grad_overflow bf16.check_overflow {ZERO}compute_grad_norm",
+        "the norm is always found, and a step with one that is not finite is skipped",
+    ),
+    **_each(
+        "",
+        f"""steps_per_print wall_clock_breakdown memory_breakdown dump_state log_level timers.*
+        flops_profiler.* comms_logger.* tensorboard.* wandb.* csv_monitor.* comet.*
+        {ZERO}enable_sanity_checks disable_python_gc""",
+        "log `last_step`, or use the timeline and the servers' metrics",
+    ),
+    "activation_checkpointing.*": "it only configures deepspeed.checkpointing; use PyTorch's",
+    "dataloader_drop_last": "the data loader is yours",
+    **_each("", "_* // #* $schema *._comment*", "it is a comment"),
+}
+
+# The one value that changes nothing, and why any other is refused.
+ONLY: dict[str, tuple[Any, str]] = {
+    "optimizer.params.bias_correction": (True, "Adam always corrects its bias"),
+    "optimizer.params.amsgrad": (False, "the servers keep no maximum of the second moment"),
+    "optimizer.params.max_grad_norm": (0, "use gradient_clipping"),
+    "optimizer.params.fp32_optimizer_states": (True, "the servers' state is fp32"),
+    **_each(
+        "",
+        "fp16.fp16_master_weights_and_grads bf16.bf16_master_* bf16.bf16_optimizer_states",
+        (False, "the servers' state is fp32"),
+    ),
+    "fp16.consecutive_hysteresis": (False, "the hysteresis is refilled only when the scale grows"),
+    "scheduler.params.last_batch_iteration": (-1, "a checkpoint sets the schedule's position"),
+    "gradient_allreduce_op": ("mean", "the ranks' gradients are averaged"),
+    "managed_gradient_accumulation": (True, "call engine.step() after every backward pass"),
+    "sparse_gradients": (False, "Adam cannot use sparse gradients"),
+    "checkpoint.use_node_local_storage": (False, "the first rank's folder gets the checkpoint"),
+    "data_types.keep_in_fp32_modules": ("auto", "only the model's own list is followed"),
+    f"{ZERO}zero_quantized_*": (False, "Farstep's transfers lose nothing"),
+    f"{ZERO}mics_*": (-1, "shard with FSDP2 on a mesh of your own, and use farstep.AdamW"),
+    **_each(
+        ZERO,
+        "cpu_offload_param",
+        (False, "the trainers hold the 16-bit weights; stage 3 shards them"),
+    ),
+    f"{ZERO}offload_param.device": ("none", "the trainers hold the 16-bit weights"),
+}
+
+# Blocks that are refused unless they say "enabled": false.
+REFUSED: dict[str, str] = {
+    **_each("", "amp. torch_autocast.", "use the bf16 or fp16 block"),
+    **_each(
+        "",
+        "pipeline. tensor_parallel. expert_parallel. sequence_parallel_size",
+        "use PyTorch's own parallelism with farstep.AdamW",
+    ),
+    f"{ZERO}zenflow.": "every gradient is applied in its own step; see delay_after=",
+    **_each(
+        "",
+        f"""autotuning. compile. compression_training. curriculum_learning. data_efficiency.
+        data_types. datastates_ckpt. eigenvalue. elasticity. hybrid_engine. nebula.
+        progressive_layer_drop. quantize_training. sparse_attention. weight_quantization.
+        {ZERO}reflow.""",
+        "Farstep has no such feature",
+    ),
+}

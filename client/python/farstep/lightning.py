@@ -1,0 +1,304 @@
+"""A Lightning strategy with the optimizer on Farstep's servers. See docs/frameworks.md."""
+
+import shutil
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import replace
+from datetime import timedelta
+from pathlib import Path
+from typing import Any
+
+import torch.distributed as dist
+from lightning.fabric.utilities.seed import reset_seed
+from lightning.pytorch import Trainer
+from lightning.pytorch.strategies import DDPStrategy
+from lightning.pytorch.trainer.states import TrainerFn
+
+from ._adoption import lightning_parts as parts
+from ._adoption.host_memory import check_room
+from ._adoption.lightning_loop import Loop
+from ._adoption.order import Order, order_of
+from ._adoption.rendezvous import Rendezvous, open_store
+from ._adoption.run import FP16_SCALE, Run, check_saved, split_options
+from ._adoption.untrained import trained_names
+from ._errors import CheckpointError, Error, OutOfMemoryError, UsageError
+from ._optimizer import Adam
+from ._settings import count, number, parse_folder, parse_servers
+
+__all__ = ["FarstepStrategy"]
+
+# One for the process, like the default process group.
+_rendezvous: Rendezvous | None = None
+
+
+class FarstepStrategy(DDPStrategy):
+    """Data parallelism, in which the module's torch.optim.AdamW or Adam keeps its state on servers.
+
+    It takes DDPStrategy's arguments and Farstep's options, such as `servers` and `job`.
+
+    timeout: Seconds that the ranks wait for each other, from the rendezvous on, or for a server.
+    model_size: The bytes of host memory that one rank's `configure_model` or `setup` will load.
+        A module that has its weights already is measured.
+    """
+
+    strategy_name = "farstep"
+
+    def __init__(
+        self, *, timeout: float | timedelta = 300, model_size: int | None = None, **kwargs: Any
+    ) -> None:
+        seconds = timeout.total_seconds() if isinstance(timeout, timedelta) else timeout
+        self._seconds = number("timeout", seconds, above_zero=True)
+        self._options = {**split_options(kwargs), "timeout": self._seconds}
+        self._model_size = model_size and count("model_size", model_size, 1)
+        if kwargs.get("ddp_comm_hook"):
+            raise UsageError("ddp_comm_hook has no effect: Farstep reduces the gradients itself")
+        super().__init__(timeout=timedelta(seconds=self._seconds), **kwargs)
+        self._run: Run | None = None
+        self._loop: Loop | None = None
+        self._first_order: Order | None = None
+        self._undo = ExitStack()
+
+    @property
+    def farstep(self) -> Adam:
+        """Farstep's optimizer, from the start of `fit` until the next one."""
+        if self._run is None:
+            raise UsageError("there is no optimizer before trainer.fit()")
+        return self._run.optimizer
+
+    # Starting
+
+    def _configure_launcher(self) -> None:
+        super()._configure_launcher()
+        if self._start_method == "popen":
+            self._launcher.__class__ = parts.CheckingLauncher
+
+    def check_host_memory(self, starting: int, fitting: bool) -> None:
+        """`starting` more processes will each build the module as it is here."""
+        module = self.lightning_module
+        assert module is not None
+        loaded = any(not param.is_meta for param in module.parameters())
+        later = self._model_size if not loaded else None
+        embedded = fitting and not parse_servers(self._options.get("servers"))
+        check_room(module, self.num_processes if later else starting, later, embedded)
+
+    def setup_distributed(self) -> None:
+        global _rendezvous  # noqa: PLW0603
+        reset_seed()
+        self.set_world_ranks()
+        self._process_group_backend = self._get_process_group_backend()
+        cluster, rank, ranks = self.cluster_environment, self.global_rank, self.world_size
+        assert cluster is not None
+        refusal = None
+        try:
+            if self.local_rank == 0:
+                self.check_host_memory(0, self._fitting)
+        except OutOfMemoryError as error:
+            refusal = error
+        if dist.is_initialized():
+            store = dist.distributed_c10d._get_default_store()
+        else:
+            _rendezvous = None
+            store = open_store(cluster.main_address, cluster.main_port, rank, ranks, self._seconds)
+        _rendezvous = _rendezvous or Rendezvous(store, rank, ranks, self.num_processes)
+        _rendezvous.meet("start training", self._seconds, refusal)
+        if not dist.is_initialized():
+            dist.init_process_group(
+                self._process_group_backend,
+                store=dist.PrefixStore(_rendezvous.prefix, store),
+                rank=rank,
+                world_size=ranks,
+                timeout=self._timeout,
+                device_id=None if self.root_device.type == "cpu" else self.root_device,
+            )
+
+    def barrier(self, name: str | None = None, *_: Any, **__: Any) -> None:
+        if _rendezvous and dist.is_initialized():
+            _rendezvous.meet(f"the barrier at {name}" if name else "a barrier", self._seconds)
+
+    def setup(self, trainer: Trainer) -> None:
+        module, chosen = self.lightning_module, self.precision_plugin
+        if trainer.state.fn != TrainerFn.FITTING:
+            super().setup(trainer)
+            return
+        assert module is not None
+        assert self.accelerator is not None
+        if chosen.precision not in parts.DTYPES:
+            raise UsageError(f"Farstep serves {', '.join(parts.DTYPES)}, not {chosen.precision}")
+        if self._run:
+            self._run.close()
+        self.accelerator.setup(trainer)
+        if self._layer_sync:
+            self._layer_sync.apply(module)
+        self.setup_optimizers(trainer)
+        if len(self.optimizers) != 1:
+            raise UsageError(
+                f"the strategy serves one optimizer, not {len(self.optimizers)}; for several, "
+                "return a farstep.AdamW for each, and use Lightning's DDPStrategy"
+            )
+        options = dict(self._options)
+        if scaler := getattr(chosen, "scaler", None):
+            scale = (
+                {"initial": scaler._init_scale, "window": scaler._growth_interval}
+                if scaler.is_enabled()
+                else {}
+            )
+            options.setdefault("loss_scale", replace(FP16_SCALE, **scale))
+        root = parts.Root(module)
+        run = self._run = Run(
+            "Lightning",
+            module,
+            self.optimizers[0],
+            options,
+            dtype=parts.DTYPES[chosen.precision],
+            device=self.root_device,
+            root=root,
+            cast_buffers=chosen.precision.endswith("-true"),
+            sync_buffers=self._ddp_kwargs.get("broadcast_buffers") is not False,
+            rewinding=trainer.ckpt_path is not None,
+        )
+        # Nothing is left to move or cast, but the module keeps a note of both.
+        chosen.convert_module(module).to(self.root_device)
+        self.model = root
+        self.precision_plugin = parts.ServedPrecision(chosen, run, self._step)
+        self._undo.callback(vars(self).update, _precision_plugin=chosen, _model=module)
+        self.optimizers = [run.optimizer]
+        self._loop = Loop(trainer, run, self._undo)
+        if run.replay:
+            self._loop.start_before(run.replay.parts["position"])
+
+    # Stepping
+
+    def process_dataloader(self, dataloader: object) -> object:
+        # Lightning begins the first epoch's draws straight after this.
+        if (
+            self.lightning_module
+            and self.lightning_module.trainer.fit_loop._combined_loader is None
+        ):
+            self._first_order = order_of([dataloader])
+        return dataloader
+
+    def on_train_start(self) -> None:
+        assert self._loop
+        self._loop.order = self._first_order
+
+    def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
+        assert self._loop
+        assert self.model
+        self.model.training = True  # After validating, Lightning resets only the module within.
+        self._loop.note_batch()
+
+    @contextmanager
+    def block_backward_sync(self) -> Iterator[None]:
+        assert self._run
+        with self._run.accumulating():
+            yield
+
+    def _step(self) -> None:
+        assert self._run
+        assert self._loop
+        assert self.lightning_module
+        self._run.step(self.lightning_module.trainer.global_step + 1, self._loop.position)
+
+    def teardown(self) -> None:
+        """The job stays open, for `trainer.save_checkpoint`."""
+        self._undo.close()
+        if self._run:
+            with suppress(Error):  # Whatever has ended the training is being raised already.
+                self._run.optimizer.synchronize()
+        super().teardown()
+
+    def on_train_end(self) -> None:
+        self.farstep.synchronize()
+
+    # Checkpoints
+
+    @property
+    def checkpoint_io(self) -> Any:
+        self._checkpoint_io = self._checkpoint_io or parts.LeanCheckpointIO()
+        return super().checkpoint_io
+
+    @checkpoint_io.setter
+    def checkpoint_io(self, io: Any) -> None:
+        self._checkpoint_io = io
+
+    def lightning_module_state_dict(self) -> dict[str, Any]:
+        if self._run and not self._run.optimizer._closed:
+            self._run.optimizer.synchronize()
+        return super().lightning_module_state_dict()
+
+    def optimizer_state(self, optimizer: Any) -> dict[str, Any]:
+        """Collective. What the file holds in the state's place."""
+        assert self._run
+        assert self._loop
+        loops = [self._loop.for_checkpoint()] * self.world_size
+        if dist.is_initialized():
+            dist.all_gather_object(loops, loops[0])
+        trained = sorted(trained_names(self._run.model))
+        return {_STAMP: self._run.stamp, "loops": loops, "trained": trained}
+
+    def save_checkpoint(
+        self, checkpoint: dict[str, Any], filepath: str | Path, storage_options: Any = None
+    ) -> None:
+        """The file always names a state that is whole, even while it is being replaced."""
+        own = _own_entry(checkpoint)
+        if own and self._run:
+            parse_folder(filepath)
+            self._run.save(_state_of(Path(filepath), own[_STAMP])).wait()
+        super().save_checkpoint(checkpoint, filepath, storage_options)
+        if own and self.is_global_zero:
+            current = _state_of(Path(filepath), own[_STAMP])
+            for older in set(current.parent.iterdir()) - {current}:
+                shutil.rmtree(older, ignore_errors=True)
+
+    def remove_checkpoint(self, filepath: str | Path) -> None:
+        super().remove_checkpoint(filepath)
+        if self.is_global_zero:
+            shutil.rmtree(_state_of(Path(filepath), "").parent, ignore_errors=True)
+
+    def load_checkpoint(self, checkpoint_path: str | Path, weights_only: bool | None = None) -> Any:
+        checkpoint = super().load_checkpoint(checkpoint_path, weights_only)
+        if self._fitting and (own := _own_entry(checkpoint)):
+            self._source = _state_of(Path(checkpoint_path).resolve(), own[_STAMP])
+            check_saved(self._source, own[_STAMP])
+            if own[_STAMP] and not own[_STAMP].startswith(f"step {checkpoint['global_step']} "):
+                raise CheckpointError(
+                    f"{checkpoint_path} mixes two points in time: the loop is at step "
+                    f"{checkpoint['global_step']}, and the optimizer's state is of {own[_STAMP]}"
+                )
+        return checkpoint
+
+    def load_model_state_dict(self, checkpoint: Mapping[str, Any], strict: bool = True) -> None:
+        if self._fitting and (own := _own_entry(checkpoint)):
+            # The masters will provide these, so their pages of the file are never read.
+            present = super().lightning_module_state_dict()
+            stay = {name: present[name] for name in own["trained"] if name in present}
+            checkpoint = {"state_dict": {**checkpoint["state_dict"], **stay}}
+        super().load_model_state_dict(checkpoint, strict)
+
+    def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
+        assert self._run
+        assert self._loop
+        if own := _own_entry(checkpoint):
+            self._run.load(self._source)
+            if len(own["loops"]) == self.world_size:
+                self._loop.start_after(own["loops"][self.global_rank])
+        else:
+            super().load_optimizer_state_dict(checkpoint)
+
+    @property
+    def _fitting(self) -> bool:
+        module = self.lightning_module
+        return module is not None and module.trainer.state.fn == TrainerFn.FITTING
+
+
+# Whoever tries to load the entry as a state dict is shown its keys.
+_STAMP = "the state is in the folder beside this file, which FarstepStrategy loads"
+
+
+def _own_entry(checkpoint: Mapping[str, Any]) -> dict[str, Any] | None:
+    entries = checkpoint.get("optimizer_states", ())
+    return next((entry for entry in entries if _STAMP in entry), None)
+
+
+def _state_of(file: Path, stamp: str) -> Path:
+    return file.with_name(f"{file.name}.farstep") / (stamp.replace(" ", "-") or "start")

@@ -1,0 +1,312 @@
+"""Hugging Face's Trainer, with the optimizer on Farstep's servers. See docs/frameworks.md."""
+
+import dataclasses
+import json
+import logging
+import tempfile
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import torch
+import transformers
+from accelerate.utils import save_fsdp_model
+from torch import nn
+from transformers.trainer import OPTIMIZER_NAME, SCHEDULER_NAME, TRAINER_STATE_NAME
+from transformers.trainer_callback import ExportableState, TrainerState
+from transformers.trainer_utils import rotate_checkpoints
+from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
+
+from ._adoption.accelerator import STATE, Adopting, agreed_stamp, write_stamp
+from ._adoption.point import Part, Point
+from ._adoption.run import Run, check_saved, from_first_rank, live_point, split_options
+from ._adoption.trainer_deepspeed import KeepsDeepSpeedOut, read_config
+from ._adoption.trainer_saves import Background, list_checkpoints
+from ._adoption.untrained import load_untrained, trained_names
+from ._deepspeed.engine import wind_forward
+from ._deepspeed.schedule import Scheduler
+from ._errors import CheckpointError, UsageError
+from ._optimizer import Adam
+
+__all__ = ["Seq2SeqTrainer", "Seq2SeqTrainingArguments", "Trainer", "TrainingArguments"]
+
+_log = logging.getLogger("farstep")
+_NAME = "the Trainer"
+
+if TYPE_CHECKING:
+    _Base: Any = object  # Its annotations do not hold together.
+else:
+    _Base = transformers.Trainer
+
+
+@dataclasses.dataclass
+class TrainingArguments(KeepsDeepSpeedOut, transformers.TrainingArguments):
+    """Hugging Face's, except that `deepspeed=` configures Farstep. Needed only for that."""
+
+
+@dataclasses.dataclass
+class Seq2SeqTrainingArguments(KeepsDeepSpeedOut, transformers.Seq2SeqTrainingArguments):
+    """As `TrainingArguments`."""
+
+
+class Trainer(_Base):  # type: ignore[misc]
+    """transformers.Trainer, which also takes Farstep's options, such as `servers` and `job`.
+
+    background_saves: Whether training goes on while the servers' state is written.
+
+    For another subclass of the Trainer, put this one first: `class Mine(Trainer, SFTTrainer)`.
+    """
+
+    def __init__(self, *args: Any, background_saves: bool = True, **kwargs: Any) -> None:
+        self._options = split_options(kwargs)
+        self._in_background, self._background = background_saves, Background()
+        self._live: Point | None = None  # While the loop makes its way back to that.
+        super().__init__(*args, **kwargs)
+
+    @property
+    def farstep(self) -> Adam:
+        """Farstep's optimizer, once training has begun."""
+        optimizer: Adam = self.accelerator.farstep
+        return optimizer
+
+    @property
+    def _run(self) -> Run:
+        run: Run = self.accelerator._needed_run()
+        return run
+
+    # Setting up
+
+    def create_accelerator_and_postprocess(self) -> None:
+        args: Any = self.args
+        if args.deepspeed:
+            raise UsageError(
+                "these TrainingArguments have started DeepSpeed; for Farstep to read its config, "
+                "import TrainingArguments from farstep.transformers"
+            )
+        if args.n_gpu > 1:
+            raise UsageError(f"one process has {args.n_gpu} GPUs; launch one each, with torchrun")
+        if getattr(args, "farstep_deepspeed", None):
+            config = read_config(args)
+            self._options = {**config.options, **self._options}
+            if config.shard and not args.fsdp:
+                args.fsdp = True
+                args.fsdp_plugin_args = args._process_fsdp_args()
+        super().create_accelerator_and_postprocess()
+        self.accelerator.__class__ = Adopting
+        self.accelerator.shard_on_cpu(self._fsdp_plugin)
+        self.accelerator.set_up(_NAME, self._options, self._step)
+        self.is_fsdp_enabled: bool = self.accelerator.is_fsdp2
+
+    def _build_accelerator_args(self, **kwargs: Any) -> Any:
+        self._fsdp_plugin = kwargs.get("fsdp_plugin")
+        return super()._build_accelerator_args(**kwargs)
+
+    def _move_model_to_device(self, model: nn.Module, device: torch.device) -> None:
+        """The accelerator does that, when it is known whether the model trains in 16 bits."""
+
+    def create_optimizer(self, model: nn.Module | None = None) -> Any:
+        if self.optimizer is None and getattr(self.args, "farstep_deepspeed", None):
+            trainable = [
+                param for param in (model or self.model).parameters() if param.requires_grad
+            ]
+            if adam := read_config(self.args).adam:
+                self.optimizer: Any = torch.optim.Adam(trainable, **adam)
+        return super().create_optimizer(model)
+
+    def create_scheduler(self, num_training_steps: int, optimizer: Any = None) -> Any:
+        if self.lr_scheduler is None and getattr(self.args, "farstep_deepspeed", None):
+            config = read_config(self.args, num_training_steps)
+            if self.is_world_process_zero():
+                config.log()
+            if config.schedule:
+                self.lr_scheduler: Any = Scheduler(optimizer or self.optimizer, config.schedule)
+                self._created_lr_scheduler = True
+        return super().create_scheduler(num_training_steps, optimizer)
+
+    def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
+        """From a checkpoint, that rewinds the job. Otherwise `resume=` goes on with a live one."""
+        checkpoint = resume_from_checkpoint or None
+        if checkpoint is True:
+            checkpoint = from_first_rank(self._newest_checkpoint)
+        if checkpoint:
+            self._check(Path(checkpoint))
+        elif self.accelerator.run is None and self._options.get("resume"):
+            self._live = live_point(_NAME, self._options)
+            self._options["resume"] = self._live is not None
+        self.accelerator.rewinding = bool(checkpoint)
+        try:
+            with tempfile.TemporaryDirectory() as scratch:
+                if self._live:
+                    checkpoint = self._stand_in_checkpoint(self._live, Path(scratch))
+                return super().train(checkpoint and str(checkpoint), *args, **kwargs)
+        finally:
+            self._live = None
+
+    # Stepping
+
+    def training_step(self, *args: Any, **kwargs: Any) -> Any:
+        if self._live:
+            return torch.zeros((), device=self.args.device)
+        return super().training_step(*args, **kwargs)
+
+    def _clip_grad_norm(self, model: nn.Module) -> Any:
+        return self._norm(self.args.max_grad_norm)
+
+    def _get_grad_norm(self, model: nn.Module, grad_norm: Any = None) -> Any:
+        return self._norm(torch.inf) if grad_norm is None else grad_norm
+
+    def _norm(self, limit: float) -> Any:
+        params = (param for group in self.optimizer.param_groups for param in group["params"])
+        return None if self._live else self.accelerator.clip_grad_norm_(params, limit)
+
+    def _step(self, run: Run) -> None:
+        run.track_stateful("scheduler", self.lr_scheduler)
+        run.track("counters", Part(self._counters, self._put_counters))
+        for index, callback in enumerate(self.callback_handler.callbacks):
+            if isinstance(callback, ExportableState):
+                name = f"state of callback {index}, {type(callback).__name__}"
+                run.track(name, Part(callback.state, partial(_put_callback, callback)))
+        run.step(self.state.global_step + 1, self._position)
+        self._live = run.replay
+        self._background.finish(wait=False)
+
+    def _finalize_training(self, *args: Any, **kwargs: Any) -> Any:
+        self._background.finish()
+        self.farstep.synchronize()
+        return super()._finalize_training(*args, **kwargs)
+
+    # A live job
+
+    def _position(self) -> str:
+        # The history would make every step slower than the one before.
+        return json.dumps({**vars(self.state), "log_history": []})
+
+    def _counters(self) -> dict[str, Any]:
+        names = ("_tr_loss", "_globalstep_last_logged", "current_flos")
+        return {name: getattr(self, name) for name in names} | {
+            "tokens": self.state.num_input_tokens_seen
+        }
+
+    def _put_counters(self, saved: dict[str, Any]) -> None:
+        self._tr_loss.copy_(saved.pop("_tr_loss"))
+        self.state.num_input_tokens_seen = saved.pop("tokens")
+        for name, value in saved.items():
+            setattr(self, name, value)
+
+    def _stand_in_checkpoint(self, point: Point, folder: Path) -> Path:
+        """With it the Trainer starts one step before the point. See `_adoption.run`."""
+        state = json.loads(point.parts["position"])
+        for saved, whole in list_checkpoints(Path(self.args.output_dir)).items():
+            if whole:
+                history = TrainerState.load_from_json(str(saved / TRAINER_STATE_NAME)).log_history
+                state["log_history"] = [entry for entry in history if entry["step"] < point.step]
+                break
+        (folder / TRAINER_STATE_NAME).write_text(json.dumps(state))
+        return folder
+
+    def _load_callback_state(self) -> None:
+        if not self._live:
+            super()._load_callback_state()
+
+    # Checkpoints
+
+    def save_model(self, *args: Any, **kwargs: Any) -> None:
+        if self.accelerator.run:
+            self.farstep.synchronize()
+        super().save_model(*args, **kwargs)
+
+    def _save_checkpoint(self, *args: Any, **kwargs: Any) -> None:
+        self._background.finish()
+        limit = self.args.save_total_limit
+        try:
+            super()._save_checkpoint(*args, **kwargs)
+        finally:
+            self.args.save_total_limit = limit
+        if not self._in_background:
+            self._background.finish()
+
+    def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
+        folder, limit = Path(output_dir), self.args.save_total_limit
+
+        def rotate() -> None:
+            if self.args.should_save:
+                rotate_checkpoints(
+                    str(folder.parent), limit, self.state.best_model_checkpoint, True
+                )
+
+        if self.args.should_save:
+            folder.mkdir(parents=True, exist_ok=True)
+            write_stamp(folder / OPTIMIZER_NAME, self._run.stamp)
+            torch.save(self.lr_scheduler.state_dict(), folder / SCHEDULER_NAME)
+        if self.is_fsdp_enabled:
+            plugin = self.accelerator.state.fsdp_plugin
+            save_fsdp_model(plugin, self.accelerator, self.model, output_dir, adapter_only=True)
+        save = self._run.save(folder / STATE)
+        if self.args.push_to_hub:
+            save.wait()
+        else:
+            self._background.start(save, rotate)
+            self.args.save_total_limit = None  # Until `_save_checkpoint` returns.
+
+    def _newest_checkpoint(self) -> Path:
+        for folder, whole in list_checkpoints(Path(self.args.output_dir)).items():
+            if whole:
+                return folder
+            _log.warning("%s is not whole, and is passed over.", folder)
+        raise CheckpointError(f"there is no whole checkpoint in {self.args.output_dir}")
+
+    def _check(self, folder: Path) -> None:
+        """Before anything is loaded, and so before a live job is lost."""
+        stamp = agreed_stamp(folder / OPTIMIZER_NAME)
+        if stamp is not None or from_first_rank((folder / STATE).is_dir):
+            check_saved(folder / STATE, stamp or "")
+        elif not from_first_rank(lambda: any(folder.glob("optimizer*"))):
+            raise CheckpointError(
+                f"{folder} has no optimizer's state. If it is DeepSpeed's, run `farstep checkpoint "
+                f"import {folder} {folder / STATE}`; for the weights alone, use from_pretrained"
+            )
+        if not (folder / SCHEDULER_NAME).is_file() and (stamp or not (folder / STATE).is_dir()):
+            raise CheckpointError(f"{folder} has no {SCHEDULER_NAME}; resume from another")
+        step = TrainerState.load_from_json(str(folder / TRAINER_STATE_NAME)).global_step
+        if stamp and not stamp.startswith(f"step {step} "):
+            raise CheckpointError(
+                f"{folder} mixes two points in time: {TRAINER_STATE_NAME} is of step {step}, and "
+                f"the optimizer's state is of {stamp}; resume from another checkpoint"
+            )
+
+    def _load_from_checkpoint(self, resume_from_checkpoint: str, model: Any = None) -> None:
+        if self._live:
+            return
+        folder, module = Path(resume_from_checkpoint), model or self.model
+        files = [folder / name for name in (SAFE_WEIGHTS_NAME, SAFE_WEIGHTS_INDEX_NAME)]
+        ours = agreed_stamp(folder / OPTIMIZER_NAME) is not None
+        imported = not ours and (folder / STATE).is_dir()
+        if (ours or imported) and (file := next(filter(Path.is_file, files), None)):
+            load_untrained(module, file, trained_names(module))
+        elif not imported:
+            super()._load_from_checkpoint(resume_from_checkpoint, model)
+
+    def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
+        if checkpoint is None or self._live:
+            return
+        folder = Path(checkpoint)
+        if not from_first_rank((folder / STATE).is_dir):  # The Trainer's own.
+            super()._load_optimizer_and_scheduler(checkpoint)
+            return
+        self._run.load(folder / STATE)
+        if self._run.applied_steps > self.state.global_step:
+            raise CheckpointError(f"{folder / STATE} is of a later step than the rest of {folder}")
+        if (folder / SCHEDULER_NAME).is_file():
+            self.lr_scheduler.load_state_dict(
+                torch.load(folder / SCHEDULER_NAME, weights_only=True)
+            )
+        else:
+            wind_forward(self.lr_scheduler, self._run.applied_steps)
+
+
+class Seq2SeqTrainer(Trainer, transformers.Seq2SeqTrainer):
+    """As `Trainer`."""
+
+
+def _put_callback(callback: object, state: dict[str, Any]) -> None:
+    vars(callback).update(state.get("attributes", {}))
