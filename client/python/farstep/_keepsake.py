@@ -9,7 +9,7 @@ from typing import Any
 
 from torch import Tensor
 
-from ._errors import UsageError
+from ._errors import UsageError, warn
 from ._roster import Groups
 
 MAX_USER_STATE = 8 << 20
@@ -21,17 +21,14 @@ _NOT_OPTIONS = ("params", "param_names")
 class Keepsake:
     groups: Groups = field(default_factory=list)
     user_state: bytes = b""
+    # An import's groups, each with its "names". The new optimizer's may be other ones.
+    by_name: Groups = field(default_factory=list)
 
     def encode(self) -> bytes:
-        groups = [
-            {
-                key: plain
-                for key, value in group.items()
-                if key not in _NOT_OPTIONS and (plain := _plain(value)) is not None
-            }
-            for group in self.groups
-        ]
-        line = json.dumps({"groups": groups}, skipkeys=True)
+        kept = {"groups": [_options(group) for group in self.groups]}
+        if self.by_name:
+            kept["by_name"] = [_options(group) for group in self.by_name]
+        line = json.dumps(kept, skipkeys=True)
         return b"".join((_HEADING, line.encode(), b"\n", self.user_state))
 
     @classmethod
@@ -39,11 +36,23 @@ class Keepsake:
         if not data.startswith(_HEADING):
             return cls(user_state=data)  # A C++ trainer's.
         _, line, user_state = data.split(b"\n", 2)
-        return cls(json.loads(line)["groups"], user_state)
+        kept = json.loads(line)
+        return cls(kept["groups"], user_state, kept.get("by_name", []))
 
     def restore_options(self, index: int, group: dict[str, Any]) -> None:
         for key, value in self.groups[index].items() if index < len(self.groups) else ():
             group[key] = _like(group.get(key), value)
+        names = set(group.get("param_names", ()))
+        former = [saved for saved in self.by_name if not names.isdisjoint(saved["names"])]
+        for key in sorted({key for saved in former for key in saved} - {"names"}):
+            values = [saved.get(key) for saved in former]
+            if values.count(values[0]) == len(values):
+                group[key] = _like(group.get(key), values[0])
+            else:
+                warn(
+                    f"the tensors of group {index} had {key} {values} in the imported checkpoint, "
+                    f"and now all have {group.get(key)}; group them as DeepSpeed did to keep those"
+                )
 
 
 def check_user_state(value: object) -> bytes:
@@ -53,6 +62,14 @@ def check_user_state(value: object) -> bytes:
     if len(data) > MAX_USER_STATE:
         raise UsageError(f"user_state may have {MAX_USER_STATE:,} bytes, not {len(data):,}")
     return data
+
+
+def _options(group: dict[str, Any]) -> dict[str, Any]:
+    return {
+        key: plain
+        for key, value in group.items()
+        if key not in _NOT_OPTIONS and (plain := _plain(value)) is not None
+    }
 
 
 def _plain(value: Any) -> Any:

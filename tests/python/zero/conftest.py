@@ -57,7 +57,7 @@ def assert_loads(adamw, saved, out):
 
     def check(name):
         model = Model()
-        optimizer = adamw(model.named_parameters())
+        optimizer = adamw([{"params": [pair]} for pair in trained(model)])
         optimizer.load(out)
         step = SAVED_AT - sum(step < SAVED_AT for step in RUNS[name].overflows)
         expected = torch.load(saved / f"{name}.pt")[SAVED_AT]

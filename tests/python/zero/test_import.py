@@ -52,6 +52,18 @@ def test_training_continues_in_step_with_deepspeed(adamw, saved, convert, out, n
         assert record["scales"][END - 1] != record["scales"][SAVED_AT - 1]
 
 
+def test_options_follow_the_tensors_into_other_groups(adamw, saved, convert, out):
+    convert(saved / "zero3_fp32_sub_groups")
+    params = dict(trained(Model()))
+    alone = [{"params": [(name, params.pop(name))]} for name in ("head.bias", "large.weight")]
+    optimizer = adamw([*alone, {"params": list(params.items())}], weight_decay=0.5)
+    with pytest.warns(farstep.FarstepWarning, match=r"group 2 had weight_decay \[0.1, 0.0\]"):
+        optimizer.load(out)
+    assert [group["weight_decay"] for group in optimizer.param_groups] == [0.0, 0.1, 0.5]
+    for group in optimizer.param_groups:
+        assert {key: group[key] for key in ADAM} == ADAM
+
+
 def test_a_pipeline_is_imported_once_it_is_universal(adamw, saved, convert, out):
     convert(saved / "pipeline_universal")
     model = torch.nn.Sequential(torch.nn.Linear(3, 3), torch.nn.Linear(3, 3))
@@ -138,7 +150,7 @@ def test_moments_of_16_bits_are_widened(adamw, saved, copy, convert, out, dtype)
     edit(next(source.glob("*optim_states.pt")), narrow)
     convert(source)
     model = Model()
-    optimizer = adamw(model.named_parameters())
+    optimizer = adamw([{"params": [pair]} for pair in trained(model)])
     optimizer.load(out)
     expected = torch.load(saved / "zero1_fp32.pt")[SAVED_AT]
     for state in expected.values():

@@ -60,8 +60,11 @@ def _write(contents: Contents, progress: _native.Progress, out: Path) -> None:
             bar.update(size)
             return chunk.tobytes()
 
-        # No options: a load deals them out by position, and the new groups may be other ones.
-        state = Keepsake().encode()
+        groups = [
+            {"names": names} | {key: group.get(key) for key in (*_OPTIONS, "initial_lr")}
+            for group, names in contents.groups
+        ]
+        state = Keepsake(by_name=groups).encode()
         try:
             _native.write_checkpoint(os.fsencode(out), [*tensors], progress, state, read)
         except BaseException:
@@ -84,14 +87,14 @@ def _report(contents: Contents, progress: _native.Progress) -> Iterator[str]:
     )
     if left_out := contents.left_out():
         yield f"Not carried, as frozen or buffers; load them into the model: {_some(left_out)}"
-    yield "Not carried: the scheduler, and the options, which the new optimizer must be given"
+    yield "Not carried: the scheduler" + ("" if contents.groups else ", and the groups' options")
     for index, (group, names) in enumerate(contents.groups):
         options = ", ".join(
             f"{key}={group[key]}"
             for key in _OPTIONS
             if isinstance(group.get(key), int | float | tuple | list)
         )
-        yield f"  group {index} had {options}: {_some(names)}"
+        yield f"Its group {index} had {options}: {_some(names)}"
     if not all(group.get("bias_correction", True) for group, _ in contents.groups):
         yield "DeepSpeed ran without bias correction, which Farstep always applies"
     kind = setting(contents.model, "optimizer", "type") or ""
