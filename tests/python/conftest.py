@@ -22,7 +22,7 @@ def pytest_report_header():
 
 @pytest.fixture(scope="session", autouse=True)
 def no_servers_from_the_environment():
-    for name in ("SERVERS", "TOKEN_FILE", "TLS_CA", "TLS_CERT", "TLS_KEY", "TRANSPORT"):
+    for name in ("SERVERS", "TOKEN_FILE", "TLS_CA", "TLS_CERT", "TLS_KEY", "TRANSPORT", "TIMELINE"):
         os.environ.pop(f"FARSTEP_{name}", None)
 
 

@@ -1,5 +1,7 @@
 """Small Hugging Face models, saved and built again on the meta device."""
 
+from pathlib import Path
+
 import torch
 
 SIZES = {
@@ -32,6 +34,23 @@ def save(kind, folder, dtype=torch.float32, **options):
             p.normal_(std=0.3)
     model.save_pretrained(folder, **{"max_shard_size": "8KB", **options})
     return model
+
+
+def save_with_tokenizer(folder):
+    """A model that the examples can train on their text."""
+    import tokenizers
+    import transformers
+
+    bpe = tokenizers.ByteLevelBPETokenizer()
+    text = Path(__file__).resolve().parents[2] / "examples" / "data" / "lighthouse.txt"
+    bpe.train([str(text)], 400, show_progress=False)
+    bpe.save(str(folder / "bpe.json"))
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_file=str(folder / "bpe.json"))
+    tokenizer.save_pretrained(folder)
+    sizes = {"vocab_size": 400, "n_positions": 128, "n_embd": 32, "n_layer": 1, "n_head": 2}
+    config = transformers.GPT2Config(**sizes, bos_token_id=0, eos_token_id=0)
+    transformers.GPT2LMHeadModel(config).save_pretrained(folder)
+    return folder
 
 
 def on_meta(folder, dtype=torch.bfloat16):

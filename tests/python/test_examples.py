@@ -7,8 +7,8 @@ import runpy
 from pathlib import Path
 
 import pytest
-import tokenizers
-import transformers
+
+from pretrained import save_with_tokenizer
 
 EXAMPLES = Path(__file__).resolve().parents[2] / "examples"
 
@@ -22,17 +22,8 @@ def demo():
 
 
 @pytest.fixture(scope="module")
-def tiny_model(demo, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("model")
-    bpe = tokenizers.ByteLevelBPETokenizer()
-    bpe.train([str(demo.DEFAULT_TEXT)], 400, show_progress=False)
-    bpe.save(str(folder / "bpe.json"))
-    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_file=str(folder / "bpe.json"))
-    tokenizer.save_pretrained(folder)
-    sizes = {"vocab_size": 400, "n_positions": 128, "n_embd": 32, "n_layer": 1, "n_head": 2}
-    config = transformers.GPT2Config(**sizes, bos_token_id=0, eos_token_id=0)
-    transformers.GPT2LMHeadModel(config).save_pretrained(folder)
-    return ["--model", str(folder)]
+def tiny_model(tmp_path_factory):
+    return ["--model", str(save_with_tokenizer(tmp_path_factory.mktemp("model")))]
 
 
 def children():

@@ -6,6 +6,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
+from functools import partial
 from types import FrameType
 from typing import TypeAlias
 
@@ -172,7 +173,7 @@ class Channel:
             self.drain(_STAGING_BYTES)
         transfer = operation(buffers)
         self._sends.append(_Send(transfer, direct, sum(tensor.nbytes for tensor in direct)))
-        if operation != self.job.adopt_edits:  # That sends only what has changed.
+        if isinstance(operation, partial):  # Not the search for edits, which sends only those.
             self.timeline.watch("to the servers", transfer, buffers, direct)
         return transfer
 

@@ -115,9 +115,12 @@ class Timeline:
 
     def _write(self, lead: str, **event: object) -> None:
         with self._lock:
+            if not (file := self._file):
+                return
             try:
-                if self._file:
-                    self._file.write(f"{lead}{json.dumps({'pid': self._rank + 1, **event})}\n")
+                file.write(f"{lead}{json.dumps({'pid': self._rank + 1, **event})}\n")
             except OSError as error:
                 self._file = None
+                with suppress(OSError):
+                    file.close()
                 warn(f"the timeline ends here, and training goes on: {error.strerror}")

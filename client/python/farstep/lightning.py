@@ -205,7 +205,9 @@ class FarstepStrategy(DDPStrategy):
         if self._run:
             with suppress(Error):  # Whatever has ended the training is being raised already.
                 self._run.optimizer.synchronize()
-        super().teardown()
+        # Moving a module that was never filled would hide the reason behind another error.
+        if not any(p.is_meta for p in (self.model.parameters() if self.model else ())):
+            super().teardown()
 
     def on_train_end(self) -> None:
         self.farstep.synchronize()

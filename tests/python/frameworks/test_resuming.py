@@ -6,9 +6,9 @@ from dataclasses import replace
 
 import pytest
 import torch
+from loops import FRAMEWORKS, Plan, checkpoint_of, spawn, train, world
 
 import farstep
-from loops import FRAMEWORKS, Plan, checkpoint_of, spawn, train, world
 
 each_framework = pytest.mark.parametrize("framework", FRAMEWORKS)
 VARIANTS = [

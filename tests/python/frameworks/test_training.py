@@ -5,10 +5,10 @@ from dataclasses import replace
 
 import pytest
 import torch
+from loops import FRAMEWORKS, PASSES, Plan, spawn, tiny_gpt, train, world
 from torch.nn.parallel import DistributedDataParallel
 
 import farstep
-from loops import FRAMEWORKS, PASSES, Plan, spawn, tiny_gpt, train, world
 
 each_framework = pytest.mark.parametrize("framework", FRAMEWORKS)
 one_and_two = pytest.mark.parametrize("ranks", [1, 2])

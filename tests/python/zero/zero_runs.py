@@ -224,17 +224,20 @@ def make_universal(folder):
     ds_to_universal.main(arguments)
 
 
-def main(folder):
+def import_deepspeed():
     os.environ.update(DS_ACCELERATOR="cpu", GLOO_SOCKET_IFNAME="lo")
-    torch.set_num_threads(1)
     import deepspeed
-    from deepspeed.ops.op_builder import CPUAdamBuilder
 
     # DeepSpeed allows fp16 only on CPUs that multiply such matrices fast, and none are here.
     deepspeed.get_accelerator().is_fp16_supported = lambda: True
     # Gloo serves as well as its shared-memory collectives, and needs no compiling.
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
-    CPUAdamBuilder().load()
+    return deepspeed
+
+
+def main(folder):
+    torch.set_num_threads(1)
+    import_deepspeed().ops.op_builder.CPUAdamBuilder().load()
     # The ranks are forked, since all of the above takes seconds.
     fork = multiprocessing.get_context("fork")
     ranks = [

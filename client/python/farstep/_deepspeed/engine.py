@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.utils._pytree import tree_map_only
 
-from .._adoption.point import random_state, set_random_state
+from .._adoption.point import pack, random_state, set_random_state, unpack
 from .._adoption.run import Run, check_saved, from_first_rank, split_options
 from .._adoption.untrained import load_untrained, save_untrained, trained_names
 from .._errors import CheckpointError, UsageError, warn
@@ -213,6 +213,13 @@ class Engine(nn.Module):
             "generators": generators,
             "client_state": dict(client_state or {}),
         }
+        try:
+            unpack(pack(own))
+        except Exception as error:  # Pickling may raise anything.
+            raise UsageError(
+                "client_state and the scheduler's state may hold only what "
+                "torch.load(weights_only=True) reads, such as tensors, numbers, text and dicts"
+            ) from error
         self._run.save(folder / _STATE).wait()
         save_untrained(self.module, folder / _UNTRAINED)
 

@@ -18,6 +18,12 @@ RENAMED = {
     "optimizer.params.adamw_mode": "optimizer.params.adam_w_mode",
 }
 
+# What may be given for "auto", whether or not a config has it.
+USUAL_AUTOS = (
+    *("lr", "betas", "eps", "weight_decay", "fp16.enabled", "bf16.enabled"),
+    *("warmup_min_lr", "warmup_max_lr", "warmup_num_steps", "total_num_steps"),
+)
+
 NOT_NEEDED: dict[str, str] = {
     **_each(
         ZERO,

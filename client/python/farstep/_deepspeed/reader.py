@@ -11,7 +11,7 @@ from typing import Any, Literal, TypeVar
 
 from .._errors import UsageError
 from .file import File, Source
-from .keys import NOT_NEEDED, ONLY, REFUSED, RENAMED
+from .keys import NOT_NEEDED, ONLY, REFUSED, RENAMED, USUAL_AUTOS
 
 _T = TypeVar("_T")
 _MOST_REFUSALS = 20
@@ -136,6 +136,9 @@ class Reader:
 
     def finish(self) -> list[Verdict]:
         """In the file's order. Raises one error for all that is refused."""
+        for name in self._auto.keys() - {*USUAL_AUTOS, *self._bound}:
+            if not any(f".{asked}".endswith(f".{name}") for asked in self._asked):
+                raise UsageError(f"auto has {name!r}, which is no key of a config's, such as 'lr'")
         for name, key in self._spelled.items():
             undecided = key not in self._verdicts and key not in self._refusals
             if undecided and len(self._refusals) < _MOST_REFUSALS:
