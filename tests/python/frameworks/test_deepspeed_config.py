@@ -118,6 +118,7 @@ def test_auto_comes_from_the_caller_the_model_or_a_default():
         ({"amp": {"enabled": True, "opt_level": "O1"}}, "amp.enabled = True: use the bf16"),
         ({"zero_optimization": {"stage": 4}}, "0, 1, 2 or 3"),
         ({"zero_optimization": {"zero_quantized_weights": True}}, "zero_quantized_weights"),
+        ({"optimizer": {"type": "Adam", "params": {"lr": None}}}, "lr = None: it must be a number"),
         ({"gradient_cliping": 1}, "did you mean gradient_clipping?"),
         ({"gradient_clipping": float("nan")}, "a number from 0 up"),
         ({**CLEAN, "gradient_accumulation_steps": 3}, "train_batch_size = 8: it is not"),

@@ -18,7 +18,7 @@ _MAX_BYTES = 1 << 20
 
 
 class File:
-    """`values` has each leaf under a key such as "fp16.enabled". Null counts as left out."""
+    """`values` has each leaf under a key such as "fp16.enabled"."""
 
     def __init__(self, source: Source) -> None:
         self.name, self._lines = "the DeepSpeed config", [""]
@@ -49,6 +49,8 @@ class File:
         text = str(source) if inline else self._read(Path(source).expanduser())
         self._lines = text.split("\n")
         for number, line in enumerate(self._lines, 1):
+            if line.startswith("```"):
+                raise UsageError(f"{self.name}, line {number}: remove this fence of Markdown's")
             # Hjson would take these for parts of a key or of a text without quotes.
             odd = re.search("[\u00a0\u200b\u2018\u2019\u201c\u201d\u2212\ufeff\0]", line)
             if odd and not re.search('#|//|/\\*|:\\s*"[^"]*$', line[: odd.start()]):
@@ -90,5 +92,5 @@ def _leaves(tree: Mapping[str, Any], prefix: str) -> Iterator[tuple[str, Any]]:
     for key, value in tree.items():
         if isinstance(value, Mapping):
             yield from _leaves(value, f"{prefix}{key}.")
-        elif value is not None:
+        else:
             yield f"{prefix}{key}", value

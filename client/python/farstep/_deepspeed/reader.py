@@ -60,7 +60,7 @@ def numbers(value: Any) -> tuple[float, ...]:
 def one_of(*names: str) -> Callable[[Any], str]:
     def read(value: Any) -> str:
         for name in names:
-            if str(value).lower() == name.lower():
+            if str(value).strip().lower() == name.lower():
                 return name
         raise ValueError(" or ".join(names))
 
@@ -116,7 +116,7 @@ class Reader:
                 return default
             note = '"auto"'
         try:
-            result = default if value is None else read(value)
+            result = default if value is None and note == '"auto"' else read(value)
         except ValueError as error:
             self.refuse(name, f"it must be {error}")
             return default
@@ -159,7 +159,7 @@ class Reader:
             self._verdicts[key] = Verdict(key, value, "not needed", reason)
 
         block = next((prefix for prefix in REFUSED if name.startswith(prefix)), None)
-        if reason := lookup(NOT_NEEDED):
+        if reason := "it is null" if value is None else lookup(NOT_NEEDED):
             not_needed(reason)
         elif only := lookup(ONLY):
             if value == "auto" or _plain(value) == only[0]:
