@@ -58,7 +58,7 @@ def test_the_environment_can_ask_for_it(adamw, monkeypatch, tmp_path):
 
 def test_a_file_that_cannot_be_written_is_named_and_ends_no_training(adamw, tmp_path):
     model = nn.Linear(1024, 1)
-    with pytest.raises(farstep.UsageError, match="cannot write the timeline.*directory"):
+    with pytest.raises(farstep.UsageError, match=r"cannot write the timeline.*directory"):
         adamw(model.parameters(), timeline=tmp_path)
     with pytest.warns(farstep.FarstepWarning, match="No space left"):
         optimizer = adamw(model.parameters(), timeline="/dev/full")
