@@ -1,0 +1,158 @@
+{{- if and .Values.tls.mutual (not .Values.tls.existingSecret) }}
+{{- fail "tls.mutual needs tls.existingSecret, with tls.crt, tls.key and ca.crt" }}
+{{- end }}
+{{- if and .Values.metrics.enabled (eq (int .Values.metrics.port) (int .Values.port)) }}
+{{- fail "metrics.port must differ from port" }}
+{{- end }}
+{{- $resources := merge (dict "cpu" .Values.cpus "memory" .Values.memory) .Values.extraResources }}
+{{- $annotations := deepCopy .Values.podAnnotations }}
+{{- if .Values.metrics.enabled }}
+{{- $annotations = merge $annotations (dict "prometheus.io/scrape" "true" "prometheus.io/port" (toString .Values.metrics.port)) }}
+{{- end }}
+apiVersion: apps/v1
+kind: StatefulSet
+metadata:
+  {{- include "farstep.metadata" . | nindent 2 }}
+spec:
+  serviceName: {{ include "farstep.name" . }}
+  replicas: {{ .Values.replicas }}
+  podManagementPolicy: Parallel
+  # A restart loses a server's jobs, so a change reaches a pod only when it is deleted.
+  updateStrategy:
+    type: OnDelete
+  selector:
+    matchLabels:
+      {{- include "farstep.selector" . | nindent 6 }}
+  template:
+    metadata:
+      labels:
+        {{- include "farstep.selector" . | nindent 8 }}
+      annotations:
+        {{- toYaml $annotations | nindent 8 }}
+    spec:
+      automountServiceAccountToken: false
+      enableServiceLinks: false
+      securityContext:
+        {{- toYaml .Values.podSecurityContext | nindent 8 }}
+      containers:
+        - name: farstep
+          image: {{ printf "%s:%s" .Values.image.repository (.Values.image.tag | default .Chart.AppVersion) | quote }}
+          imagePullPolicy: {{ .Values.image.pullPolicy }}
+          args:
+            - serve
+            - --listen=0.0.0.0:{{ .Values.port }}
+            - --memory={{ include "farstep.budget" . }}
+            - --threads={{ .Values.cpus }}
+            - --log-format={{ .Values.logFormat }}
+            - --token-file=/etc/farstep/token/token
+            {{- if .Values.tls.existingSecret }}
+            - --tls-cert=/etc/farstep/tls/tls.crt
+            - --tls-key=/etc/farstep/tls/tls.key
+            {{- end }}
+            {{- if .Values.tls.mutual }}
+            - --tls-client-ca=/etc/farstep/tls/ca.crt
+            {{- end }}
+            {{- if .Values.checkpoints.enabled }}
+            - {{ print "--data-dir=" .Values.checkpoints.path | quote }}
+            {{- end }}
+            {{- if .Values.metrics.enabled }}
+            - --metrics-listen=0.0.0.0:{{ .Values.metrics.port }}
+            {{- end }}
+            {{- range .Values.extraArgs }}
+            - {{ quote . }}
+            {{- end }}
+          env:
+            # For `farstep status` in the pod.
+            - name: FARSTEP_SERVERS
+              value: {{ include "farstep.name" . }}.{{ .Release.Namespace }}.svc:{{ .Values.port }}
+            - name: FARSTEP_TOKEN_FILE
+              value: /etc/farstep/token/token
+            {{- with .Values.extraEnv }}
+            {{- toYaml . | nindent 12 }}
+            {{- end }}
+          ports:
+            - name: grpc
+              containerPort: {{ .Values.port }}
+            {{- if .Values.metrics.enabled }}
+            - name: metrics
+              containerPort: {{ .Values.metrics.port }}
+            {{- end }}
+          startupProbe:
+            {{- include "farstep.probe" . | nindent 12 }}
+            periodSeconds: 2
+            failureThreshold: 60
+          readinessProbe:
+            {{- include "farstep.probe" . | nindent 12 }}
+            periodSeconds: 10
+            timeoutSeconds: 10
+          # Waits for five minutes, since a restart costs every job on the server.
+          livenessProbe:
+            {{- include "farstep.probe" . | nindent 12 }}
+            periodSeconds: 30
+            timeoutSeconds: 20
+            failureThreshold: 10
+          # Equal, so that the pod is among the last to be evicted or killed for memory.
+          resources:
+            requests:
+              {{- toYaml $resources | nindent 14 }}
+            limits:
+              {{- toYaml $resources | nindent 14 }}
+          securityContext:
+            {{- toYaml .Values.securityContext | nindent 12 }}
+          volumeMounts:
+            - name: token
+              mountPath: /etc/farstep/token
+              readOnly: true
+            {{- if .Values.tls.existingSecret }}
+            - name: tls
+              mountPath: /etc/farstep/tls
+              readOnly: true
+            {{- end }}
+            {{- if .Values.checkpoints.enabled }}
+            - name: checkpoints
+              mountPath: {{ .Values.checkpoints.path | quote }}
+            {{- end }}
+      volumes:
+        - name: token
+          secret:
+            secretName: {{ include "farstep.tokenSecret" . | quote }}
+        {{- with .Values.tls.existingSecret }}
+        - name: tls
+          secret:
+            secretName: {{ quote . }}
+        {{- end }}
+        {{- if .Values.checkpoints.enabled }}
+        - name: checkpoints
+          persistentVolumeClaim:
+            claimName: {{ include "farstep.claim" . | quote }}
+        {{- end }}
+      {{- with .Values.image.pullSecrets }}
+      imagePullSecrets:
+        {{- range . }}
+        - name: {{ quote . }}
+        {{- end }}
+      {{- end }}
+      {{- with .Values.priorityClassName }}
+      priorityClassName: {{ quote . }}
+      {{- end }}
+      {{- with .Values.nodeSelector }}
+      nodeSelector:
+        {{- toYaml . | nindent 8 }}
+      {{- end }}
+      {{- with .Values.tolerations }}
+      tolerations:
+        {{- toYaml . | nindent 8 }}
+      {{- end }}
+      affinity:
+        {{- if .Values.affinity }}
+        {{- toYaml .Values.affinity | nindent 8 }}
+        {{- else }}
+        podAntiAffinity:
+          preferredDuringSchedulingIgnoredDuringExecution:
+            - weight: 100
+              podAffinityTerm:
+                topologyKey: kubernetes.io/hostname
+                labelSelector:
+                  matchLabels:
+                    {{- include "farstep.selector" . | nindent 20 }}
+        {{- end }}

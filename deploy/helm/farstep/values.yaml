@@ -1,0 +1,78 @@
+replicas: 2
+
+image:
+  # Build deploy/Dockerfile, and push it to a registry of yours.
+  repository: farstep
+  # By default, the chart's appVersion.
+  tag: ""
+  pullPolicy: IfNotPresent
+  pullSecrets: []
+
+# Each pod's request and limit, in whole Gi or Ti. Jobs get all but 3Gi and 1% of it.
+memory: 64Gi
+# Each pod's request and limit, and its number of update threads.
+cpus: 8
+# Further limits, such as an RDMA device.
+extraResources: {}
+
+port: 7070
+
+token:
+  # A Secret with the key `token`. Without one the chart makes a token, and keeps it on upgrades.
+  existingSecret: ""
+
+tls:
+  # A Secret with the keys tls.crt and tls.key, which turns TLS on.
+  existingSecret: ""
+  # Admits only clients that the Secret's ca.crt has signed.
+  mutual: false
+
+# One volume for all servers. Trainers mount it too, at the same path.
+checkpoints:
+  enabled: false
+  path: /checkpoints
+  # Without one the chart makes a ReadWriteMany claim, which outlasts the release.
+  existingClaim: ""
+  size: 1Ti
+  storageClass: ""
+
+metrics:
+  enabled: true
+  port: 9070
+
+logFormat: json
+# Further flags and variables for `farstep serve`.
+extraArgs: []
+extraEnv: []
+
+# Refuses evictions, such as a node's drain, since a server's jobs end with it.
+blockEvictions: true
+
+networkPolicy:
+  enabled: false
+  # The peers that may reach the servers' port. By default, the pods of this namespace.
+  trainers:
+    - podSelector: {}
+
+# To write checkpoints, the servers need the trainers' user, or a group in common with them.
+podSecurityContext:
+  runAsNonRoot: true
+  runAsUser: 7070
+  runAsGroup: 7070
+  fsGroup: 7070
+  fsGroupChangePolicy: OnRootMismatch
+  seccompProfile:
+    type: RuntimeDefault
+
+securityContext:
+  allowPrivilegeEscalation: false
+  readOnlyRootFilesystem: true
+  capabilities:
+    drop: [ALL]
+
+podAnnotations: {}
+priorityClassName: ""
+nodeSelector: {}
+tolerations: []
+# By default, servers prefer separate nodes, so that each has a link of its own.
+affinity: {}
