@@ -1,0 +1,94 @@
+#!/usr/bin/env bash
+# Runs torchrun on GPU nodes, and Farstep's servers on large-memory nodes for as long as it takes.
+# Submit it from a folder that all nodes share, with `farstep` and `torchrun` on the PATH:
+#
+#   sbatch -p gpu -N 4 : -p bigmem -N 2 deploy/slurm/train.sbatch train.py --lr 1e-5
+#
+# The arguments go to torchrun. FARSTEP_SERVE_* variables reach the servers.
+#
+#SBATCH --job-name=farstep --ntasks-per-node=1 --exclusive --mem=0 --gpus-per-node=8
+#SBATCH hetjob
+#SBATCH --ntasks-per-node=1 --exclusive --mem=0
+set -euo pipefail
+
+# Added to the servers' node names, where the fast network has names of its own, such as node1-ib.
+export FARSTEP_NODE_SUFFIX=${FARSTEP_NODE_SUFFIX:-}
+readonly patience=${FARSTEP_START_TIMEOUT:-300}
+
+die() {
+  echo "train.sbatch: $*" >&2
+  exit 1
+}
+
+# Becomes a node's server, and prints its node, port and job step once it is ready.
+run_server() {
+  exec farstep serve --listen "${FARSTEP_SERVE_LISTEN:-0.0.0.0:0}" --token-file "$FARSTEP_TOKEN_FILE" \
+    > >(read -r line && echo "$SLURMD_NODENAME ${line##*:} $SLURM_STEP_ID")
+}
+
+# Becomes a node's torchrun, with a rank for each of its GPUs.
+run_trainers() { exec torchrun --nproc-per-node "${SLURM_GPUS_ON_NODE:-1}" "$@"; }
+
+# on_nodes COMPONENT FUNCTION ARGUMENT...: becomes a job step that runs the function on each node.
+on_nodes() {
+  exec srun --het-group="$1" --export=ALL --cpu-bind=none --kill-on-bad-exit --input=none \
+    bash -c "$(declare -f "$2"); $2"' "$@"' "$2" "${@:3}"
+}
+
+clean_up() {
+  trap '' TERM INT
+  rm -rf "$private"
+  if [[ -n $trainers ]] && kill "$trainers" 2>/dev/null; then wait "$trainers" || true; fi
+  [[ -n $servers ]] || return 0
+  # A signal to srun would kill the servers, and log errors even after a good run.
+  if [[ -n $server_step ]] && kill -0 "$servers" 2>/dev/null &&
+    scancel --signal=INT "$SLURM_JOB_ID_HET_GROUP_1.$server_step"; then
+    timeout 60 tail --pid="$servers" --follow /dev/null || true
+  fi
+  kill "$servers" 2>/dev/null || true
+}
+
+(($# > 0)) || die "name the training script, and its arguments, after this one"
+[[ ${SLURM_HET_SIZE:-} == 2 ]] || die "submit it with: sbatch GPU_NODES : SERVER_NODES train.sbatch"
+mapfile -t gpu_nodes < <(scontrol show hostnames "$SLURM_JOB_NODELIST_HET_GROUP_0")
+mapfile -t server_nodes < <(scontrol show hostnames "$SLURM_JOB_NODELIST_HET_GROUP_1")
+
+servers='' server_step='' trainers=''
+private=$(mktemp -d "$PWD/.farstep-$SLURM_JOB_ID-XXXXXX")
+trap clean_up EXIT
+trap 'exit 143' TERM INT
+export FARSTEP_TOKEN_FILE=$private/token
+od -An -vN32 -tx1 /dev/urandom | tr -d ' \n' >"$FARSTEP_TOKEN_FILE"
+
+exec {reports}< <(on_nodes 1 run_server)
+servers=$!
+declare -A ports=()
+deadline=$((SECONDS + patience))
+while ((${#ports[@]} < ${#server_nodes[@]} && SECONDS < deadline)) &&
+  read -r -t $((deadline - SECONDS)) -u "$reports" node port step; do
+  # A site's task prolog may print too.
+  if [[ " ${server_nodes[*]} " == *" $node "* ]]; then ports[$node]=$port server_step=$step; fi
+done
+
+addresses=() missing=()
+for node in "${server_nodes[@]}"; do
+  [[ -v ports[$node] ]] || missing+=("$node")
+  addresses+=("$node$FARSTEP_NODE_SUFFIX:${ports[$node]:-}")
+done
+((${#missing[@]} == 0)) ||
+  die "no server on ${missing[*]}: it failed, as logged above, or took over $patience s to start"
+FARSTEP_SERVERS=$(IFS=,; echo "${addresses[*]}")
+export FARSTEP_SERVERS
+# Proves that a GPU node reaches them, before any model is loaded.
+farstep status --timeout "$patience"
+
+on_nodes 0 run_trainers --nnodes "${#gpu_nodes[@]}" --rdzv-backend c10d --rdzv-id "$SLURM_JOB_ID" \
+  --rdzv-endpoint "${gpu_nodes[0]}:$((20000 + SLURM_JOB_ID % 10000))" "$@" &
+trainers=$!
+
+# Without this, trainers would hold their GPUs through a timeout and every restart.
+while kill -0 "$trainers" 2>/dev/null; do
+  kill -0 "$servers" 2>/dev/null || die "a server has stopped, so the trainers are stopped too"
+  sleep 1
+done
+wait "$trainers"
