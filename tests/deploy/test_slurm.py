@@ -137,7 +137,8 @@ def test_a_server_that_hangs_at_its_start_is_given_up(cluster):
 
 def test_each_gpu_has_a_rank_and_a_ranks_failure_fails_the_job(cluster):
     job = cluster.submit("--no-python", "sh", "-c", 'echo "one of $WORLD_SIZE"; exit 3', gpus=2)
-    assert cluster.finish(job) == 1
+    # srun reports the highest status, and may have terminated the slower node's torchrun.
+    assert cluster.finish(job) in (1, 128 + signal.SIGTERM)
     assert "one of 4" in cluster.output(job)
 
 
