@@ -1,13 +1,14 @@
 find_package(CLI11 CONFIG REQUIRED)
+pkg_check_modules(crypto REQUIRED IMPORTED_TARGET libcrypto)
 pkg_check_modules(prometheus REQUIRED IMPORTED_TARGET prometheus-cpp-pull)
 
 add_executable(farstep_cli
-  base_model.cc bench.cc checkpoint.cc export.cc job.cc main.cc metrics.cc serve.cc settings.cc
-  status.cc survey.cc)
-target_sources(farstep_cli PRIVATE import.cc)
+  base_model.cc bench.cc checkpoint.cc estimate.cc export.cc import.cc job.cc main.cc metrics.cc
+  model_size.cc plan.cc serve.cc settings.cc status.cc survey.cc
+  doctor/access.cc doctor/devices.cc doctor/host.cc doctor/report.cc)
 set_target_properties(farstep_cli PROPERTIES
   OUTPUT_NAME farstep RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)
-set_source_files_properties(main.cc PROPERTIES
+set_source_files_properties(main.cc doctor/access.cc PROPERTIES
   COMPILE_DEFINITIONS FARSTEP_VERSION="${PROJECT_VERSION}")
 if(NOT FARSTEP_SANITIZE)
   pkg_check_modules(jemalloc REQUIRED IMPORTED_TARGET jemalloc)
@@ -15,7 +16,7 @@ if(NOT FARSTEP_SANITIZE)
 endif()
 target_link_libraries(farstep_cli
   PRIVATE farstep_server farstep_client CLI11::CLI11 nlohmann_json::nlohmann_json
-          PkgConfig::prometheus)
+          PkgConfig::crypto PkgConfig::prometheus)
 
 install(TARGETS farstep_cli COMPONENT native)
 if(SKBUILD)

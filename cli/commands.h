@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "absl/status/status.h"
+#include "cli/estimate.h"
 #include "farstep/credentials.h"
 #include "farstep/types.h"
 
@@ -38,7 +39,15 @@ struct ClientFlags {
   Credentials credentials;
 };
 absl::Status ShowStatus(const ClientFlags& flags, bool json);
+// Until it is interrupted. A server that does not answer is shown, and is no error.
+absl::Status WatchStatus(const ClientFlags& flags, double interval, bool json);
 absl::Status RemoveJob(const ClientFlags& flags, const std::string& name);
+
+// `model` is a count or a path, and takes the place of the scenario's.
+absl::Status ShowPlan(const std::string& model, Scenario scenario, bool json);
+
+// `root` is where /proc, /sys and /dev are found.
+absl::Status Doctor(const ClientFlags& flags, const std::string& root, bool json);
 
 struct BenchFlags {
   Transport transport = Transport::kAuto;

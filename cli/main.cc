@@ -6,8 +6,10 @@
 
 #include "absl/strings/numbers.h"
 #include "cli/commands.h"
+#include "cli/model_size.h"
 #include "cli/settings.h"
 #include "common/address.h"
+#include "common/limits.h"
 #include "common/status.h"
 
 namespace farstep::cli {
@@ -22,6 +24,12 @@ struct Invocation {
   ClientFlags remove;
   ClientFlags move_client;
   ClientFlags bench_client;
+  ClientFlags doctor{.servers = ""};
+  std::string root = "/";
+  bool watch = false;
+  double interval = 2;
+  std::string model;
+  Scenario scenario;
   MoveFlags move;
   BenchFlags bench;
   ExportFlags exported;
@@ -51,6 +59,27 @@ std::string InBytes(const std::string& size, double most, const std::string& ran
     if (bytes >= 0x1p12 && bytes <= most) return fmt::format("{:.0f}", bytes);
   }
   throw CLI::ValidationError(size + " is not a size from 4KiB to " + range);
+}
+
+// The unit is needed, and its case tells bits from bytes.
+std::string InBytesPerSecond(const std::string& rate) {
+  static const std::map<std::string, double> kUnits = {
+      {"Mb/s", 1e6 / 8}, {"Mbps", 1e6 / 8}, {"Mbit", 1e6 / 8}, {"MB/s", 1e6},
+      {"Gb/s", 1e9 / 8}, {"Gbps", 1e9 / 8}, {"Gbit", 1e9 / 8}, {"GB/s", 1e9}};
+  for (const auto& [unit, bytes] : kUnits) {
+    double count = 0;
+    if (rate.ends_with(unit) &&
+        absl::SimpleAtod(rate.substr(0, rate.size() - unit.size()), &count) && count >= 1e-3 &&
+        count <= 1e6) {
+      return fmt::format("{}", count * bytes);
+    }
+  }
+  throw CLI::ValidationError(rate + " is not a speed, such as 100Gb/s or 12.5GB/s");
+}
+
+std::string InOnes(const std::string& count) {
+  if (const std::optional<int64_t> ones = ParseCount(count)) return std::to_string(*ones);
+  throw CLI::ValidationError(count + " is not a count, such as 7B, 350M or 7e9");
 }
 
 // An empty value is refused, so that an unset shell variable cannot turn a protection off.
@@ -145,7 +174,64 @@ void AddStatus(CLI::App& app, Invocation& invocation) {
   CLI::App& status = *app.add_subcommand("status", "Show servers, their memory and their jobs");
   AddClientFlags(status, invocation.status);
   status.add_flag("--json", invocation.json, "Print JSON");
-  status.callback([&] { invocation.result = ShowStatus(invocation.status, invocation.json); });
+  CLI::Option* watch = status.add_flag("--watch", invocation.watch, "Go on until Ctrl-C");
+  status.add_option("--interval", invocation.interval, "Seconds between looks")
+      ->check(Between(0.01, 1e7))
+      ->needs(watch)
+      ->capture_default_str();
+  status.callback([&] {
+    invocation.result = invocation.watch
+                            ? WatchStatus(invocation.status, invocation.interval, invocation.json)
+                            : ShowStatus(invocation.status, invocation.json);
+  });
+}
+
+void AddPlan(CLI::App& app, Invocation& invocation) {
+  Scenario& run = invocation.scenario;
+  CLI::App& plan = *app.add_subcommand("plan", "Estimate a run's memory, servers and step time");
+  plan.add_option("model", invocation.model, "A count such as 7B, a folder or a safetensors file")
+      ->required();
+  const auto add = [&](const char* name, auto& value, const char* help, double least, double most) {
+    return plan.add_option(name, value, help)->check(Between(least, most));
+  };
+  const auto convert = [&](const char* name, auto& value, const char* help, const char* type,
+                           const std::function<std::string(std::string)>& read) {
+    plan.add_option(name, value, help)->transform(read)->type_name(type);
+  };
+  convert("--trainable", run.trainable, "The parameters that train (default: all)", "COUNT",
+          InOnes);
+  plan.add_flag("--fp32", run.fp32, "The trainers' weights have 32 bits, and not 16");
+  add("--nodes", run.nodes, "Trainer hosts", 1, kMaxRanks)->capture_default_str();
+  add("--gpus", run.gpus, "On each of them; 0 trains on the CPU", 0, 128)->capture_default_str();
+  plan.add_flag("--sharded", run.sharded, "FSDP2 over all GPUs, and not a replica on each");
+  add("--step-time", run.compute, "Seconds of a step's forward and backward passes", 1e-6, 1e7);
+  add("--micro-batches", run.micro_batches, "In a step, added up under no_sync()", 1, 1e6)
+      ->capture_default_str();
+  convert("--link", run.link, "Of each trainer host (default: 100Gb/s)", "SPEED", InBytesPerSecond);
+  convert("--server-link", run.server_link, "Of each server (default: the same)", "SPEED",
+          InBytesPerSecond);
+  add("--delta-ratio", run.delta_ratio, "How many times deltas shrink a pull", 1, 1e3)
+      ->capture_default_str();
+  convert("--server-memory", run.server_memory, "Available on each server (default: 512GiB)",
+          "SIZE",
+          [](const std::string& size) { return InBytes(size, 0x1p62, "4EiB, such as 1.5TB"); });
+  convert("--update-rate", run.update_rate,
+          "A server's parameters per second, from `farstep bench` (default: 4B)", "COUNT", InOnes);
+  add("--server-count", run.servers, "Servers (default: the fewest that hold the state)", 1,
+      kMaxServers);
+  plan.add_flag("--json", invocation.json, "Print JSON");
+  plan.callback([&] { invocation.result = ShowPlan(invocation.model, run, invocation.json); });
+}
+
+void AddDoctor(CLI::App& app, Invocation& invocation) {
+  CLI::App& doctor = *app.add_subcommand("doctor", "Check this host, and its way to the servers");
+  AddClientFlags(doctor, invocation.doctor);
+  doctor.add_option("--root", invocation.root, "Where /proc, /sys and /dev are found")
+      ->check(CLI::ExistingDirectory)
+      ->capture_default_str();
+  doctor.add_flag("--json", invocation.json, "Print JSON");
+  doctor.callback(
+      [&] { invocation.result = Doctor(invocation.doctor, invocation.root, invocation.json); });
 }
 
 void AddBench(CLI::App& app, Invocation& invocation) {
@@ -242,6 +328,8 @@ int Main(int argc, char** argv) {
   Invocation invocation;
   AddServe(app, invocation);
   AddStatus(app, invocation);
+  AddPlan(app, invocation);
+  AddDoctor(app, invocation);
   AddBench(app, invocation);
   AddJob(app, invocation);
   AddCheckpoint(app, invocation);

@@ -86,6 +86,7 @@ class Collector final : public prometheus::Collectable {
     std::vector<MetricFamily> families;
     const Sampler add{families, "farstep_"};
     add("build_info", "Always 1", 1, {{"version", own.version()}, {"isa", own.instruction_set()}});
+    add("uptime_seconds", "Time since the server started", InSeconds(Clock::now() - started_));
     add("threads", "Update threads", own.threads());
     add("jobs", "Jobs on this server", own.jobs_size());
     add("memory_budget_bytes", "The budget for all jobs", own.memory_budget());
@@ -105,6 +106,7 @@ class Collector final : public prometheus::Collectable {
  private:
   server::Server& server_;
   const server::Listener& listener_;
+  const Clock::time_point started_ = Clock::now();
 };
 
 class Exporter final : public Metrics {

@@ -1,8 +1,14 @@
 #include "common/status.h"
 
+#include <fmt/chrono.h>
+#include <unistd.h>
+
+#include <csignal>
+#include <ctime>
 #include <map>
 #include <nlohmann/json.hpp>
 #include <set>
+#include <thread>
 
 #include "absl/strings/str_join.h"
 #include "cli/survey.h"
@@ -37,8 +43,49 @@ void PrintServers(const std::vector<Surveyed>& servers) {
   PrintTable(rows);
 }
 
-// One row per job, summed over its servers.
-void PrintJobs(const std::vector<Surveyed>& servers) {
+// How fast each job goes, as far as repeated looks can tell.
+class Paces {
+ public:
+  void Observe(const std::vector<Surveyed>& servers) {
+    std::map<uint64_t, int64_t> steps;
+    for (const Surveyed& server : servers) {
+      for (const v1::JobSummary& job : server.description.jobs()) {
+        steps[job.id()] = std::max(steps[job.id()], job.step());
+      }
+    }
+    std::erase_if(paces_, [&](const auto& entry) { return !steps.contains(entry.first); });
+    const Clock::time_point now = Clock::now();
+    for (const auto& [id, step] : steps) {
+      Pace& pace = paces_.try_emplace(id, Pace{step, now}).first->second;
+      if (step == pace.step) continue;
+      // The first look came in the middle of a step, and a load can go back.
+      const bool timed = pace.changed && step > pace.step;
+      pace = {step, now, true, timed ? pace.Age() / static_cast<double>(step - pace.step) : 0};
+    }
+  }
+
+  // The seconds that a step takes, and those since the last one.
+  Row Cells(uint64_t job) const {
+    const Pace& pace = paces_.at(job);
+    return {pace.seconds_per_step > 0 ? fmt::format("{:.3g} s", pace.seconds_per_step) : "-",
+            fmt::format("{}{:.0f} s ago", pace.changed ? "" : "over ", pace.Age())};
+  }
+
+ private:
+  struct Pace {
+    double Age() const { return std::chrono::duration<double>(Clock::now() - since).count(); }
+
+    int64_t step;
+    Clock::time_point since;
+    bool changed = false;
+    double seconds_per_step = 0;
+  };
+
+  std::map<uint64_t, Pace> paces_;
+};
+
+// One row per job, summed over its servers. `paces` may be null.
+void PrintJobs(const std::vector<Surveyed>& servers, const Paces* paces) {
   std::map<std::pair<std::string, uint64_t>, std::vector<v1::JobSummary>> jobs;
   for (const Surveyed& server : servers) {
     for (const v1::JobSummary& job : server.description.jobs()) {
@@ -49,6 +96,10 @@ void PrintJobs(const std::vector<Surveyed>& servers) {
   if (jobs.empty()) return fmt::print("no jobs\n");
   std::vector<Row> rows = {{"JOB", "ID", "STEP", "TENSORS", "PARAMETERS", "MEMORY", "SERVERS",
                             "RANKS ATTACHED", "TRANSPORT"}};
+  const auto append = [&](const Row& cells) {
+    rows.back().insert(rows.back().end(), cells.begin(), cells.end());
+  };
+  if (paces != nullptr) append({"STEP TIME", "LAST STEP"});
   for (const auto& [key, shares] : jobs) {
     int64_t parameters = 0;
     int64_t memory = 0;
@@ -66,6 +117,7 @@ void PrintJobs(const std::vector<Surveyed>& servers) {
                     std::to_string(shares.size()),
                     fmt::format("{} of {}", job.holders(), job.ranks()),
                     carriers.empty() ? "-" : Printable(absl::StrJoin(carriers, ", "))});
+    if (paces != nullptr) append(paces->Cells(job.id()));
   }
   PrintTable(rows);
 }
@@ -100,17 +152,47 @@ nlohmann::ordered_json ToJson(const Surveyed& surveyed) {
           {"jobs", jobs}};
 }
 
+// A negative `indent` gives one line.
+void PrintJson(const std::vector<Surveyed>& servers, int indent) {
+  nlohmann::ordered_json report;
+  for (const Surveyed& server : servers) report["servers"].push_back(ToJson(server));
+  fmt::print("{}\n", report.dump(indent, ' ', false, nlohmann::json::error_handler_t::replace));
+}
+
+void PrintScreen(const std::vector<Surveyed>& servers, const Paces& paces) {
+  const char* clear = isatty(STDOUT_FILENO) != 0 ? "\x1b[H\x1b[2J" : "\n";
+  fmt::print("{}{:%F %T}\n\n", clear, fmt::localtime(std::time(nullptr)));
+  PrintServers(servers);
+  PrintJobs(servers, &paces);
+  for (const Surveyed& server : servers) {
+    if (!server.status.ok()) fmt::print("\n{}\n", MessageOf(server.status));
+  }
+}
+
 }  // namespace
+
+absl::Status WatchStatus(const ClientFlags& flags, double interval, bool json) {
+  // There is nothing to clean up, and a look at a dead server would delay the end.
+  for (const int signal : {SIGINT, SIGTERM}) std::signal(signal, [](int) { _exit(0); });
+  FARSTEP_ASSIGN_OR_RETURN(const client::Connector connect,
+                           client::MakeConnector(flags.credentials));
+  for (Paces paces;;) {
+    const Clock::time_point next = Clock::now() + Seconds(interval);
+    FARSTEP_ASSIGN_OR_RETURN(const std::vector<Surveyed> servers, Survey(flags, connect));
+    paces.Observe(servers);
+    json ? PrintJson(servers, -1) : PrintScreen(servers, paces);
+    if (std::fflush(stdout) != 0) return absl::OkStatus();  // Its reader has gone.
+    std::this_thread::sleep_until(next);
+  }
+}
 
 absl::Status ShowStatus(const ClientFlags& flags, bool json) {
   FARSTEP_ASSIGN_OR_RETURN(const std::vector<Surveyed> servers, Survey(flags));
   if (json) {
-    nlohmann::ordered_json report;
-    for (const Surveyed& server : servers) report["servers"].push_back(ToJson(server));
-    fmt::print("{}\n", report.dump(2, ' ', false, nlohmann::json::error_handler_t::replace));
+    PrintJson(servers, 2);
   } else {
     PrintServers(servers);
-    PrintJobs(servers);
+    PrintJobs(servers, nullptr);
   }
   std::fflush(stdout);
   for (const Surveyed& server : servers) FARSTEP_RETURN_IF_ERROR(server.status);

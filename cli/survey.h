@@ -7,6 +7,7 @@
 #include "absl/status/statusor.h"
 #include "cli/commands.h"
 #include "client/link.h"
+#include "client/transport/route.h"
 #include "farstep/v1/optimizer.pb.h"
 
 namespace farstep::cli {
@@ -20,6 +21,9 @@ struct Surveyed {
 // Asks all servers at once to describe themselves, also each of a name that stands for several. One
 // that fails does not affect the others.
 absl::StatusOr<std::vector<Surveyed>> Survey(const ClientFlags& flags);
+// With credentials that have been read already.
+absl::StatusOr<std::vector<Surveyed>> Survey(const ClientFlags& flags,
+                                             const client::Connector& connect);
 
 }  // namespace farstep::cli
 

@@ -1,6 +1,6 @@
 add_library(farstep_server STATIC
-  chunk.cc frame.cc host.cc job.cc job_checkpoint.cc job_move.cc job_step.cc meeting.cc memory.cc
-  server.cc step_machine.cc store.cc workers.cc
+  chunk.cc frame.cc host.cc job.cc job_checkpoint.cc job_move.cc job_step.cc kernel_files.cc
+  meeting.cc memory.cc server.cc step_machine.cc store.cc workers.cc
   transport/doors.cc transport/listener.cc transport/pollers.cc transport/reflection.cc
   transport/shm_door.cc transport/traffic.cc transport/ucx_door.cc)
 set_source_files_properties(server.cc PROPERTIES

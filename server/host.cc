@@ -4,51 +4,24 @@
 #include <unistd.h>
 
 #include <algorithm>
-#include <fstream>
 #include <limits>
 #include <optional>
 #include <string>
 #include <vector>
 
 #include "absl/algorithm/container.h"
-#include "absl/strings/numbers.h"
 #include "absl/strings/str_replace.h"
 #include "absl/strings/str_split.h"
 #include "absl/strings/string_view.h"
-#include "absl/strings/strip.h"
+#include "server/kernel_files.h"
 
 namespace farstep::server {
 namespace {
 
 using std::filesystem::path;
-using Lines = std::vector<std::string>;
 
 constexpr int64_t kUnlimited = std::numeric_limits<int64_t>::max();
 constexpr int64_t kKiB = 1024;
-
-// Empty if the file cannot be read: a limit that the kernel does not show is taken to be absent.
-Lines ReadLines(const path& file) {
-  Lines lines;
-  std::ifstream stream(file);
-  for (std::string line; std::getline(stream, line);) lines.push_back(line);
-  return lines;
-}
-
-// The `column`th word after `key` on the first line that starts with it. "max", "unlimited" and
-// "-1", the kernel's spellings of no limit, give nothing.
-std::optional<int64_t> Number(const Lines& lines, absl::string_view key = "", size_t column = 0) {
-  for (absl::string_view line : lines) {
-    if (!absl::ConsumePrefix(&line, key)) continue;
-    const std::vector<absl::string_view> words =
-        absl::StrSplit(line, absl::ByAnyChar(" \t"), absl::SkipEmpty());
-    int64_t number = 0;
-    if (column < words.size() && absl::SimpleAtoi(words[column], &number) && number >= 0) {
-      return number;
-    }
-    break;
-  }
-  return std::nullopt;
-}
 
 bool ListHas(absl::string_view list, absl::string_view item) {
   return absl::c_linear_search(absl::StrSplit(list, ','), item);

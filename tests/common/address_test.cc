@@ -41,5 +41,16 @@ TEST(AddressTest, OnlyAddressesThatCannotLeaveTheMachineAreLoopback) {
   }
 }
 
+TEST(AddressTest, AServerMayBePinnedToOneAddressOfItsName) {
+  for (const char* text : {"pool@10.0.0.1:7", "pool@[::1]:7", "pool:7"}) {
+    const ServerAddress server = ParseServer(text).value();
+    EXPECT_EQ(server.ToString(), text);
+    EXPECT_EQ(server.Unpinned(), "pool:7");
+  }
+  for (const char* text : {"@a:1", "a@:1", "a@b", "a@b@c:1", "a:1@b:1", "a b@c:1"}) {
+    EXPECT_FALSE(ParseServer(text).ok()) << text;
+  }
+}
+
 }  // namespace
 }  // namespace farstep

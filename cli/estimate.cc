@@ -1,0 +1,151 @@
+#include "cli/estimate.h"
+
+#include <algorithm>
+#include <cmath>
+
+#include "common/bytes.h"
+#include "common/limits.h"
+#include "common/status.h"
+#include "farstep/types.h"
+
+namespace farstep::cli {
+namespace {
+
+constexpr int64_t kMiB = 1 << 20;
+
+// Measured over gRPC: code and threads, and each end's frames between one rank and one server.
+constexpr int64_t kServerProcess = 48 * kMiB;
+constexpr int64_t kRankProcess = 20 * kMiB;
+constexpr int64_t kFrames = 12 * kMiB;
+// As the client reserves them.
+constexpr int64_t kRing = 35 * kMiB;
+constexpr int64_t kExchangePerRank = 10 * kMiB;
+constexpr int64_t kGpuWindow = 256 * kMiB;
+constexpr int64_t kHostWindow = 32 * kMiB;
+
+constexpr double kBackwardShare = 2.0 / 3;
+// What headers leave of a link.
+constexpr double kPayloadShare = 0.97;
+// Measured: what is left of that when each direction's replies queue behind the other's frames.
+constexpr double kDuplexShare = 0.75;
+
+int64_t DivideUp(int64_t total, int64_t parts) { return (total + parts - 1) / parts; }
+
+int64_t ElementBytes(const Scenario& scenario) { return scenario.fp32 ? 4 : 2; }
+int RanksPerNode(const Scenario& scenario) { return std::max(scenario.gpus, 1); }
+// The nodes that push each gradient and pull each weight.
+int Replicas(const Scenario& scenario) { return scenario.sharded ? 1 : scenario.nodes; }
+
+absl::StatusOr<Estimate::Servers> SizeServers(const Scenario& scenario, int64_t trainable) {
+  Estimate::Servers servers;
+  servers.bytes_per_parameter = scenario.fp32 || Replicas(scenario) > 1 ? 16 : 14;
+  // As the server's default budget.
+  servers.budget = scenario.server_memory - 256 * kMiB - scenario.server_memory / 100;
+  // Shares differ by up to a chunk, and a page for each covers the bookkeeping.
+  const int64_t chunk_bytes = kChunkElements * servers.bytes_per_parameter + 4096;
+  const int64_t chunks = DivideUp(trainable, kChunkElements);
+  const int64_t chunks_each = servers.budget / chunk_bytes;
+  if (chunks > kMaxChunks) {
+    return Invalid("a job may train at most {} parameters, not {}", kMaxChunks * kChunkElements,
+                   trainable);
+  }
+  if (chunks_each < 1 || DivideUp(chunks, chunks_each) > kMaxServers) {
+    return Invalid("{} of state does not fit on {} servers of {}; raise --server-memory",
+                   FormatBytes(chunks * chunk_bytes), kMaxServers,
+                   FormatBytes(scenario.server_memory));
+  }
+  servers.for_memory = static_cast<int>(DivideUp(chunks, chunks_each));
+  servers.for_links = static_cast<int>(std::min<double>(
+      std::ceil(scenario.nodes * scenario.link / scenario.server_link.value_or(scenario.link)),
+      kMaxServers));
+  servers.count = scenario.servers.value_or(servers.for_memory);
+  servers.state = DivideUp(chunks, servers.count) * chunk_bytes;
+  const int64_t frames = kFrames * RanksPerNode(scenario) * scenario.nodes;
+  // Beyond its share of the traffic, a job's calls wait.
+  servers.resident = servers.state + kServerProcess + std::min(frames, kMaxBytesInFlight / 4);
+  return servers;
+}
+
+// What one rank holds where its model is.
+int64_t DeviceBytes(const Scenario& scenario, int64_t trainable, bool overlap, bool link_keeps_up) {
+  const int ranks = RanksPerNode(scenario);
+  const int64_t shards = scenario.sharded ? int64_t{ranks} * scenario.nodes : 1;
+  const auto share = [&](int64_t count) {
+    return DivideUp(count * ElementBytes(scenario), shards);
+  };
+  const int64_t window = overlap && scenario.gpus > 0 ? kGpuWindow : kHostWindow;
+  int64_t gradients = share(trainable);
+  // Micro-batches add up on the trainer, so all gradients are alive in any case.
+  if (overlap && scenario.micro_batches == 1) {
+    const int64_t tensor = share(scenario.model.largest_tensor);
+    // A GPU's work is queued ahead of time, so its window fills whatever the link.
+    const bool one_at_a_time = link_keeps_up && scenario.gpus == 0 && tensor > 0;
+    gradients = std::min(gradients, tensor + (one_at_a_time ? std::min(tensor, window) : window));
+  }
+  const int64_t exchange =
+      ranks > 1 && !scenario.sharded ? (ranks + 1) * kExchangePerRank + window : 0;
+  return share(scenario.model.parameters) + gradients + exchange;
+}
+
+Estimate::Step TimeStep(const Scenario& scenario, int64_t trainable, int servers) {
+  const auto bytes = static_cast<double>(trainable * ElementBytes(scenario) * Replicas(scenario));
+  const double trainer_links = scenario.nodes * scenario.link;
+  const double server_links = servers * scenario.server_link.value_or(scenario.link);
+  Estimate::Step step;
+  step.push = bytes / (kPayloadShare * std::min(trainer_links, server_links));
+  step.pull = step.push / (scenario.fp32 ? 1 : scenario.delta_ratio);
+  step.update = static_cast<double>(trainable) / (servers * scenario.update_rate);
+  // Each chunk is pulled as soon as it is updated.
+  const double refresh = std::max(step.update, step.pull);
+  step.total.plain = scenario.compute + step.push + refresh;
+
+  // Only the last backward pass hides the push, and only the first forward pass the pull.
+  const double pass = scenario.compute / scenario.micro_batches;
+  const double backward = kBackwardShare * pass;
+  const double forward = pass - backward;
+  // Two stages that work on the same tensors in turn: the shorter adds its time for one tensor.
+  const double grain = std::min(
+      1.0, static_cast<double>(scenario.model.largest_tensor) / static_cast<double>(trainable));
+  const auto pipelined = [&](double a, double b) {
+    return std::max(a, b) + grain * std::min(a, b);
+  };
+  const double others = scenario.compute - pass;
+  step.total.overlap = others + pipelined(backward, step.push) + pipelined(forward, refresh);
+  // A dense pull travels beside the next push, and both have to wait for the update.
+  const double both = step.push / kDuplexShare;
+  step.delayed = std::max(others + forward + pipelined(backward, both), step.update + both);
+
+  if (step.push > backward || refresh > forward) {
+    const bool updating = step.update > step.pull && step.update - forward > step.push - backward;
+    step.bottleneck = updating                       ? Bottleneck::kUpdate
+                      : server_links < trainer_links ? Bottleneck::kServerLinks
+                                                     : Bottleneck::kTrainerLink;
+  }
+  return step;
+}
+
+}  // namespace
+
+absl::StatusOr<Estimate> EstimateRun(const Scenario& scenario) {
+  Estimate estimate{.trainable = scenario.trainable.value_or(scenario.model.parameters)};
+  if (estimate.trainable > scenario.model.parameters) {
+    return Invalid("--trainable is {}, but the model has only {} parameters", estimate.trainable,
+                   scenario.model.parameters);
+  }
+  FARSTEP_ASSIGN_OR_RETURN(estimate.servers, SizeServers(scenario, estimate.trainable));
+  estimate.step = TimeStep(scenario, estimate.trainable, estimate.servers.count);
+  const bool keeps_up = estimate.step.push < kBackwardShare * scenario.compute;
+  const ByMode<int64_t> device{
+      DeviceBytes(scenario, estimate.trainable, /*overlap=*/false, keeps_up),
+      DeviceBytes(scenario, estimate.trainable, /*overlap=*/true, keeps_up)};
+  const int64_t rank = kRankProcess + kFrames * estimate.servers.count;
+  if (scenario.gpus == 0) {
+    estimate.host = {device.plain + rank, device.overlap + rank};
+  } else {
+    estimate.gpu = {device.plain + kRing, device.overlap + kRing};
+    estimate.host.plain = estimate.host.overlap = scenario.gpus * (rank + kRing);
+  }
+  return estimate;
+}
+
+}  // namespace farstep::cli

@@ -1,0 +1,93 @@
+#include "cli/model_size.h"
+
+#include <algorithm>
+#include <cmath>
+#include <filesystem>
+#include <map>
+#include <system_error>
+#include <vector>
+
+#include "absl/strings/ascii.h"
+#include "absl/strings/numbers.h"
+#include "absl/strings/str_replace.h"
+#include "cli/base_model.h"
+#include "common/status.h"
+
+namespace farstep::cli {
+namespace {
+
+using checkpoint::Entry;
+
+// A header does not say what is trained. These are the common buffers: BatchNorm's statistics,
+// rotary frequencies and GPT-2's causal masks.
+bool IsBuffer(const Entry& entry) {
+  const std::string& name = entry.name;
+  return name.ends_with(".running_mean") || name.ends_with(".running_var") ||
+         name.ends_with(".inv_freq") || name.ends_with(".masked_bias") ||
+         (name.ends_with(".bias") && entry.shape.size() == 4) || entry.dtype == "I64" ||
+         entry.dtype == "BOOL";
+}
+
+absl::StatusOr<std::vector<Entry>> ReadFile(const std::filesystem::path& path) {
+  FARSTEP_ASSIGN_OR_RETURN(const auto folder,
+                           checkpoint::Folder::Open(std::filesystem::absolute(path).parent_path()));
+  FARSTEP_ASSIGN_OR_RETURN(const checkpoint::Reader file, folder.Read(path.filename()));
+  return checkpoint::ReadHeader(file);
+}
+
+absl::StatusOr<std::vector<Entry>> ReadFolder(const std::string& path) {
+  FARSTEP_ASSIGN_OR_RETURN(const BaseModel model, BaseModel::Open(path));
+  std::vector<Entry> entries;
+  std::map<std::vector<int64_t>, const BaseModel::Tensor*> first_of_shape;
+  for (const auto& [name, tensor] : model.tensors()) {
+    const auto [first, added] = first_of_shape.emplace(tensor.entry.shape, &tensor);
+    FARSTEP_ASSIGN_OR_RETURN(const bool tied, added ? false : model.Tied(*first->second, tensor));
+    if (!tied) entries.push_back(tensor.entry);
+  }
+  return entries;
+}
+
+}  // namespace
+
+std::optional<int64_t> ParseCount(const std::string& text) {
+  static const std::map<char, double> kUnits = {
+      {'k', 1e3}, {'m', 1e6}, {'b', 1e9}, {'g', 1e9}, {'t', 1e12}};
+  std::string number = absl::AsciiStrToLower(absl::StrReplaceAll(text, {{"_", ""}}));
+  double unit = 1;
+  if (!number.empty() && kUnits.contains(number.back())) {
+    unit = kUnits.at(number.back());
+    number.pop_back();
+  }
+  double count = 0;
+  if (!absl::SimpleAtod(number, &count) || !(count * unit >= 1 && count * unit <= 1e15)) return {};
+  return std::llround(count * unit);
+}
+
+absl::StatusOr<ModelSize> SizeOfModel(const std::string& model) {
+  std::error_code error;
+  const std::filesystem::file_status found = std::filesystem::status(model, error);
+  if (!exists(found)) {
+    if (const std::optional<int64_t> count = ParseCount(model)) return ModelSize{*count};
+    return Invalid("{} is neither a count of parameters, such as 7B or 7e9, nor a folder here",
+                   Quoted(model));
+  }
+  FARSTEP_ASSIGN_OR_RETURN(const std::vector<Entry> entries,
+                           is_directory(found) ? ReadFolder(model) : ReadFile(model));
+  static const std::map<std::string, int> kSizes = {
+      {"BF16", 2}, {"F16", 2}, {"F32", 4}, {"F64", 8}};
+  ModelSize size;
+  for (const Entry& entry : entries) {
+    if (IsBuffer(entry)) continue;
+    if (!kSizes.contains(entry.dtype)) {
+      return Invalid("tensor {} of {} is {}, so the model is quantized; give a count instead",
+                     Quoted(entry.name), Quoted(model), Printable(entry.dtype));
+    }
+    const int64_t elements = entry.bytes / kSizes.at(entry.dtype);
+    size.parameters += elements;
+    size.largest_tensor = std::max(size.largest_tensor, elements);
+  }
+  if (size.parameters == 0) return Invalid("{} holds no parameters", Quoted(model));
+  return size;
+}
+
+}  // namespace farstep::cli

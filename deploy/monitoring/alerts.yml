@@ -1,0 +1,77 @@
+# Prometheus alert rules. They depend on no name of a scrape job. Test: promtool test rules alerts_test.yml
+groups:
+  - name: farstep
+    rules:
+      - alert: FarstepServerDown
+        expr: up == 0 and on (job, instance) last_over_time(farstep_build_info[1d])
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.instance }} does not answer. Replace it, and resume its jobs."
+
+      - alert: FarstepServerRestarted
+        expr: resets(farstep_uptime_seconds[15m]) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} has restarted empty. Resume its jobs from their checkpoints."
+
+      # Memory is admitted up front, so a full budget harms no running job, but a full machine does.
+      - alert: FarstepHostShortOfMemory
+        expr: >
+          farstep_memory_free_bytes < 256 * 2^20
+          and farstep_memory_budget_bytes - farstep_memory_used_bytes > 2^30
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "Other programs have taken the memory of {{ $labels.instance }}'s budget."
+
+      - alert: FarstepJobStalled
+        expr: >
+          max by (job_name, job_id) (changes(farstep_job_step[30m])) == 0
+          and max by (job_name, job_id) (farstep_job_ranks_attached) > 0
+          and max by (job_name, job_id) (farstep_job_age_seconds) > 1800
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.job_name }} has trainers, but has taken no step for 30 minutes."
+
+      - alert: FarstepJobWithoutTrainers
+        expr: max by (job_name, job_id) (farstep_job_ranks_attached) == 0
+        for: 1h
+        labels: {severity: info}
+        annotations:
+          summary: "{{ $labels.job_name }} holds memory with no trainer. Resume it, or use farstep job rm."
+
+      - alert: FarstepStepsSkipped
+        expr: >
+          max by (job_name, job_id) (increase(farstep_job_skips_total[15m]))
+          > 0.1 * max by (job_name, job_id) (increase(farstep_job_steps_total[15m])) + 1
+        # Longer than the window, so that a loss scale may settle at the start.
+        for: 20m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.job_name }} keeps skipping steps, whose gradients are not finite."
+
+      - alert: FarstepRetries
+        expr: sum by (instance) (increase(farstep_job_retries_total[15m])) > 10
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "Trainers keep repeating messages to {{ $labels.instance }}. Check the network."
+
+      - alert: FarstepSaveFailed
+        expr: max by (job_name, job_id) (increase(farstep_job_failed_saves_total[30m])) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: "A save of {{ $labels.job_name }} has failed. Rank 0's log says why."
+
+      # A job with no checkpoint yet counts from its arrival, and one that is saved in full is safe.
+      - alert: FarstepCheckpointOld
+        expr: >
+          min by (job_name, job_id) (farstep_job_checkpoint_age_seconds or farstep_job_age_seconds) > 4 * 3600
+          and max by (job_name, job_id) (farstep_job_steps_total) > 0
+          unless max by (job_name, job_id) (farstep_job_checkpoint_step) == max by (job_name, job_id) (farstep_job_step)
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.job_name }} has steps that no checkpoint of the last four hours holds."
