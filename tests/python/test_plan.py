@@ -86,7 +86,7 @@ def test_frozen_parameters_stay_on_the_trainers():
     ],
 )
 def test_overlap_hides_each_transfer_behind_one_pass(flags, overlap, bottleneck):
-    """A push takes 2 s, backward twice as long as forward, and an update 0.97 s unless it is set."""
+    """A push takes 2 s, and an update 0.97 s unless its rate is given."""
     rate = ["--update-rate=10B"] * ("update-rate" not in flags)
     found = plan("9.7B", "--link=80Gb/s", *rate, *flags.split())
     seconds = found["seconds"]
