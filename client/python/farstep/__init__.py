@@ -21,6 +21,7 @@ from ._pretrained import Pretrained
 from ._scaler import GradScaler
 from ._session import StepReport
 from ._settings import Checkpoints, LossScale
+from ._streaming.start import stream_weights
 
 __all__ = [
     "AbortedError",
@@ -45,4 +46,5 @@ __all__ = [
     "UsageError",
     "from_deepspeed_config",
     "overlap",
+    "stream_weights",
 ]

@@ -83,9 +83,9 @@ def _meta(tensor: Tensor) -> Tensor:
     return torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
 
 
-def materialize(model: nn.Module, device: torch.device | None) -> None:
+def materialize(model: nn.Module, device: torch.device | None, parameters: bool = True) -> None:
     """Unlike `to_empty`, keeps each tensor's identity, and so its ties and its place in groups."""
-    tensors = [*model.parameters(), *model.buffers()]
+    tensors = [*(model.parameters() if parameters else ()), *model.buffers()]
     if not any(tensor.is_meta for tensor in tensors):
         return
     mesh = next((getattr(t, "device_mesh", None) for t in tensors if is_dtensor(t)), None)

@@ -56,7 +56,7 @@ class Node:
 
     def __init__(self, ranks: Ranks, channel: Channel) -> None:
         self._ranks, self._channel = ranks, channel
-        self._size, self._index = len(ranks.neighbours), ranks.neighbours.index(ranks.me)
+        self.size, self._index = len(ranks.neighbours), ranks.neighbours.index(ranks.me)
         # A power of two keeps the sum within fp16's range at no cost in precision.
         self._divisor = 1 << (ranks.widest_node - 1).bit_length()
         self._groups: dict[str, dist.ProcessGroup] = {}
@@ -71,7 +71,7 @@ class Node:
         first = len(self.buckets)
         for tensor in tensors:
             bucket = filling.get((tensor.dtype, tensor.device))
-            if bucket is None or bucket.nbytes >= self._size * _PART // 2:
+            if bucket is None or bucket.nbytes >= self.size * _PART // 2:
                 bucket = filling[tensor.dtype, tensor.device] = Bucket()
                 self.buckets.append(bucket)
             bucket.tensors.append(tensor)
@@ -101,16 +101,16 @@ class Node:
         self._workspaces.clear()
 
     def _reserve(self, device: torch.device) -> None:
-        workspace = self._workspaces[device] = _Workspace(device, self._size, self._window)
+        workspace = self._workspaces[device] = _Workspace(device, self.size, self._window)
         self.follow(device)
         # NCCL takes its own buffers at the first use of each kind of collective.
-        self._all_to_all(workspace, [16] * self._size)
+        self._all_to_all(workspace, [16] * self.size)
         self._all_gather(workspace, 16)
 
     def _partition(self, bucket: Bucket) -> None:
         """Deals whole chunks, so that no two ranks share one."""
-        slabs = max(1, -(-bucket.nbytes // (self._size * _PART)))
-        parts: list[list[Span]] = [[] for _ in range(slabs * self._size)]
+        slabs = max(1, -(-bucket.nbytes // (self.size * _PART)))
+        parts: list[list[Span]] = [[] for _ in range(slabs * self.size)]
         total, done = sum(tensor.size for tensor in bucket.tensors), 0
         for tensor in bucket.tensors:
             for start in range(0, tensor.size, _native.CHUNK):
@@ -120,7 +120,7 @@ class Node:
                 part.append(Span.of(tensor, joined, stop))
             done += tensor.size
             tensor.own = []
-        bucket.slabs = [parts[i : i + self._size] for i in range(0, len(parts), self._size)]
+        bucket.slabs = [parts[i : i + self.size] for i in range(0, len(parts), self.size)]
         for slab in bucket.slabs:
             for span in slab[self._index]:
                 span.tensor.own.append(span)
@@ -132,15 +132,29 @@ class Node:
         neighbour is still in backward, and so will open another round.
         """
         due = {self.bucket_of[tensor]: place for place, tensor in enumerate(wanted, 1)}
-        notes = torch.tensor([int(more), *(due.get(b, 0) for b in self.buckets)], device="cpu")
-        with self._naming_the_missing():
-            self._group(notes.device).allreduce(notes, dist.ReduceOp.MAX).wait()
-        anyone, *places = notes.tolist()
+        anyone, *places = self.most([int(more), *(due.get(b, 0) for b in self.buckets)])
         due = dict(zip(self.buckets, places, strict=True))
         ordered = sorted(self.buckets, key=due.__getitem__, reverse=True)
         if anyone:  # What backward finishes last, forward needs first.
             self.buckets = ordered
         return [bucket for bucket in reversed(ordered) if due[bucket]], bool(anyone)
+
+    def most(self, numbers: list[int], lane: str = "") -> list[int]:
+        """The largest of the neighbours' at each place. Lanes keep kinds of meetings apart."""
+        notes = torch.tensor(numbers, device="cpu")
+        with self._naming_the_missing():
+            self._group(notes.device, lane).allreduce(notes, dist.ReduceOp.MAX).wait()
+        return notes.tolist()
+
+    def share_of(self, nbytes: int) -> tuple[int, int]:
+        return nbytes // self.size * self._index, nbytes // self.size * (self._index + 1)
+
+    def gather_shares(self, memory: Tensor) -> None:
+        """Fills bytes of which each neighbour has its share, in place."""
+        self.follow(memory.device)
+        start, stop = self.share_of(len(memory))
+        with self._naming_the_missing():
+            self._group(memory.device)._allgather_base(memory, memory[start:stop]).wait()
 
     def follow(self, device: torch.device) -> None:
         """Orders the current stream after those of earlier calls, reductions and gathers."""
@@ -205,27 +219,28 @@ class Node:
 
     def _all_to_all(self, workspace: _Workspace, sizes: list[int]) -> Tensor:
         mine = sizes[self._index]
-        received = [mine] * self._size
-        source, target = workspace.outgoing[: sum(sizes)], workspace.incoming[: self._size * mine]
+        received = [mine] * self.size
+        source, target = workspace.outgoing[: sum(sizes)], workspace.incoming[: self.size * mine]
         with self._naming_the_missing():
             self._group(source.device).alltoall_base(target, source, received, sizes).wait()
-        return target.view(self._size, mine)
+        return target.view(self.size, mine)
 
     def _all_gather(self, workspace: _Workspace, size: int) -> Tensor:
-        source, target = workspace.outgoing[:size], workspace.incoming[: self._size * size]
+        source, target = workspace.outgoing[:size], workspace.incoming[: self.size * size]
         with self._naming_the_missing():
             self._group(source.device)._allgather_base(target, source).wait()
-        return target.view(self._size, size)
+        return target.view(self.size, size)
 
-    def _group(self, device: torch.device) -> dist.ProcessGroup:
+    def _group(self, device: torch.device, lane: str = "") -> dist.ProcessGroup:
         """Made by hand: new_group needs every rank of the world, also those outside the job.
 
         Call its methods. torch.distributed's functions cannot report an error of such a group.
         """
-        if device.type not in self._groups:
+        name = device.type + lane
+        if name not in self._groups:
             ranks = self._ranks
-            store = dist.PrefixStore(f"node/{ranks.neighbours[0]}/{device.type}", ranks.store)
-            group = dist.ProcessGroup(store, self._index, self._size)
+            store = dist.PrefixStore(f"node/{ranks.neighbours[0]}/{name}", ranks.store)
+            group = dist.ProcessGroup(store, self._index, self.size)
             timeout = timedelta(seconds=ranks.timeout)
             backend: torch._C._distributed_c10d.Backend
             if device.type == "cuda" and dist.get_backend() != "gloo":
@@ -233,14 +248,14 @@ class Node:
                 # Its watchdog ends the process, so the waits that can name a rank must end first.
                 options._timeout = 3 * timeout
                 kind = dist.ProcessGroup.BackendType.NCCL
-                backend = dist.ProcessGroupNCCL(store, self._index, self._size, options)
+                backend = dist.ProcessGroupNCCL(store, self._index, self.size, options)
             else:
                 kind = dist.ProcessGroup.BackendType.GLOO
-                backend = dist.ProcessGroupGloo(store, self._index, self._size, timeout)
+                backend = dist.ProcessGroupGloo(store, self._index, self.size, timeout)
             group._set_default_backend(kind)
             group._register_backend(torch.device(device.type), kind, backend)
-            self._groups[device.type] = group
-        return self._groups[device.type]
+            self._groups[name] = group
+        return self._groups[name]
 
     @contextmanager
     def _naming_the_missing(self) -> Iterator[None]:

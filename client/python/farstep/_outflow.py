@@ -35,6 +35,7 @@ class Outflow:
         # a pass has been seen.
         self._unannounced: set[Tracked] | None = None
 
+        self.paced = False  # Until the pass ends, only the owner calls `reduce_buckets`.
         self._open = False
         # In the current or last pass, in the order of each one's latest delivery.
         self.arrived: Counter[Tracked] = Counter()
@@ -94,8 +95,7 @@ class Outflow:
         self.deliveries = Counter({t: count for t, count in self.arrived.items() if count > 1})
         self._repeated = self._repeated or bool(self.deliveries)
         self._flush()
-        while self._buckets:
-            self._reduce(self._buckets.popleft()[0])
+        self.reduce_buckets(len(self._buckets))
         self._open = False
         session = self._session
         session.channel.timeline.end("backward")
@@ -107,6 +107,15 @@ class Outflow:
         for tensor in session.roster.tensors if len(session.ranks.stage) > 1 else ():
             if (tensor.summed or tensor in shared) and tensor.param.requires_grad:
                 (self._take(tensor) or self._open_account(tensor, None)).on_servers = True
+
+    def buckets_due(self) -> int:
+        """How many of the next buckets have all of their gradients."""
+        waiting = (index for index, (_, awaited) in enumerate(self._buckets) if awaited)
+        return next(waiting, len(self._buckets))
+
+    def reduce_buckets(self, count: int) -> None:
+        for _ in range(count):
+            self._reduce(self._buckets.popleft()[0])
 
     def collect(self, tensors: list[Tracked]) -> tuple[dict[Tracked, Tensor], dict[Tracked, float]]:
         """As Schedule.collect, in the order of `tensors`."""
@@ -195,8 +204,8 @@ class Outflow:
             node.follow(tensor.device)
             # One that comes after its bucket has gone stays here until the next pass or the step.
             self._awaited.get(tensor, set()).discard(tensor)
-            while self._buckets and not self._buckets[0][1]:
-                self._reduce(self._buckets.popleft()[0])
+            if not self.paced:
+                self.reduce_buckets(self.buckets_due())
             return
         # FSDP2 delivers on a stream of its own, and a push is ordered after only one.
         stream = torch.cuda.current_stream(tensor.device) if tensor.device.type == "cuda" else None

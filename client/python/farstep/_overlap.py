@@ -25,6 +25,10 @@ from ._turnstile import in_backward
 
 # A delayed update waits for as many backward passes as the longest of this many steps had.
 _STEPS_REMEMBERED = 8
+DELAY_REFUSED = (
+    "stream_weights cannot be combined with delay_after: a layer that is fetched again in backward "
+    "would be newer than it was in forward"
+)
 
 
 def overlap(
@@ -51,8 +55,12 @@ def overlap(
     if delay_after is not None:
         count("delay_after", delay_after, 0)
     session = optimizer._follow()
+    if session.weights.streamer and delay_after is not None:
+        raise UsageError(DELAY_REFUSED)
     if session.schedule:
-        raise UsageError("overlap() has already been called for this optimizer")
+        raise UsageError(
+            "overlap() has already been called for this optimizer, or stream_weights()"
+        )
     tensors = session.roster.tensors
     if tensors and not any(session.roster.find(param) for param in model.parameters()):
         raise UsageError("none of the model's parameters are in the optimizer")
@@ -63,15 +71,15 @@ def overlap(
         session.ranks.agree("call overlap()", [f"delay_after={delay_after}"], "give all the same")
         session.begin()
         session.synchronize(together=True)
-        session.schedule = _Overlap(model, session, delay_after, window)
+        session.schedule = Overlap(model, session, delay_after, window)
 
 
-class _Overlap:
+class Overlap:
     """A Schedule. It must not refer to the optimizer, whose collection ends the job."""
 
     def __init__(self, model: nn.Module, session: Session, delay: int | None, window: int) -> None:
-        self._session, self._delay_after = session, delay
-        self._outflow = Outflow(session, window, self._fetch_behind_backward)
+        self._session, self.delay_after = session, delay
+        self.outflow = Outflow(session, window, self._fetch_behind_backward)
         self._undo = ExitStack()
         self._hooked: set[Tracked] = set()
         self._local = False
@@ -110,9 +118,9 @@ class _Overlap:
         if wrapper := DistributedDataParallel._get_active_ddp_module():
             self._bypass(wrapper)
         session = self._session
-        if self._outflow.open:  # Its last gradient came from a nested pass, or it failed.
+        if self.outflow.open:  # Its last gradient came from a nested pass, or it failed.
             with session.channel.guard():
-                self._outflow.end()
+                self.outflow.end()
         if self._fetched_in_backward:  # Forward must not see a mixture of two versions.
             with session.channel.guard():
                 session.synchronize()
@@ -123,7 +131,7 @@ class _Overlap:
             return
         self._together = root.training
         session.channel.timeline.begin("forward")
-        if self._outflow.may_repeat and not self._exposed:
+        if self.outflow.may_repeat and not self._exposed:
             self._gates.refresh()
             self._census.start(self._order)
 
@@ -175,12 +183,12 @@ class _Overlap:
         if self._local or tensor.group is None:
             return
         with self._session.channel.guard():
-            if not self._outflow.open:
+            if not self.outflow.open:
                 self._begin_pass()
             if not self._end_queued and in_backward():
                 self._end_queued = True
                 torch.autograd.Variable._execution_engine.queue_callback(self._after_backward)
-            self._outflow.arrive(tensor)
+            self.outflow.arrive(tensor)
 
     def _begin_pass(self) -> None:
         if self._fetched_in_backward:
@@ -192,14 +200,14 @@ class _Overlap:
         self._passes += 1
         self._end_queued = False
         self._finish_gathers()
-        self._outflow.begin(self._census.take())
+        self.outflow.begin(self._census.take())
 
     def _after_backward(self) -> None:
         self._end_queued = False
         # Inside a node, this was only the nested pass of a reentrant checkpoint.
-        if torch._C._current_autograd_node() is None and self._outflow.open:
+        if torch._C._current_autograd_node() is None and self.outflow.open:
             with self._session.channel.guard():
-                self._outflow.end()
+                self.outflow.end()
 
     def _finish_gathers(self) -> None:
         """The node's ranks must be done with these before they reduce again."""
@@ -229,31 +237,33 @@ class _Overlap:
 
     def rejoin(self) -> None:
         self._finish_gathers()
-        if self._outflow.open:
-            self._outflow.end()
+        if self.outflow.open:
+            self.outflow.end()
 
     def collect(self) -> tuple[dict[Tracked, Tensor], dict[Tracked, float]]:
         session = self._session
         self._finish_gathers()
         # Forward needs weights in about the reverse of the order in which their gradients came.
-        recent = list(reversed(self._outflow.arrived))
+        recent = list(reversed(self.outflow.arrived))
         if node := session.node:  # A bucket is gathered as a whole.
             units = dict.fromkeys(node.bucket_of.get(tensor, tensor) for tensor in recent)
             recent = [t for u in units for t in (u.tensors if isinstance(u, Bucket) else [u])]
         self._order = list(dict.fromkeys([*recent, *self._order, *session.roster.tensors]))
         passes, self._passes, self._fetched_in_backward = self._passes, 0, False
-        collected = self._outflow.collect(self._order)
+        collected = self.outflow.collect(self._order)
         self._passes_before.append(passes)
         return collected
 
     def stepped(self, step: int) -> None:
         weights = self._session.weights
         weights.exposed_to_edits = True
-        self._outflow.spend()
+        self.outflow.spend()
         self.reveal()
         self._hook_new_tensors()
         self._follow_the_compiler()
-        self._delayed = self._delay_after is not None and step > self._delay_after
+        if weights.streamer:
+            weights.streamer.stepped()
+        self._delayed = self.delay_after is not None and step > self.delay_after
         if self._delayed:
             return
         if self._exposed:
@@ -281,5 +291,5 @@ class _Overlap:
 
     def detach(self) -> None:
         self.reveal()
-        self._outflow.detach()
+        self.outflow.detach()
         self._undo.close()

@@ -17,7 +17,7 @@ _waiters: dict[int, Callable[[], None]] = {}
 _watchers: dict[int, Callable[[], None]] = {}
 
 # These do not read the values.
-_HARMLESS = {
+HARMLESS = {
     *(
         getattr(Tensor, name).__get__
         for name in (
@@ -102,7 +102,7 @@ def _has_graph(result: Any) -> bool:
 
 
 def _intercept(_: type, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-    if func in _HARMLESS:
+    if func in HARMLESS:
         with torch._C.DisableTorchFunctionSubclass():
             return func(*args, **kwargs or {})
     return _call(func, args, kwargs or {})

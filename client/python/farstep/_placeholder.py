@@ -73,8 +73,9 @@ class Placeholder(Tensor):
 
     @staticmethod
     def __new__(cls, account: Account, like: Tensor) -> "Placeholder":
+        strides = None if 0 in like.stride() else like.stride()  # A streamed weight's may be.
         self: Placeholder = Tensor._make_wrapper_subclass(
-            cls, like.shape, strides=like.stride(), dtype=like.dtype, device=like.device
+            cls, like.shape, strides=strides, dtype=like.dtype, device=like.device
         )
         self.account = account
         return self

@@ -3,7 +3,7 @@
 import math
 import os
 import time
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
@@ -82,7 +82,8 @@ class Seeds(Protocol):
 class Origin:
     """Making one checks the files against the model, and only then gives the model memory."""
 
-    def __init__(self, given: Pretrained) -> None:
+    def __init__(self, given: Pretrained, hollow: bool = False) -> None:
+        """If the model is `hollow`, only its buffers get memory."""
         model = given.model
         assert model is not None
         while isinstance(model, DistributedDataParallel | OptimizedModule):
@@ -93,9 +94,19 @@ class Origin:
         self._masters: dict[str, Source] = {}  # By the optimizer's names.
         _meta.check_attributes(model)
         buffers = _meta.rebuild_buffers(model)
-        _meta.materialize(model, None if given.device is None else torch.device(given.device))
+        device = None if given.device is None else torch.device(given.device)
+        _meta.materialize(model, device, parameters=not hollow)
         for buffer, values in buffers:
             buffer.copy_(values)
+
+    def parameters(self) -> dict[int, Source]:
+        """For a hollow model: its parameters' sources, by id()."""
+        return {id(t): source for _, t, source in self._unfilled if isinstance(t, nn.Parameter)}
+
+    def fill_buffers(self) -> None:
+        for name, target, source in self._unfilled:
+            if not isinstance(target, nn.Parameter):
+                deque(fill_locally(name, target, source), 0)
 
     def fill(self, session: Session, tensors: list[Tracked]) -> None:
         """Fills the masters of a job's first tensors, and the first time the model. Collective.
@@ -124,10 +135,10 @@ class Origin:
             for entry in local:
                 yield from fill_locally(*entry)
             for tensor, source in masters.items():
-                yield from _write_masters(session, tensor, source)
+                yield from write_masters(session, tensor, source, tensor.own)
             session.channel.drain()
 
-        _run_in_step(session, pieces(), total)
+        run_in_step(session, pieces(), total)
         if unfilled:
             session.reload_weights(list(masters))
 
@@ -185,7 +196,7 @@ def _check_fit(name: str, target: Tensor, source: Source, path: Path) -> None:
 
 
 def _equal(first: Source, second: Source) -> bool:
-    boxes = _boxes(first.shape, 0, math.prod(first.shape))
+    boxes = boxes_of(first.shape, 0, math.prod(first.shape))
     return all(torch.equal(first.read(box), second.read(box)) for box in boxes)
 
 
@@ -194,7 +205,7 @@ def _some(names: list[str]) -> str:
     return ", ".join(map(repr, names[:4])) + more
 
 
-def _boxes(shape: Sequence[int], start: int, stop: int) -> Iterator[Box]:
+def boxes_of(shape: Sequence[int], start: int, stop: int) -> Iterator[Box]:
     for first in range(start, stop, _PIECE):
         yield from covering(shape, first, min(first + _PIECE, stop))
 
@@ -202,17 +213,19 @@ def _boxes(shape: Sequence[int], start: int, stop: int) -> Iterator[Box]:
 def fill_locally(name: str, target: Tensor, source: Source) -> Iterator[int]:
     origin = Shard(name, target).box if is_dtensor(target) else whole_box(target.shape)
     held = held_part(target)
-    for box in _boxes(held.shape, 0, held.numel()):
+    for box in boxes_of(held.shape, 0, held.numel()):
         held[box].copy_(source.read(shifted(box, origin)))
         yield math.prod(sizes_of(box))
 
 
-def _write_masters(session: Session, tensor: Tracked, source: Source) -> Iterator[int]:
+def write_masters(
+    session: Session, tensor: Tracked, source: Source, spans: list[Span]
+) -> Iterator[int]:
     channel = session.channel
     origin = tensor.shard.box if tensor.shard else whole_box(tensor.shape)
-    for span in tensor.own if tensor.pushes else ():
+    for span in spans if tensor.pushes else ():
         start = span.start
-        for held in _boxes(tensor.local_shape, span.start, span.stop):
+        for held in boxes_of(tensor.local_shape, span.start, span.stop):
             box = shifted(held, origin)
             values = source.read(box).float().contiguous()
             part = Span(tensor, start, start + values.numel(), region_of(tensor.shape, box))
@@ -223,7 +236,7 @@ def _write_masters(session: Session, tensor: Tracked, source: Source) -> Iterato
             yield part.size
 
 
-def _run_in_step(session: Session, pieces: Iterator[int], total: int) -> None:
+def run_in_step(session: Session, pieces: Iterator[int], total: int) -> None:
     """The ranks meet every few seconds, so a long load is no timeout, and a dead rank is named."""
     ranks = session.ranks
     spell = min(5, ranks.timeout / 4)

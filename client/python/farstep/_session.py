@@ -129,6 +129,11 @@ class Session:
         """Admits the tensors, whose masters the next adoption of edits seeds. Collective."""
         self.channel.reserve(tensor.device for tensor in tensors)
         ranks = self.ranks
+        if self.weights.streamer and (late := next((t for t in tensors if t.hollow), None)):
+            raise UsageError(
+                f"tensor {late.name!r} was frozen, or not in the optimizer, when stream_weights() "
+                "was called; have it trainable then, and freeze it afterwards until it is due"
+            )
         if self.schedule and self.node:
             # A neighbour that is still in backward needs this rank, and cannot come here first.
             self.schedule.rejoin()
@@ -180,7 +185,7 @@ class Session:
         )
         # Ranks that hold the same part of one tensor do so of all that are placed like it.
         kinds: dict[object, list[Tracked]] = defaultdict(list)
-        for tensor in tensors:
+        for tensor in (tensor for tensor in tensors if not tensor.hollow):
             kinds[tensor.shard and tensor.shard.placements].append(tensor)
         for alike in kinds.values():
             facts = [f"weights of {t.name!r} with checksum {t.fingerprint():#x}" for t in alike]
@@ -316,6 +321,9 @@ class Session:
                 self.channel.close(delete)
             finally:
                 del embedded  # Only now may it stop.
+                streamer, self.weights.streamer = self.weights.streamer, None
+                if streamer:
+                    streamer.close()
                 if schedule:
                     schedule.detach()
 

@@ -31,6 +31,8 @@ def read(session: Session, tensors: list[Tracked], whole: bool) -> list[TensorSt
     """Of a DTensor, reads this rank's shard or the `whole`. Edits of the weights are not shown."""
     channel = session.channel
     channel.job.settle()
+    if session.weights.streamer:
+        session.weights.streamer.keep_edits()
     steps = channel.job.progress().tensor_steps
     states: list[TensorState] = [{"step": steps[tensor.id]} for tensor in tensors]
     for key, field in FIELDS.items():
@@ -136,6 +138,8 @@ def write(
     facts = [f"{tensor.name!r} at step {state['step']}" for tensor, state in states.items()]
     session.ranks.agree("load the optimizer's state", facts, "replicas must load the same state")
     job.settle()
+    if session.weights.streamer:
+        session.weights.streamer.keep_edits()
     progress = job.progress()
     # This waits until no rank is reading any more, and warns off whoever may resume the job.
     progress.loading = True
@@ -149,6 +153,8 @@ def write(
         pieces = []
         for tensor in written:
             values = states.get(tensor, {}).get(key)
+            if values is None and key == "master" and tensor.hollow:
+                continue
             if values is None:
                 zeros = torch.zeros((), device="cpu").expand(tensor.local_shape)
                 values = tensor.weight if key == "master" else zeros

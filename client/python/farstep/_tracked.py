@@ -11,6 +11,7 @@ from ._boxes import Region, covering
 from ._errors import UsageError, warn
 from ._native import CHUNK, Dtype
 from ._shards import Shard, is_dtensor
+from ._streaming.parameter import Streamed
 
 DTYPES = {torch.bfloat16: Dtype.BF16, torch.float16: Dtype.FP16, torch.float32: Dtype.FP32}
 
@@ -96,6 +97,11 @@ class Tracked:
     def nbytes(self) -> int:
         return self.size * self.dtype.itemsize
 
+    @property
+    def hollow(self) -> bool:
+        """Whether it is streamed, so that `weight` says nothing of its values."""
+        return isinstance(self.param, Streamed)
+
     def describe(self) -> str:
         kind = str(self.dtype).removeprefix("torch.")
         placed = f" placed {self.shard.placements}" if self.shard else ""
@@ -140,7 +146,12 @@ class Tracked:
         for span in self.whole.cut(4 * CHUNK):
             flat = torch.empty(span.size, dtype=self.dtype, device=self.device)
             span.pack(self.weight, flat)
-            for bits in flat.view(torch.int16).split(4 * CHUNK):
-                odd = torch.arange(1, 2 * len(bits) + 1, 2, dtype=torch.int32, device=self.device)
-                total = (31 * total + int(odd.mul_(bits).sum(dtype=torch.int32))) % 2**64
+            total = fingerprint(flat, total)
         return total
+
+
+def fingerprint(flat: Tensor, total: int = 0) -> int:
+    for bits in flat.view(torch.int16).split(4 * CHUNK):
+        odd = torch.arange(1, 2 * len(bits) + 1, 2, dtype=torch.int32, device=flat.device)
+        total = (31 * total + int(odd.mul_(bits).sum(dtype=torch.int32))) % 2**64
+    return total

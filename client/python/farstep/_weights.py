@@ -3,10 +3,20 @@
 from collections import deque
 from collections.abc import Collection, Iterable
 from functools import partial
+from typing import Protocol
 
 from ._channel import Channel, Fetch
 from ._node import Bucket, Node
 from ._tracked import Tracked
+
+
+class Streaming(Protocol):
+    """Looks after the weights of hollow tensors. Except for `close`, under the channel's guard."""
+
+    def keep_edits(self) -> None: ...
+    def outdate(self, tensors: list[Tracked]) -> None: ...
+    def stepped(self) -> None: ...
+    def close(self) -> None: ...
 
 
 class Weights:
@@ -17,6 +27,7 @@ class Weights:
     def __init__(self, channel: Channel, node: Node | None) -> None:
         self._channel, self._node = channel, node
         self._aborts = channel.aborts
+        self.streamer: Streaming | None = None
         self.owed: dict[Tracked, None] = {}  # Not yet asked for; in order.
         self.exposed_to_edits = False  # The user's code has run since these became owed.
         self._flying: dict[Tracked, Fetch] = {}
@@ -25,19 +36,25 @@ class Weights:
         self._gathers: deque[Bucket] = deque()
 
     def stale(self, tensor: Tracked) -> bool:
-        return tensor in self.owed or tensor in self._flying or tensor in self._partial
+        waiting = tensor in self.owed or tensor in self._flying or tensor in self._partial
+        return waiting or tensor.hollow
 
     @property
     def interrupted(self) -> bool:
         return self._aborts != self._channel.aborts
 
     def adopt_edits(self, tensors: Iterable[Tracked]) -> None:
-        pieces = ((span, tensor.weight) for tensor in tensors for span in tensor.own)
+        if self.streamer:
+            self.streamer.keep_edits()
+        pieces = ((span, t.weight) for t in tensors if not t.hollow for span in t.own)
         self._channel.send(self._channel.job.adopt_edits, pieces)
 
     def owe(self, tensors: list[Tracked]) -> None:
         """Notes that exactly these have new masters. Nothing else may be under way."""
-        self.owed, self.exposed_to_edits = dict.fromkeys(tensors), False
+        if self.streamer:
+            self.streamer.outdate([tensor for tensor in tensors if tensor.hollow])
+        self.owed = dict.fromkeys(tensor for tensor in tensors if not tensor.hollow)
+        self.exposed_to_edits = False
         if self._node:
             self._partial = self.owed.keys() & self._node.bucket_of.keys()
             buckets = {self._node.bucket_of[tensor] for tensor in self._partial}

@@ -118,7 +118,8 @@ class FarstepStrategy(DDPStrategy):
     def setup(self, trainer: Trainer) -> None:
         module, chosen = self.lightning_module, self.precision_plugin
         if trainer.state.fn != TrainerFn.FITTING:
-            super().setup(trainer)
+            if not self._streams:
+                super().setup(trainer)
             return
         assert module is not None
         assert self.accelerator is not None
@@ -206,7 +207,8 @@ class FarstepStrategy(DDPStrategy):
             with suppress(Error):  # Whatever has ended the training is being raised already.
                 self._run.optimizer.synchronize()
         # Moving a module that was never filled would hide the reason behind another error.
-        if not any(p.is_meta for p in (self.model.parameters() if self.model else ())):
+        unfilled = any(p.is_meta for p in (self.model.parameters() if self.model else ()))
+        if not unfilled and not self._streams:
             super().teardown()
 
     def on_train_end(self) -> None:
@@ -226,7 +228,12 @@ class FarstepStrategy(DDPStrategy):
     def lightning_module_state_dict(self) -> dict[str, Any]:
         if self._run and not self._run.optimizer._closed:
             self._run.optimizer.synchronize()
-        return super().lightning_module_state_dict()
+        # Only the first rank writes, and a streamed module's is a copy.
+        return (
+            {}
+            if self._streams and not self.is_global_zero
+            else super().lightning_module_state_dict()
+        )
 
     def optimizer_state(self, optimizer: Any) -> dict[str, Any]:
         """Collective. What the file holds in the state's place."""
@@ -286,6 +293,11 @@ class FarstepStrategy(DDPStrategy):
                 self._loop.start_after(own["loops"][self.global_rank])
         else:
             super().load_optimizer_state_dict(checkpoint)
+
+    @property
+    def _streams(self) -> bool:
+        """Then the module's weights are on the servers, and it stays on its device."""
+        return bool(self._run and self._run.streaming and self._run.model is self.lightning_module)
 
     @property
     def _fitting(self) -> bool:

@@ -88,7 +88,7 @@ class Trainer(_Base):  # type: ignore[misc]
         if getattr(args, "farstep_deepspeed", None):
             config = read_config(args)
             self._options = {**config.options, **self._options}
-            if config.shard and not args.fsdp:
+            if config.shard and not args.fsdp and "device_memory" not in self._options:
                 args.fsdp = True
                 args.fsdp_plugin_args = args._process_fsdp_args()
         super().create_accelerator_and_postprocess()
@@ -214,6 +214,22 @@ class Trainer(_Base):  # type: ignore[misc]
         if self.accelerator.run:
             self.farstep.synchronize()
         super().save_model(*args, **kwargs)
+
+    def _save(self, output_dir: str | None = None, state_dict: Any = None) -> None:
+        streaming = self.accelerator.run and self._run.streaming
+        if (
+            state_dict is None
+            and streaming
+            and self.args.should_save
+            and hasattr(self.model, "peft_config")
+        ):
+            # PEFT would copy the whole base model, only to pick out the adapters.
+            named = self.model.state_dict(keep_vars=True).items()
+            state_dict = {
+                name: tensor.detach().to("cpu", copy=True) if tensor.requires_grad else tensor
+                for name, tensor in named
+            }
+        super()._save(output_dir, state_dict)
 
     def _save_checkpoint(self, *args: Any, **kwargs: Any) -> None:
         self._background.finish()

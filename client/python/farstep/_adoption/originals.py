@@ -35,17 +35,16 @@ class Originals:
     ) -> Iterator[None]:
         """After an exception, what has not been filled is as it was."""
         params = {id(param): param for param in self._model.parameters()}
-        wide = set() if buffers_too else _staying_wide(self._model, dtype)
+        dtypes = cast_plan(self._model, dtype, buffers_too)
         device = device and torch.empty(0, device=device).device
 
         def convert(tensor: Tensor) -> Tensor:
             place = tensor.device if tensor.is_meta or is_dtensor(tensor) else device
-            castable = tensor.dtype in DTYPES and id(tensor) not in wide
             if id(tensor) not in params:
-                return tensor.to(place, dtype if castable and buffers_too else None)
+                return tensor.to(place, dtype if tensor.dtype in DTYPES and buffers_too else None)
             if not _is_plain(tensor) and not is_dtensor(tensor):
                 return tensor.to(place)
-            wanted = (dtype if castable else None) or tensor.dtype, place or tensor.device
+            wanted = dtypes.get(id(tensor), tensor.dtype), place or tensor.device
             if wanted == (tensor.dtype, tensor.device):
                 return tensor
             self._values[id(tensor)] = held_part(tensor).detach()
@@ -80,9 +79,18 @@ class Originals:
                 if session and tensor and value.dtype is not weight.dtype:
                     _write_masters(session, tensor, value)
                 self._values.pop(id(param), None)
-            _broadcast_buffers(self._model)
+            broadcast_buffers(self._model)
         if session:
             session.channel.drain()
+
+
+def cast_plan(
+    model: nn.Module, dtype: torch.dtype | None, everything: bool
+) -> dict[int, torch.dtype]:
+    """The new dtype of each parameter that is to have one, by id()."""
+    wide = set() if everything else _staying_wide(model, dtype)
+    castable = (p for p in model.parameters() if p.dtype in DTYPES and id(p) not in wide)
+    return dict.fromkeys(map(id, castable), dtype) if dtype else {}
 
 
 def _is_plain(param: Tensor) -> bool:
@@ -125,7 +133,7 @@ def _has_replicas() -> bool:
     return dist.is_initialized() and dist.get_world_size() > 1
 
 
-def _broadcast_buffers(model: nn.Module) -> None:
+def broadcast_buffers(model: nn.Module) -> None:
     buffers = [b for b in model.buffers() if not is_dtensor(b) and not b.is_meta]
     if buffers and _has_replicas() and dist.group.WORLD:
         # Through .data, since a graph may still need them.
@@ -140,5 +148,5 @@ class BufferSync:
 
     def __call__(self, model: nn.Module) -> None:
         if self._due and not in_backward():
-            _broadcast_buffers(model)
+            broadcast_buffers(model)
         self._due = torch.is_grad_enabled()

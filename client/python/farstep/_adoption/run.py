@@ -26,12 +26,15 @@ from .._errors import CheckpointError, UsageError, warn
 from .._gates import Hook, roots_of
 from .._keepsake import Keepsake
 from .._optimizer import Adam
-from .._overlap import overlap
+from .._overlap import DELAY_REFUSED, overlap
 from .._pretrained import Pretrained
 from .._scaler import GradScaler
 from .._settings import LossScale
 from .._shards import is_dtensor
-from .originals import BufferSync, Originals
+from .._streaming import start as streaming
+from .._streaming.arena import check_budget
+from .._streaming.hollow import Hollow
+from .originals import BufferSync, Originals, broadcast_buffers, cast_plan
 from .point import Part, Point, pack, random_state, set_random_state, why_unfit
 from .takeover import is_decoupled, plain_name, take_over
 
@@ -39,7 +42,7 @@ _T = TypeVar("_T")
 
 _JOB_OPTIONS = ("servers", "job", "resume", "checkpoint", "credentials", "loss_scale", "max_skips")
 _LINK_OPTIONS = ("timeout", "pin_memory", "transport", "delta")
-_OWN_OPTIONS = ("accumulate_on", "delay_after", "gradient_memory")
+_OWN_OPTIONS = ("accumulate_on", "delay_after", "gradient_memory", "device_memory", "gather")
 # As GradScaler's, which has no floor: by this scale, nothing is left of an fp16 gradient.
 FP16_SCALE = LossScale(minimum=2.0**-24)
 
@@ -141,25 +144,37 @@ class Run:
         is_decoupled(optimizer)
         self.model, self._framework = model, framework
         self._local = options.get("accumulate_on") == "trainer"
-        own = {key: options[key] for key in _OWN_OPTIONS[1:] if key in options}
+        own = {key: options[key] for key in _OWN_OPTIONS if options.get(key) is not None}
         options = {key: value for key, value in options.items() if key not in _OWN_OPTIONS}
         if dtype is torch.float16:
             options.setdefault("loss_scale", FP16_SCALE)
         if rewinding and options.get("job") and options.get("resume") is not False:
             options["resume"] = "auto"
-        originals = Originals(model)
-        with originals.set_aside(dtype, device, cast_buffers):
-            if given := options.get("init_from"):
-                originals.fill(None, [])
-            seeds = _pretrained(given, model, device) if given else originals
-            self.optimizer = take_over(optimizer, model, {**options, "init_from": seeds})
+        root = root or model
+        self._from_files = bool(files := options.get("init_from"))
+        files = _pretrained(files, model, device) if files else None
+        self.streaming = "device_memory" in own
+        if self.streaming:
+            dtypes = cast_plan(model, dtype, cast_buffers)
+            self.optimizer = _stream(model, root, optimizer, options, own, files, dtypes, device)
+        else:
+            originals = Originals(model)
+            with originals.set_aside(dtype, device, cast_buffers):
+                if files:
+                    originals.fill(None, [])
+                seeds = files or originals
+                self.optimizer = take_over(optimizer, model, {**options, "init_from": seeds})
+            overlap(
+                root,
+                self.optimizer,
+                own.get("delay_after"),
+                gradient_memory=own.get("gradient_memory"),
+            )
 
         self._undo = ExitStack()
-        root = root or model
         for each in roots_of(root) if sync_buffers else ():
             if not any(map(is_dtensor, each.parameters())):
                 self._undo.enter_context(each.register_forward_pre_hook(Hook(BufferSync())))
-        overlap(root, self.optimizer, **own)
         scaler = GradScaler(self.optimizer)
         self.scaler = scaler if scaler.is_enabled() else None
         self.skipped = False
@@ -238,6 +253,9 @@ class Run:
     def load(self, folder: Path) -> None:
         """Collective. Rewinds the job, whatever it was."""
         self.optimizer.load(folder)
+        # The files have filled the buffers since the framework loaded them.
+        if self._from_files and self.point and "buffers" in (parts := self.point.parts):
+            self._put_buffers(parts["buffers"])
         self.replay = None
 
     def close(self) -> None:
@@ -304,3 +322,29 @@ def _pretrained(given: Any, model: nn.Module, device: torch.device | None) -> Pr
     if hasattr(model, "training_step") and len(networks) == 1 and not model._parameters:
         model = networks[0]
     return replace(whole, model=whole.model or model, device=whole.device or device)
+
+
+def _stream(
+    model: nn.Module,
+    root: nn.Module,
+    optimizer: Optimizer,
+    options: dict[str, Any],
+    own: dict[str, Any],
+    files: Pretrained | None,
+    dtypes: dict[int, torch.dtype],
+    device: torch.device | None,
+) -> Adam:
+    if "delay_after" in own:
+        raise UsageError(DELAY_REFUSED)
+    budget = streaming.parse_size(own["device_memory"])
+    least, reason = streaming.least_budget(model, budget, dtypes)
+    if isinstance(own["device_memory"], streaming.Roughly):
+        budget = max(budget, 2 * least)
+    check_budget(budget, least, reason)
+    hollow = Hollow(model, device or next(model.parameters()).device)
+    with hollow.emptied(dtypes, files):
+        served = take_over(optimizer, model, {**options, "init_from": hollow})
+        broadcast_buffers(model)
+        overlap(root, served, gradient_memory=own.get("gradient_memory"))
+        streaming.start(hollow, root, served, budget, own.get("gather", True))
+    return served

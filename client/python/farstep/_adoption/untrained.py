@@ -13,6 +13,7 @@ from .._errors import warn
 from .._pretrained import fill_locally
 from .._shards import is_dtensor
 from .._sources import open_sources
+from .._streaming.parameter import Streamed
 from .._transformers import as_in_memory
 from .takeover import plain_name
 
@@ -33,8 +34,9 @@ def save_untrained(model: nn.Module, path: Path) -> None:
     untrained = {id(t): (name, t) for name, t in _tensors(model).items() if not t.requires_grad}
     values: dict[str, Any] = dict(untrained.values())
     for name, tensor in values.items():
+        streamed = isinstance(tensor, Streamed)  # A view would keep its layer on the device.
         whole = tensor.full_tensor() if is_dtensor(tensor) else tensor
-        values[name] = whole.detach().cpu().contiguous() if leading else None
+        values[name] = whole.detach().to("cpu", copy=streamed).contiguous() if leading else None
     if leading:
         save_file(values, path)
 

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from .._settings import LossScale
+from .._streaming.start import Roughly
 from .file import Source
 from .keys import ZERO
 from .reader import Reader, flag, number, numbers, one_of, whole
@@ -100,7 +101,16 @@ class Config:
         if stage > 3:
             reader.refuse(f"{ZERO}stage", "it must be 0, 1, 2 or 3")
         self.options["accumulate_on"] = "servers" if stage >= 2 else "trainer"
-        self.shard = stage == 3 and ranks > 1
+        place = one_of("cpu", "nvme", "none")
+        streams = reader.take(f"{ZERO}offload_param.device", place, "none") != "none"
+        streams = (reader.take(f"{ZERO}cpu_offload_param", flag, False) or streams) and stage == 3
+        if streams:
+            live = reader.take(f"{ZERO}stage3_max_live_parameters", number, 1e9)
+            ahead = reader.take(f"{ZERO}stage3_prefetch_bucket_size", number, 5e7)
+            width = self.dtype.itemsize if self.dtype else 4
+            self.options["device_memory"] = Roughly(min(max(1, width * (live + ahead)), 2**52))
+            reader.pass_over(f"{ZERO}stage3_max_reuse", "layers are kept while the budget allows")
+        self.shard = stage == 3 and ranks > 1 and not streams
         served = "the state is on the servers in any case"
         reader.take(f"{ZERO}cpu_offload", flag, False, note=served)
         reader.take(f"{ZERO}offload_optimizer.device", one_of("cpu", "none"), "none", note=served)

@@ -64,7 +64,7 @@ def from_deepspeed_config(
         adam = settings.adam or {"lr": settings.lr, "decoupled_weight_decay": True}
         given = trainable if model_parameters is None else model_parameters
         optimizer = torch.optim.Adam(given, **adam)
-    if settings.shard:
+    if settings.shard and "device_memory" not in own:
         _shard(model, optimizer, device)
     return Engine(model, optimizer, lr_scheduler, settings, {**settings.options, **own}, device)
 

@@ -14,6 +14,8 @@ _OFFLOAD = f"{ZERO}offload_optimizer."
 RENAMED = {
     "bfloat16.": "bf16.",
     f"{ZERO}cpu_offload_use_pin_memory": f"{_OFFLOAD}pin_memory",
+    f"{ZERO}max_live_parameters": f"{ZERO}stage3_max_live_parameters",
+    f"{ZERO}prefetch_bucket_size": f"{ZERO}stage3_prefetch_bucket_size",
     f"{ZERO}cpu_offload_params": f"{ZERO}cpu_offload_param",
     "optimizer.params.adamw_mode": "optimizer.params.adam_w_mode",
 }
@@ -47,7 +49,7 @@ NOT_NEEDED: dict[str, str] = {
         *max_live_parameters *max_reuse_distance *module_granularity_threshold
         *use_all_reduce_for_fetch_params *allgather_sequential zero_hpz_partition_size
         memory_efficient_linear override_module_apply leaf_module.* log_trace_cache_warnings""",
-        "FSDP2 gathers the weights, block by block",
+        "FSDP2 or the streaming gathers the weights, block by block",
     ),
     f"{ZERO}*gather_*_weights_on_model_save": "`farstep checkpoint export` writes whole weights",
     **_each(
@@ -103,12 +105,6 @@ ONLY: dict[str, tuple[Any, str]] = {
     "data_types.keep_in_fp32_modules": ("auto", "only the model's own list is followed"),
     f"{ZERO}zero_quantized_*": (False, "Farstep's transfers lose nothing"),
     f"{ZERO}mics_*": (-1, "shard with FSDP2 on a mesh of your own, and use farstep.AdamW"),
-    **_each(
-        ZERO,
-        "cpu_offload_param",
-        (False, "the trainers hold the 16-bit weights; stage 3 shards them"),
-    ),
-    f"{ZERO}offload_param.device": ("none", "the trainers hold the 16-bit weights"),
 }
 
 # Blocks that are refused unless they say "enabled": false.

@@ -1,0 +1,133 @@
+"""Takes a model's weights out of it, and gets them to the servers from memory or from files."""
+
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+
+import torch
+from torch import Tensor, nn
+from torch._dynamo import OptimizedModule
+from torch.nn.parallel import DistributedDataParallel
+
+from .._errors import UsageError
+from .._pretrained import Origin, Pretrained, boxes_of, run_in_step, write_masters
+from .._session import Session
+from .._sources import Source
+from .._tracked import Span, Tracked
+from .layers import Half
+from .parameter import Streamed, nothing_like
+from .vault import Vault
+
+
+def check_streamable(model: nn.Module) -> None:
+    for name, module in model.named_modules():
+        wrapped = isinstance(
+            module, OptimizedModule | torch.jit.ScriptModule | DistributedDataParallel
+        )
+        if wrapped or module._compiled_call_impl is not None:
+            raise UsageError(
+                f"module {name or 'model'!r} is compiled, scripted or wrapped in DDP, which takes "
+                "all of its weights at once; stream the plain model, which Farstep keeps in step"
+            )
+    for name, param in model.named_parameters():
+        if type(param) is not nn.Parameter or param.layout is not torch.strided:
+            raise UsageError(
+                f"tensor {name!r} is a {type(param).__name__}; only dense, plain parameters can be "
+                "streamed, and only once, in place of FSDP2"
+            )
+
+
+class Hollow:
+    """The Seeds of a streamed model's job."""
+
+    def __init__(self, model: nn.Module, device: torch.device) -> None:
+        check_streamable(model)
+        self.model, self.device = model, torch.empty(0, device=device).device
+        self.kind: type[Streamed] = type("Parameter", (Streamed,), {"__slots__": ()})
+        self._values: dict[int, Tensor] = {}  # By the id() of the parameter.
+        self._sources: dict[int, Source] = {}
+        self._origin: Origin | None = None
+
+    @contextmanager
+    def emptied(self, dtypes: dict[int, torch.dtype], files: Pretrained | None) -> Iterator[None]:
+        """`dtypes` is for parameters that are to be cast. An exception puts the weights back."""
+        params = list(self.model.parameters())
+        if files:
+            self._origin = Origin(replace(files, device=self.device), hollow=True)
+        filled = self._origin.parameters() if self._origin else {}
+        for name, param in self.model.named_parameters():
+            if param.is_meta and id(param) not in filled:
+                raise UsageError(f"tensor {name!r} is on the meta device; pass init_from= here")
+        self._sources, before = filled, {id(param): param.detach() for param in params}
+        self._values = {key: value for key, value in before.items() if key not in filled}
+        for param in params:
+            _assign(param, nothing_like(param, dtypes.get(id(param), param.dtype), self.device))
+            param.__class__ = self.kind
+        self.model._apply(lambda t: t if isinstance(t, Streamed) else t.to(self.device))
+        try:
+            yield
+        except BaseException:
+            for param in params:
+                param.__class__ = nn.Parameter
+                _assign(param, before[id(param)])
+            raise
+        finally:
+            self._values.clear()
+
+    def fill(self, session: Session, tensors: list[Tracked]) -> None:
+        """Collective. Of weights in memory, the first replica's count."""
+
+        def pieces() -> Iterator[int]:
+            for tensor in (t for t in tensors if t.hollow and not session.inherits(t.name)):
+                if source := self._sources.get(id(tensor.param)):
+                    yield from write_masters(session, tensor, source, tensor.own)
+                elif _leading(session):
+                    whole = [Span.of(tensor, 0, tensor.size)]
+                    yield from write_masters(session, tensor, self._source(tensor.param), whole)
+            session.channel.drain()
+
+        if self._origin:
+            self._origin.fill_buffers()
+        owned = (span.size for tensor in tensors for span in tensor.own)
+        run_in_step(session, pieces(), sum(owned) if self._origin else 0)
+
+    def store_frozen(self, session: Session, vault: Vault, halves: list[Half]) -> None:
+        """Collective."""
+
+        def pieces() -> Iterator[int]:
+            for half in halves if _leading(session) else ():
+                for param, start in half.offsets:
+                    offset = start
+                    source, spare = self._source(param), torch.empty(0, dtype=torch.uint8)
+                    for box in boxes_of(source.shape, 0, math.prod(source.shape)):
+                        values = source.read(box).to("cpu", param.dtype).contiguous()
+                        # The vault takes whole words, so odd bytes wait for the next box.
+                        data = torch.cat([spare, values.view(-1).view(torch.uint8)])
+                        data, spare = data.split([len(data) // 4 * 4, len(data) % 4])
+                        vault.write(half, offset, data)
+                        offset += len(data)
+                        yield values.numel()
+                    if len(spare):
+                        vault.write(half, offset, nn.functional.pad(spare, (0, 4 - len(spare))))
+
+        run_in_step(session, pieces(), 0)
+
+    def _source(self, param: Tensor) -> Source:
+        if id(param) in self._sources:
+            return self._sources[id(param)]
+        value = self._values[id(param)]
+        return Source("", "", tuple(value.shape), lambda box: value[box].cpu())
+
+
+def _leading(session: Session) -> bool:
+    return session.ranks.me == session.ranks.stage[0]
+
+
+def _assign(param: Tensor, value: Tensor) -> None:
+    if param.is_meta == value.is_meta:
+        param.data = value
+    else:
+        other = nn.Parameter(value, param.requires_grad)
+        other.__dict__ = dict(vars(param))
+        torch.utils.swap_tensors(param, other)

@@ -1,0 +1,59 @@
+"""A parameter whose values are on the servers, and are fetched by whatever function uses it.
+
+While its layer is away, its data is one NaN, repeated to its shape.
+"""
+
+from collections.abc import Callable
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor, nn
+
+from .._errors import UsageError
+from .._pending import HARMLESS
+
+Use = Callable[[Callable[..., Any], tuple[Any, ...], dict[str, Any]], Any]
+
+_VALUE_FREE = {
+    *HARMLESS,
+    *(getattr(Tensor, name).__get__ for name in ("nbytes", "itemsize", "_version", "is_nested")),
+    *(Tensor.register_hook, Tensor.register_post_accumulate_grad_hook, Tensor.__len__),
+    *(Tensor.is_complex, Tensor.get_device, torch.is_floating_point, torch.is_complex, torch.numel),
+}
+
+
+class Streamed(nn.Parameter):
+    """Each streamed model has a subclass, whose `use` calls a function once the values are here."""
+
+    __slots__ = ()
+    use: ClassVar[Use | None] = None
+
+    @classmethod
+    def __torch_function__(  # type: ignore[override]
+        cls, func: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        with torch._C.DisableTorchFunctionSubclass():
+            if cls.use is None or func in _VALUE_FREE:
+                return func(*args, **kwargs or {})
+            return cls.use(func, args, kwargs or {})
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self.__deepcopy__({}).__reduce_ex__(protocol)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> nn.Parameter:
+        return nn.Parameter(self.detach().clone(), self.requires_grad)
+
+    def __repr__(self) -> str:
+        return f"<a streamed parameter, {self.dtype}{list(self.shape)}>"
+
+
+def closed(*_: object) -> Any:
+    raise UsageError(
+        "the model's weights were streamed, and its optimizer is closed; keep the optimizer for as "
+        "long as the model is used, or take model.state_dict() first"
+    )
+
+
+def nothing_like(param: Tensor, dtype: torch.dtype, device: torch.device) -> Tensor:
+    value = torch.nan if dtype.is_floating_point else 0
+    return torch.full((), value, dtype=dtype, device=device).expand(param.shape)

@@ -1,0 +1,138 @@
+"""`stream_weights`, which empties a model and starts its Streamer."""
+
+import re
+from contextlib import ExitStack
+
+import torch
+import torch.distributed as dist
+from torch import nn
+
+from .._errors import UsageError
+from .._optimizer import Adam
+from .._overlap import DELAY_REFUSED, Overlap, overlap
+from .._pretrained import FilePath, Pretrained, parse_init_from
+from .._roster import listed
+from .._settings import count
+from .arena import Arena, check_budget, needs
+from .hollow import Hollow
+from .layers import find_layers
+from .streamer import Streamer
+from .vault import Vault
+
+
+class Roughly(int):
+    """A budget that grows, if it must, to hold two of the largest layer."""
+
+
+def stream_weights(
+    model: nn.Module,
+    optimizer: Adam,
+    device_memory: int | str,
+    *,
+    init_from: FilePath | Pretrained | None = None,
+    device: torch.device | str | None = None,
+    gather: bool = True,
+) -> None:
+    """Holds only the layers in use, and fetches the others ahead of need. Implies `overlap`.
+
+    Call it on every rank. The weights, frozen ones too, are on the servers from then on, so the
+    model can be used only for as long as the optimizer is open.
+
+    device_memory: Bytes, or a size such as "20GiB". It is reserved now, and holds all the weights
+        that are ever on the device.
+    init_from: Files that fill a model on the meta device. Give them here and not to the optimizer,
+        which would first give the whole model memory.
+    device: Where the model computes. By default where it is, or for a model on the meta device the
+        current GPU, or else the CPU.
+    gather: Whether a node's ranks each pull a share of a layer, and exchange those. That needs
+        them to use the layers in the same order.
+    """
+    if not isinstance(model, nn.Module) or not isinstance(optimizer, Adam):
+        raise UsageError("stream_weights() takes a torch.nn.Module and a farstep.Adam or AdamW")
+    budget, files = parse_size(device_memory), parse_init_from(init_from, model.parameters())
+    params = list(model.parameters())
+    own = {id(param) for _, param, _ in listed(optimizer.param_groups)}
+    if not any(id(param) in own for param in params):
+        raise UsageError("none of the model's parameters are in the optimizer")
+    schedule = optimizer._session and optimizer._session.schedule
+    if isinstance(schedule, Overlap) and schedule.delay_after is not None:
+        raise UsageError(DELAY_REFUSED)
+    if params[0].is_meta:
+        device = (
+            device or (files and files.device) or ("cuda" if torch.cuda.is_available() else "cpu")
+        )
+    hollow = Hollow(model, torch.device(device or params[0].device))
+    check_budget(budget, *least_budget(model, budget, {}))
+
+    staying = not files and all(param.device == hollow.device for param in params)
+    if staying:
+        session = optimizer._follow()
+        with session.channel.guard():
+            session.begin()
+            session.synchronize(together=True)
+            session.weights.adopt_edits(session.roster.tensors)
+            session.channel.drain()
+    elif optimizer._session and optimizer._session.begun:
+        raise UsageError("after the first step or overlap(), a model is streamed where it is")
+    with hollow.emptied({}, files):
+        if not staying:
+            optimizer._origin = hollow
+            optimizer._reopen(())
+        start(hollow, model, optimizer, budget, gather)
+
+
+def parse_size(size: int | str) -> int:
+    if not isinstance(size, str):
+        return count(
+            "device_memory", int(size) if isinstance(size, float) and size < 2**53 else size, 1
+        )
+    parts = re.fullmatch(r"(\d+\.?\d*) ?(?:([kmgt])(i?)b?|b?)", size.strip().lower())
+    if not parts:
+        raise UsageError(f'device_memory must be bytes, or a size such as "20GiB", not {size!r}')
+    unit = (1024 if parts[3] else 1000) ** ("_kmgt".index(parts[2] or "_"))
+    return count("device_memory", int(float(parts[1]) * unit), 1)
+
+
+def least_budget(model: nn.Module, budget: int, dtypes: dict[int, torch.dtype]) -> tuple[int, str]:
+    """As `needs`, before anything is loaded or cast."""
+    layers = find_layers(model, budget)
+    trained = {id(param) for param in model.parameters() if param.requires_grad}
+    for layer in layers:
+        layer.lay_out(trained, dist.get_world_size() if dist.is_initialized() else 1, dtypes)
+    return needs(layers)
+
+
+def start(hollow: Hollow, root: nn.Module, optimizer: Adam, budget: int, gather: bool) -> None:
+    """Collective. The job has the trained tensors' masters, and the model is empty."""
+    session = optimizer._follow()
+    layers = find_layers(hollow.model, budget)
+    node = session.node if gather else None
+    for layer in layers:
+        layer.lay_out({id(t.param) for t in session.roster.tensors}, node.size if node else 1, {})
+    frozen = {f"{x.index} {x.name}": half for x in layers for half in x.halves if half.frozen}
+    with session.channel.guard():
+        facts = [
+            f"gather={gather}",
+            *(f"layer {x.name!r} of {len(x.params)} tensors" for x in layers),
+        ]
+        session.ranks.agree("stream the weights", facts, "give replicas the same device_memory")
+        any_frozen = any(
+            session.ranks.exchange(
+                "keep frozen weights", bool(frozen), session.ranks.members
+            ).values()
+        )
+    with ExitStack() as undo:
+        arena = Arena(layers, budget, hollow.device)
+        vault = Vault(session, frozen, hollow.device) if any_frozen else None
+        if vault:
+            undo.callback(vault.close)
+            hollow.store_frozen(session, vault, list(frozen.values()))
+        if not session.schedule:
+            overlap(root, optimizer)
+        assert isinstance(session.schedule, Overlap)
+        outflow = session.schedule.outflow if node else None
+        with torch._C.DisableTorchFunctionSubclass():
+            session.weights.streamer = Streamer(
+                session, root, hollow.kind, layers, arena, vault, outflow
+            )
+        undo.pop_all()

@@ -1,0 +1,245 @@
+"""Follows the model's passes: fetches the layer that is needed, and those that will be next."""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
+
+from .._errors import UsageError
+from .._gates import Hook, roots_of
+from .._outflow import Outflow
+from .._session import Session
+from .._tracked import Tracked
+from .._turnstile import in_backward
+from .arena import Arena
+from .cache import Cache
+from .copies import copy_into_state_dicts
+from .forecast import Forecast
+from .layers import Layer
+from .parameter import Streamed, closed
+from .saved import SavedWeights
+from .vault import Vault
+
+_LANE = " layers"
+_CONVERSIONS = (Tensor.to, Tensor.cpu, Tensor.cuda, Tensor.bfloat16, Tensor.half, Tensor.float)
+
+
+class Streamer:
+    """It must not refer to the optimizer, whose collection ends the job.
+
+    In training passes the node's ranks come to each layer together, and so may each pull a share
+    and gather the rest. Anywhere else a rank may be alone, and pulls all that it needs.
+    """
+
+    def __init__(
+        self,
+        session: Session,
+        root: nn.Module,
+        kind: type[Streamed],
+        layers: list[Layer],
+        arena: Arena,
+        vault: Vault | None,
+        outflow: Outflow | None,
+    ) -> None:
+        """`outflow` is given if the node's ranks gather."""
+        self._session, self._kind, self._layers = session, kind, layers
+        self._arena, self._vault, self._outflow = arena, vault, outflow
+        self._cache = Cache(session, layers, arena, vault)
+        self._saved = SavedWeights(arena, lambda layer: self._need([layer]))
+        # By whether the pass trains. That of training spans a whole step.
+        self._forecasts = {True: Forecast([*layers, *layers[-2::-1]]), False: Forecast(layers)}
+        self._training: bool | None = None  # None outside the model's forward.
+        self._latest: Layer | None = None  # Of the current pass.
+        self._entered: list[tuple[nn.Module, ExitStack]] = []
+        self._undo = ExitStack()
+
+        arena.place_permanent(layers)
+        roots = list(roots_of(root))
+        for module in roots:
+            self._hook(module, self._enter_root)
+        for layer in layers:
+            for module in layer.modules:
+                self._hook(module, partial(self._enter_layer, layer))
+        copy_into_state_dicts(root, self._undo)
+        for module in root.modules():
+            if len({self._cache.layer_of[id(p)] for p in module.parameters()}) == len(layers):
+                hook = Hook(self._share_edits)
+                self._undo.enter_context(module.register_load_state_dict_post_hook(hook))
+        if outflow:
+            outflow.paced = True
+        kind.use = self._use
+
+    # What the session asks, under the channel's guard
+
+    def keep_edits(self) -> None:
+        self._cache.keep_edits(self._arena.places)
+
+    def outdate(self, tensors: list[Tracked]) -> None:
+        self._cache.outdate(tensors)
+        self._forecasts[True].forget_fetches()
+
+    def stepped(self) -> None:
+        self._latest = None
+        self._forecasts[True].restart()
+        self._fetch_ahead(training=True)
+
+    def close(self) -> None:
+        self._kind.use = closed
+        self._undo.close()
+        if self._vault:
+            self._vault.close()
+        with torch._C.DisableTorchFunctionSubclass():
+            for layer in list(self._arena.places):
+                self._arena.release(layer)
+        self._arena.close()
+
+    # The model's passes
+
+    def _hook(self, module: nn.Module, enter: Callable[[ExitStack, nn.Module], None]) -> None:
+        def before(_: nn.Module) -> None:
+            # Ctrl-C skips the hooks that follow a forward pass.
+            while not in_backward() and any(module is other for other, _ in self._entered):
+                self._entered.pop()[1].close()
+            stack = ExitStack()
+            self._entered.append((module, stack))
+            stack.enter_context(self._saved.hooks())
+            enter(stack, module)
+
+        def after(_: nn.Module) -> None:
+            if self._entered and self._entered[-1][0] is module:
+                self._entered.pop()[1].close()
+
+        self._undo.enter_context(module.register_forward_pre_hook(Hook(before)))
+        self._undo.enter_context(module.register_forward_hook(Hook(after), always_call=True))
+
+    def _enter_root(self, stack: ExitStack, root: nn.Module) -> None:
+        if in_backward() or self._training is not None:
+            return
+        training = self._training = root.training and torch.is_grad_enabled()
+        stack.callback(setattr, self, "_training", None)
+        self._latest = None
+        with self._session.channel.guard():
+            self.keep_edits()
+            if not training:
+                self._forecasts[False].restart()
+                self._forecasts[True].forget_fetches()
+            elif self._outflow and self._session.node:
+                self._session.node.most([0] * 5, _LANE)  # The first rank's edits are in.
+        self._need([layer for layer in self._layers if layer.permanent])
+
+    def _enter_layer(self, layer: Layer, stack: ExitStack, _: nn.Module) -> None:
+        self._need([layer])
+        layer.running += 1
+        stack.callback(lambda: setattr(layer, "running", layer.running - 1))
+
+    def _use(self, func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if func == Tensor.data.__set__:  # type: ignore[attr-defined]
+            return self._assign(*args)
+        if func in _CONVERSIONS and isinstance(args[0], self._kind):
+            probe = args[0].new_empty([0] * args[0].dim())
+            if func(probe, *args[1:], **kwargs) is probe:  # As in model.to() its own device.
+                return args[0]
+        params = (leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, self._kind))
+        layers = list(dict.fromkeys(self._cache.layer_of[id(param)] for param in params))
+        self._need(layers)
+        in_pass = self._training is not None or in_backward()
+        if not in_pass or func == Tensor.data.__get__:  # type: ignore[attr-defined]
+            with self._session.channel.guard():
+                for layer in layers:
+                    self._cache.expose(layer)
+        with self._saved.hooks():
+            return func(*args, **kwargs)
+
+    def _assign(self, param: Tensor, value: Tensor) -> None:
+        if (value.dtype, value.device, value.shape) != (param.dtype, param.device, param.shape):
+            raise UsageError("a streamed model cannot be cast, moved or resized; do that first")
+        if value is not param:
+            with torch.no_grad():
+                self._use(Tensor.copy_, (param, value), {})
+
+    def _share_edits(self, _: nn.Module) -> None:
+        ranks = self._session.ranks
+        with self._session.channel.guard():
+            self.keep_edits()
+            ranks.exchange("load the model's weights", None, ranks.stage)
+
+    # Fetching
+
+    def _need(self, layers: list[Layer]) -> None:
+        training = True if in_backward() else self._training
+        if all(map(self._cache.ready, layers)) and (training is None or layers == [self._latest]):
+            return
+        channel, forecast = self._session.channel, self._forecasts[bool(training)]
+        with channel.guard(), self._holding(layers):
+            self._place(layers, forecast)
+            for layer in layers:
+                news = training is not None and layer is not self._latest
+                if news:
+                    self._latest = layer
+                    forecast.note(layer)
+                together = bool(news and training and self._outflow)
+                self._cache.ask(layer, shared=together)
+                if news:
+                    self._fetch_ahead(bool(training))
+                with channel.timeline.waiting("wait for weights", layer=layer.name):
+                    gathered = self._meet(layer) if together else [False] * len(layer.halves)
+                    self._cache.complete(layer, gathered)
+
+    @contextmanager
+    def _holding(self, layers: list[Layer]) -> Iterator[None]:
+        for layer in layers:
+            layer.running += 1
+        try:
+            yield
+        finally:
+            for layer in layers:
+                layer.running -= 1
+
+    def _place(self, layers: list[Layer], forecast: Forecast) -> None:
+        arena, cache = self._arena, self._cache
+        if all(layer in arena.places for layer in layers):
+            return
+        for each in self._forecasts.values():
+            each.forget_fetches()
+        if all(cache.make_room(layer, forecast.distance, -1) for layer in layers):
+            return
+        # They may fit side by side, if not where the first has landed.
+        for other in list(arena.places):
+            if (
+                not other.permanent
+                and other.running == (other in layers)
+                and not arena.aliased(other)
+            ):
+                cache.release(other)
+        if not all(cache.make_room(layer, forecast.distance, -1) for layer in layers):
+            raise arena.shortage(layers)
+
+    def _fetch_ahead(self, training: bool) -> None:
+        forecast = self._forecasts[training]
+        for layer, distance in forecast.ahead():
+            if not self._cache.make_room(layer, forecast.distance, distance):
+                return
+            self._cache.ask(layer, shared=training and self._outflow is not None)
+
+    def _meet(self, layer: Layer) -> list[bool]:
+        """Returns the halves that any rank lacks. Gradients are reduced at these meetings too, so
+        that no rank waits in a reduction for one that waits in a gather.
+        """
+        node, outflow = self._session.node, self._outflow
+        assert node
+        assert outflow
+        lacking = [int(self._cache.lacks(half)) for half in layer.halves]
+        notes = [layer.index + 1, -layer.index - 1, -outflow.buckets_due(), *lacking, 0][:5]
+        highest, lowest, due, *lacking = node.most(notes, _LANE)
+        if highest != -lowest:
+            names = [self._layers[n - 1].name if n else "a new pass" for n in (-lowest, highest)]
+            raise UsageError(
+                f"one rank of this node needs layer {names[0]!r} while another needs {names[1]!r}; "
+                "where their paths through the model differ, stream with gather=False"
+            )
+        outflow.reduce_buckets(-due)
+        return [bool(flag) for flag in lacking[: len(layer.halves)]]

@@ -1,0 +1,86 @@
+"""stream_weights on several ranks, against the same run with the whole model."""
+
+import copy
+import random
+
+import pytest
+import torch
+import torch.distributed as dist
+from launch import launch, on_ranks
+
+from streamed import BLOCKS, Model, assert_same, size_of, start, tokens, train
+
+
+def both(share=0.25, streaming=None, **kind):
+    whole, streamed = Model(**kind), Model(**kind)
+    return (whole, start(whole)), (streamed, start(streamed, share, streaming, delta=False))
+
+
+@pytest.mark.parametrize("nodes", [[2], [1, 1], [3]])
+@on_ranks()
+def test_training_is_bit_identical(rank, nodes):
+    def shuffled(step):
+        return {"order": random.Random(step).choices(range(BLOCKS), k=BLOCKS)}
+
+    for reentrant in (None, False, True):
+        runs = both(reentrant=reentrant)
+        # Three contributions to a server's sum round in the order of their arrival.
+        for options in ({}, {"path": shuffled}, {"passes": 2 if len(nodes) == 1 else 1}):
+            losses = [train(*run, range(2), seed=100 * rank, **options) for run in runs]
+            assert losses[0] == losses[1]
+        assert_same(*runs)
+
+
+@on_ranks(2)
+def test_each_rank_pulls_its_share_and_may_evaluate_alone(rank):
+    runs = both(0.45)
+    losses = []
+    for model, optimizer in runs:
+        for step in range(4):
+            # Different experts, within blocks that stay whole.
+            train(model, optimizer, [step], seed=rank, path=lambda _: {"expert": rank})
+            if rank == step:
+                with torch.no_grad():
+                    losses.append(model(tokens(0)).item())
+    assert losses[0] == losses[1]
+    pulled = torch.tensor(runs[1][1].last_step.bytes_pulled)
+    dist.all_reduce(pulled)
+    assert pulled < 2 * size_of(runs[1][0])
+    assert_same(*runs)
+
+
+@on_ranks(2, embedded=True)
+def test_without_gathers_the_ranks_may_take_different_paths(rank):
+    runs = both(streaming={"gather": False})
+    order = range(BLOCKS)[:: 1 - 2 * rank]
+    losses = [train(*run, range(3), path=lambda _: {"order": order}) for run in runs]
+    assert losses[0] == losses[1]
+    assert_same(*runs)
+
+
+def take_different_paths(rank):
+    model = Model()
+    train(model, start(model, 0.45), [0], path=lambda _: {"order": [rank]})
+
+
+def test_with_gathers_that_is_an_error_and_no_hang(rank_servers):
+    for outcome in launch(take_different_paths, [2], rank_servers).values():
+        assert "needs layer 'blocks.0' while another needs 'blocks.1'" in outcome.error
+        assert "gather=False" in outcome.error
+
+
+@on_ranks(2)
+def test_an_edit_that_all_ranks_make_counts_once(rank):
+    runs = both()
+    for model, optimizer in runs:
+        early = copy.deepcopy(model.state_dict())
+        train(model, optimizer, range(2), seed=rank)
+        optimizer.synchronize()
+        model.load_state_dict(early)
+        with torch.no_grad():
+            assert model(tokens(0)) == Model()(tokens(0))
+        dist.barrier()
+        for block in model.blocks:
+            block.up.weight.data.mul_(2)
+        train(model, optimizer, range(2), seed=rank)
+    assert_same(*runs)
