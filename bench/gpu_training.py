@@ -104,15 +104,23 @@ def farstep_adamw(
     *,
     overlap: bool,
     delay_after: int | None = None,
+    share: float | None = None,
     **wire: Any,
 ) -> Callable[[], object]:
-    """With options for the `wire`, it uses a server on this host."""
+    """With options for the `wire`, it uses a server on this host.
+
+    With a `share`, it streams the weights within that fraction of their size.
+    """
     if wire:
         wire["servers"] = stack.enter_context(local_server()).address
     optimizer = farstep.AdamW(model.named_parameters(), LR, max_grad_norm=MAX_GRAD_NORM, **wire)
     stack.enter_context(optimizer)
     if overlap:
         farstep.overlap(model, optimizer, delay_after)
+    if share:
+        budget = int(share * sum(p.nbytes for p in model.parameters()))
+        # A toy's layers are larger than their share.
+        farstep.stream_weights(model, optimizer, max(budget, 32 << 10))
     return optimizer.step
 
 
@@ -125,6 +133,7 @@ OPTIMIZERS: dict[str, Optimizer] = {
     "Overlap, shared memory": partial(farstep_adamw, overlap=True, transport="shm"),
     "Overlap, gRPC, dense": partial(farstep_adamw, overlap=True, transport="grpc", delta=False),
     "Overlap, gRPC, deltas": partial(farstep_adamw, overlap=True, transport="grpc", delta=True),
+    "Streaming, 1/4 held": partial(farstep_adamw, overlap=True, share=0.25),
 }
 
 

@@ -40,13 +40,15 @@ class Gpu:
 
 class _Compute(torch.autograd.Function):
     @staticmethod
-    def forward(context: Any, hidden: Tensor, _weight: Tensor, gpu: Gpu) -> Tensor:
+    def forward(context: Any, hidden: Tensor, weight: Tensor, gpu: Gpu) -> Tensor:
         context.gpu = gpu
+        context.save_for_backward(weight)
         time.sleep(gpu.forward_seconds)
         return hidden.clone()
 
     @staticmethod
     def backward(context: Any, *incoming: Tensor) -> tuple[Tensor, Tensor, None]:
+        _ = context.saved_tensors  # As a real layer's, its backward needs the weight.
         done = time.perf_counter() + context.gpu.backward_seconds
         gradient = context.gpu.gradient()
         time.sleep(max(0, done - time.perf_counter()))

@@ -13,12 +13,12 @@ ROOT = Path(__file__).resolve().parent.parent
 LIMIT = 50_000_000
 SOURCES = ["bench/gpu_training.py", "bench/processes.py", "pyproject.toml"]
 PROGRAMS = ["tests/device/gpu_test", "examples/nccl/train_nccl"]
-PACKAGES = ["pytest", "pytest-timeout", "safetensors", "tqdm"]
+PACKAGES = ["hjson", "pytest", "pytest-timeout", "safetensors", "tqdm"]
 HOST_LIBRARIES = re.compile(r"lib(c|m|dl|rt|pthread|gcc_s|stdc\+\+|nccl)\.so")
 
 
 def other_tests(_: str, names: list[str]) -> list[str]:
-    others = ("test_", "__", "ranks")
+    others = ("test_", "__", "ranks", "frameworks", "zero")
     return [name for name in names if name.startswith(others) and name != "test_gpu.py"]
 
 

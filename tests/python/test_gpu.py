@@ -17,6 +17,7 @@ from safetensors.torch import save_file
 from torch import nn
 
 import farstep
+import streamed
 from farstep import _native
 from overlapping import Weighted
 from reference import Reference
@@ -197,6 +198,36 @@ def test_overlap_changes_no_bit(adamw, device, on_stream, gradient_memory):
             weights = {"weight": [p.detach().cpu() for p in model.parameters()]}
         states.append([weights, *(optimizer.read_state(p) for p in model.parameters())])
     torch.testing.assert_close(*states, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("reentrant", [None, False])
+def test_streaming_changes_no_bit(device, on_stream, reentrant):
+    """Behind a slow kernel, a layer must not be overwritten before the work that reads it."""
+    whole = streamed.Model(reentrant=reentrant).to(device)
+    hollow = streamed.Model(reentrant=reentrant)
+    with streamed.start(whole) as first, streamed.start(hollow, 0.25, {"device": device}) as second:
+        for step in range(3):
+            for model, optimizer in ((whole, first), (hollow, second)):
+                batch = streamed.tokens(step, device)
+                with on_stream():
+                    model(batch).backward()
+                    optimizer.step()
+                    optimizer.zero_grad()
+        streamed.assert_same((whole, first), (hollow, second))
+
+
+@pytest.mark.parametrize("device", [pytest.param("cuda", marks=gpus(1))])
+def test_a_batch_that_is_too_large_fails_as_pytorchs_error_and_not_in_a_fetch(device):
+    model = nn.Sequential(*(nn.Linear(2048, 2048) for _ in range(16))).bfloat16()
+    before, budget = torch.cuda.memory_allocated(), streamed.size_of(model) // 4
+    with streamed.start(model, 0.25, {"device": device}) as optimizer:
+        assert torch.cuda.memory_allocated() - before < budget + (2 << 20)
+        rows = torch.cuda.mem_get_info()[0] // (2048 * 2 * 8)
+        with pytest.raises(torch.OutOfMemoryError):
+            model(torch.ones(rows, 2048, dtype=torch.bfloat16, device=device))
+        model(torch.ones(4, 2048, dtype=torch.bfloat16, device=device)).sum().backward()
+        optimizer.step()
+        assert optimizer.last_step.step == 1
 
 
 def test_a_model_starts_from_a_file_and_trains_with_a_delay(adamw, device, tmp_path):

@@ -17,7 +17,9 @@ BUDGET = 8192  # The model has 15,000 bytes.
 
 def is_bit_identical(plan):
     oracle = train(replace(plan, folder=plan.folder / "oracle"))
-    plan = replace(plan, options={"device_memory": BUDGET, "job": str(plan.folder)})
+    plan = replace(
+        plan, options={"device_memory": BUDGET, "job": str(plan.folder), "resume": "auto"}
+    )
     record = train(plan)
     assert all(isinstance(param, Streamed) for param in record.model.parameters())
     assert record.losses == oracle.losses

@@ -79,7 +79,8 @@ def test_an_edit_that_all_ranks_make_counts_once(rank):
         model.load_state_dict(early)
         with torch.no_grad():
             assert model(tokens(0)) == Model()(tokens(0))
-        dist.barrier()
+        train(model, optimizer, [0], seed=rank)
+        optimizer.synchronize()
         for block in model.blocks:
             block.up.weight.data.mul_(2)
         train(model, optimizer, range(2), seed=rank)
