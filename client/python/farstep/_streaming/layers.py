@@ -31,7 +31,7 @@ class Half:
 @dataclass(eq=False)
 class Layer:
     name: str
-    params: list[Tensor]
+    params: list[nn.Parameter]
     modules: list[nn.Module]  # It is in use while one of these runs.
     permanent: bool = False
     index: int = 0

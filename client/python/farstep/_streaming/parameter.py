@@ -29,9 +29,7 @@ class Streamed(nn.Parameter):
     use: ClassVar[Use | None] = None
 
     @classmethod
-    def __torch_function__(  # type: ignore[override]
-        cls, func: Any, types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         with torch._C.DisableTorchFunctionSubclass():
             if cls.use is None or func in _VALUE_FREE:
                 return func(*args, **kwargs or {})
@@ -43,7 +41,7 @@ class Streamed(nn.Parameter):
     def __deepcopy__(self, memo: dict[int, Any]) -> nn.Parameter:
         return nn.Parameter(self.detach().clone(), self.requires_grad)
 
-    def __repr__(self) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:
         return f"<a streamed parameter, {self.dtype}{list(self.shape)}>"
 
 
