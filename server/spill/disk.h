@@ -1,0 +1,107 @@
+#ifndef FARSTEP_SERVER_SPILL_DISK_H_
+#define FARSTEP_SERVER_SPILL_DISK_H_
+
+#include <atomic>
+#include <cstdint>
+#include <functional>
+#include <map>
+#include <memory>
+#include <optional>
+#include <span>
+#include <string>
+#include <utility>
+
+#include "absl/status/statusor.h"
+#include "common/descriptor.h"
+#include "common/mutex.h"
+#include "farstep/v1/optimizer.pb.h"
+#include "server/spill/ring.h"
+
+namespace farstep::server {
+
+// A server's spill file and the budget for its space. The file has no name in its folder, so it
+// goes with the process however that ends. Thread-safe. Must outlive its extents.
+class Disk {
+ public:
+  // Space that is allocated in the file. Destruction returns it.
+  class Extent {
+   public:
+    Extent() = default;
+    Extent(Extent&& other) noexcept { *this = std::move(other); }
+    Extent& operator=(Extent&& other) noexcept;
+    ~Extent();
+
+    int64_t offset() const { return offset_; }
+    // Gives up its first `bytes`.
+    Extent Split(int64_t bytes);
+
+   private:
+    friend class Disk;
+    Extent(Disk* disk, int64_t offset, int64_t bytes)
+        : disk_(disk), offset_(offset), bytes_(bytes) {}
+
+    Disk* disk_ = nullptr;
+    int64_t offset_ = 0;
+    int64_t bytes_ = 0;
+  };
+
+  using Done = std::function<void(const absl::Status&)>;
+
+  // Makes the folder if need be, and tries a transfer. The default budget is what the disk has free.
+  static absl::StatusOr<std::shared_ptr<Disk>> Open(const std::string& folder,
+                                                    std::optional<int64_t> budget = {});
+
+  // Every size, offset and address is a multiple of the system's page.
+  static int64_t Align(int64_t bytes);
+
+  // What Reserve would say, as far as that is known beforehand.
+  absl::Status CheckRoom(int64_t bytes) const;
+  // RESOURCE_EXHAUSTED gives the bytes needed and free, and changes nothing.
+  absl::StatusOr<Extent> Reserve(int64_t bytes);
+  // Gives the space of dead extents back to the file system.
+  void Sweep();
+
+  // `done` is as in Ring::Transfer. Its error is DATA_LOSS, and names the file and the bytes.
+  void Read(int64_t offset, std::span<std::byte> bytes, Done done);
+  void Write(int64_t offset, std::span<std::byte> bytes, Done done);
+  // These wait.
+  absl::Status Read(int64_t offset, std::span<std::byte> bytes);
+  absl::Status Write(int64_t offset, std::span<std::byte> bytes);
+  // Counts and describes bytes that are not what was written.
+  absl::Status Corrupt(int64_t offset, int64_t bytes);
+
+  // As `lsof` shows it: the folder, '#' and the inode.
+  const std::string& name() const { return name_; }
+  // All but `movable`.
+  v1::Spill Describe() const;
+
+ private:
+  using Ranges = std::map<int64_t, int64_t>;  // From begin to end. None touch.
+
+  Disk(Descriptor file, std::string name, std::optional<int64_t> budget,
+       std::unique_ptr<Ring> ring);
+
+  void Submit(bool write, int64_t offset, std::span<std::byte> bytes, Done done);
+  absl::Status Transfer(bool write, int64_t offset, std::span<std::byte> bytes);
+  int64_t Available() const;
+
+  const Descriptor file_;
+  const std::string name_;
+  std::atomic<int64_t> read_ = 0;
+  std::atomic<int64_t> written_ = 0;
+  std::atomic<int64_t> errors_ = 0;
+
+  // Held while the file system allocates or frees, which is too slow for `mutex_`.
+  Mutex allocating_ ABSL_ACQUIRED_BEFORE(mutex_);
+  Ranges holes_ ABSL_GUARDED_BY(allocating_);  // The last has no end.
+  mutable Mutex mutex_;
+  Ranges dead_ ABSL_GUARDED_BY(mutex_);  // Still allocated.
+  int64_t used_ ABSL_GUARDED_BY(mutex_) = 0;
+  const int64_t budget_;
+
+  const std::unique_ptr<Ring> ring_;  // Last, since its thread uses the rest.
+};
+
+}  // namespace farstep::server
+
+#endif  // FARSTEP_SERVER_SPILL_DISK_H_
