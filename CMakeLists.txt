@@ -32,6 +32,7 @@ find_package(spdlog CONFIG REQUIRED)
 pkg_check_modules(grpc REQUIRED IMPORTED_TARGET grpc++)
 pkg_check_modules(xxhash REQUIRED IMPORTED_TARGET libxxhash)
 pkg_check_modules(hwloc REQUIRED IMPORTED_TARGET hwloc)
+pkg_check_modules(uring REQUIRED IMPORTED_TARGET liburing)
 include(cmake/cuda.cmake)
 
 add_subdirectory(proto)

@@ -11,6 +11,7 @@
 #include "common/decision.h"
 #include "common/limits.h"
 #include "common/placement.h"
+#include "common/spill.h"
 
 namespace farstep::client {
 namespace {
@@ -69,18 +70,24 @@ absl::Status Leader::Place(v1::TensorList& added) {
     }
   }
   int64_t free = 0;
+  std::vector<Room> rooms;
   std::vector<std::string> shares;
   for (int server = 0; server < fleet_.size(); ++server) {
-    free += servers[server].memory_free();
+    const v1::DescribeReply& own = servers[server];
+    rooms.push_back(RoomOn(own, needed, needed - kSpilledBytesPerElement * parameters));
+    free += rooms.back().in_all;
     shares.push_back(fmt::format("{}: {} of {}", fleet_.link(server).address(),
-                                 FormatBytes(servers[server].memory_free()),
-                                 FormatBytes(servers[server].memory_budget())));
+                                 FormatBytes(own.memory_free()), FormatBytes(own.memory_budget())));
+    if (!own.has_spill()) continue;
+    shares.back() +=
+        fmt::format(", and {} of {} on disk, where gradients cannot go",
+                    FormatBytes(own.spill().free()), FormatBytes(own.spill().budget()));
   }
   if (needed > free) {
     return Error(absl::StatusCode::kResourceExhausted,
                  "the state of {} parameters needs {} ({} bytes), but the servers have {} ({} "
-                 "bytes) free ({}); use more servers or larger ones (`farstep serve --memory`), or "
-                 "end other jobs",
+                 "bytes) free ({}); use more servers or larger ones (`farstep serve --memory`), a "
+                 "disk (`--spill-dir`, `--spill`), or end other jobs",
                  parameters, FormatBytes(needed), needed, FormatBytes(free), free,
                  absl::StrJoin(shares, ", "));
   }
@@ -91,10 +98,8 @@ absl::Status Leader::Place(v1::TensorList& added) {
       loads[entry.spec.placement(chunk)] += ChunkBytes(entry.spec, entry.elements, chunk);
     }
   }
-  std::vector<int64_t> capacities = loads;
-  for (int server = 0; server < fleet_.size(); ++server) {
-    capacities[server] += servers[server].memory_free();
-  }
+  std::vector<int64_t> capacities = Shares(rooms, needed);
+  for (int server = 0; server < fleet_.size(); ++server) capacities[server] += loads[server];
   Dealer dealer(std::move(capacities), std::move(loads));
   for (v1::Tensor& tensor : *added.mutable_tensors()) {
     const int64_t elements = *CountElements(tensor);

@@ -9,6 +9,7 @@
 #include "common/log.h"
 #include "common/placement.h"
 #include "common/random.h"
+#include "common/spill.h"
 
 namespace farstep::client {
 namespace {
@@ -32,20 +33,32 @@ std::vector<int> Stayers(const v1::Move& move) {
   return stayers;
 }
 
-v1::TensorList Replace(const Catalog& catalog, const std::vector<int>& stayers,
+v1::TensorList Replace(const Catalog& catalog, uint64_t job, const std::vector<int>& stayers,
                        const Descriptions& servers) {
-  std::vector<int64_t> capacities;
-  for (const v1::DescribeReply& server : servers) capacities.push_back(server.memory_free());
+  std::vector<int64_t> held(servers.size());
+  int64_t state = 0;
+  int64_t parameters = 0;
   std::vector<Placed> chunks;
   for (const Catalog::Entry& entry : catalog) {
+    parameters += entry.elements;
     for (int chunk = 0; chunk < entry.spec.placement_size(); ++chunk) {
       const Placed& placed = chunks.emplace_back(
           Placed{ChunkSize(entry.elements, chunk) * StateBytes(DtypeOf(entry.spec)),
                  stayers[entry.spec.placement(chunk)]});
-      if (placed.place != kNowhere) capacities[placed.place] += placed.bytes;
+      state += placed.bytes;
+      if (placed.place != kNowhere) held[placed.place] += placed.bytes;
     }
   }
-  Redeal(chunks, std::move(capacities), /*level=*/servers.size() > stayers.size());
+  std::vector<Room> rooms;
+  for (size_t place = 0; place < servers.size(); ++place) {
+    Room& room = rooms.emplace_back(
+        RoomOn(servers[place], state, state - kSpilledBytesPerElement * parameters));
+    const auto& jobs = servers[place].jobs();
+    const auto own = std::ranges::find(jobs, job, &v1::JobSummary::id);
+    room.in_memory += std::max<int64_t>(held[place] - (own == jobs.end() ? 0 : own->spilled()), 0);
+    room.in_all += held[place];
+  }
+  Redeal(chunks, Shares(rooms, state), /*level=*/servers.size() > stayers.size());
   v1::TensorList tensors = catalog.specs();
   auto next = chunks.begin();
   for (v1::Tensor& tensor : *tensors.mutable_tensors()) {
@@ -108,7 +121,7 @@ absl::StatusOr<Successor> BuildSuccessor(Seat& seat, const std::vector<std::stri
   absl::Cleanup abandon = [&] { next.Abandon(); };
   FARSTEP_RETURN_IF_ERROR(next.Create(&move));
   next.Hold();
-  v1::TensorList tensors = Replace(seat.catalog, stayers, descriptions);
+  v1::TensorList tensors = Replace(seat.catalog, move.from().job(), stayers, descriptions);
   const Catalog empty;
   Leader builder(next, empty);
   FARSTEP_RETURN_IF_ERROR(builder.Admit(tensors));

@@ -36,29 +36,33 @@ std::unique_ptr<std::byte[]> Gather(PartReader& reader, int64_t bytes) {
 
 }  // namespace
 
-int64_t Chunk::Bytes(int64_t size, Dtype dtype) {
-  return 3 * Pitch(size) + WholeLines(size * SizeOf(dtype));
+int64_t Chunk::Bytes(int64_t size, Dtype dtype, bool apart) {
+  return (apart ? 0 : StateBytes(size)) + WholeLines(size * SizeOf(dtype));
 }
+
+int64_t Chunk::StateBytes(int64_t size) { return 3 * Pitch(size); }
 
 int64_t Chunk::ExtensionBytes(int64_t size, Dtype dtype) {
   return WholeLines(4 * (size - InSlot(size, dtype)));
 }
 
-Chunk::Chunk(int64_t size, Dtype dtype, std::byte* memory)
+Chunk::Chunk(int64_t size, Dtype dtype, std::byte* memory, bool apart)
     : size_(size),
       dtype_(dtype),
       memory_(memory),
-      slot_(memory + 3 * Pitch(size)),
+      state_(apart ? nullptr : memory),
+      slot_(apart ? memory : memory + StateBytes(size)),
       edition_(NewEdition()) {}
 
 void Chunk::Relocate(std::byte* memory) {
-  std::memmove(memory, memory_, Bytes(size_, dtype_));
+  std::memmove(memory, memory_, bytes());
+  if (!apart()) state_ = memory;
+  slot_ = memory + (slot_ - memory_);
   memory_ = memory;
-  slot_ = memory + 3 * Pitch(size_);
 }
 
 float* Chunk::State(v1::Field field) const {
-  return reinterpret_cast<float*>(memory_ + (field - v1::FIELD_MASTER) * Pitch(size_));
+  return reinterpret_cast<float*>(state_ + (field - v1::FIELD_MASTER) * Pitch(size_));
 }
 
 template <typename Visit>
@@ -208,6 +212,12 @@ std::span<const std::byte> Chunk::DeltaFrom(uint64_t edition, const Piece& piece
   return delta.first(bytes < 2 * piece.size ? bytes : 0);
 }
 
+void Chunk::CacheWeights() {
+  if (HoldsGradient()) return;
+  kernels::Narrow(State(v1::FIELD_MASTER), size_, dtype_, slot_);
+  content_ = Content::kWeights;
+}
+
 void Chunk::Write(v1::Field field, const Piece& piece, PartReader& reader) {
   if (!HoldsGradient()) content_ = Content::kNothing;
   edition_ = NewEdition();
@@ -249,6 +259,13 @@ std::span<const std::byte> Chunk::View(v1::Field field, const Piece& piece) cons
 }
 
 void Chunk::Read(v1::Field field, const Piece& piece, std::byte* to) const {
+  if (field == v1::FIELD_WEIGHT && HoldsWeights()) {
+    const int64_t width = SizeOf(dtype_);
+    piece.ForEachRun([&](int64_t offset, int64_t done, int64_t run) {
+      std::memcpy(to + done * width, slot_ + offset * width, run * width);
+    });
+    return;
+  }
   const float* from = State(field == v1::FIELD_WEIGHT ? v1::FIELD_MASTER : field);
   const Dtype dtype = WireDtype(field, dtype_);
   piece.ForEachRun([&](int64_t offset, int64_t done, int64_t run) {

@@ -24,6 +24,9 @@ inline constexpr std::array kStateFields = {v1::FIELD_MASTER, v1::FIELD_EXP_AVG,
 // An fp32 sum of 16-bit gradients is twice the slot's size. Its first half lies in the slot and its
 // second in an extension, so a chunk can begin to sum in the middle of a step without being moved.
 //
+// On a server with a disk the masters and moments may lie apart, and change places. Whoever holds
+// their page says where they are before each call that uses them.
+//
 // Not thread-safe, except for the const methods among themselves.
 class Chunk {
  public:
@@ -34,17 +37,21 @@ class Chunk {
     auto operator<=>(const Vintage&) const = default;
   };
 
-  // Both are multiples of the cache line. The extension's is zero for fp32.
-  static int64_t Bytes(int64_t size, Dtype dtype);
+  // All are multiples of the cache line. The extension's is zero for fp32.
+  static int64_t Bytes(int64_t size, Dtype dtype, bool apart = false);
+  static int64_t StateBytes(int64_t size);
   static int64_t ExtensionBytes(int64_t size, Dtype dtype);
 
   // `memory` is zeroed.
-  Chunk(int64_t size, Dtype dtype, std::byte* memory);
+  Chunk(int64_t size, Dtype dtype, std::byte* memory, bool apart = false);
 
   int64_t size() const { return size_; }
   Dtype dtype() const { return dtype_; }
 
   std::byte* memory() const { return memory_; }
+  int64_t bytes() const { return Bytes(size_, dtype_, apart()); }
+  bool apart() const { return slot_ == memory_; }
+  void PlaceState(std::byte* state) { state_ = state; }
   // Moves the contents to `memory`, which may overlap them.
   void Relocate(std::byte* memory);
 
@@ -67,6 +74,12 @@ class Chunk {
   // none, or they are no smaller than the weights.
   std::span<const std::byte> DeltaFrom(uint64_t edition, const Piece& piece) const;
 
+  bool HoldsGradient() const { return content_ == Content::kGradient || content_ == Content::kSum; }
+  // If so, reading the weights does not use the masters.
+  bool HoldsWeights() const { return content_ == Content::kWeights; }
+  // Puts the weights in the slot, unless it holds a gradient.
+  void CacheWeights();
+
   // Consumes the piece's elements of any field but the gradient.
   void Write(v1::Field field, const Piece& piece, PartReader& reader);
   // These two take any field but the gradient and FIELD_STATE.
@@ -78,7 +91,6 @@ class Chunk {
  private:
   enum class Content : uint8_t { kNothing, kGradient, kSum, kWeights, kDelta };
 
-  bool HoldsGradient() const { return content_ == Content::kGradient || content_ == Content::kSum; }
   float* State(v1::Field field) const;
   // Calls visit(sum, offset in the chunk, length) for the halves of the sum within a range.
   template <typename Visit>
@@ -92,6 +104,7 @@ class Chunk {
   Dtype dtype_;
   Content content_ = Content::kNothing;
   std::byte* memory_;
+  std::byte* state_;
   std::byte* slot_;
   float* extension_ = nullptr;
   Vintage vintage_;

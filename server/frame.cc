@@ -6,6 +6,28 @@
 #include "common/status.h"
 
 namespace farstep::server {
+namespace {
+
+// Saves and moves read state in order, a chunk at a time.
+constexpr int kChunksAhead = 2;
+
+// Calls `work` with the chunk's masters and moments in place.
+absl::Status WithState(StoredChunk& chunk, Access access, absl::FunctionRef<void()> work) {
+  if (chunk.page == nullptr) {
+    work();
+    return absl::OkStatus();
+  }
+  return chunk.page->pool.Use(chunk.page, access, [&](std::byte* state) {
+    chunk.data.PlaceState(state);
+    work();
+  });
+}
+
+void ReadAhead(const StoredChunk& chunk) {
+  if (chunk.page != nullptr) chunk.page->pool.ReadAhead(chunk.page);
+}
+
+}  // namespace
 
 absl::StatusOr<Frame> Frame::Resolve(v1::Field field, const WirePieces& pieces,
                                      const Tensors& tensors) {
@@ -76,24 +98,90 @@ absl::Status Frame::CheckRoom(uint64_t attempt) const {
   return absl::OkStatus();
 }
 
-void Frame::Write(uint64_t attempt, const Parts& payload) const {
+absl::Status Frame::Write(uint64_t attempt, const Parts& payload) const {
   PartReader reader(payload);
-  for (const auto& [tensor, chunk, piece, wire] : entries_) {
+  // For the update that gradients announce, or for the edits below.
+  if (field_ != v1::FIELD_STATE) {
+    for (const Entry& entry : entries_) ReadAhead(*entry.chunk);
+  }
+  for (const Entry& entry : entries_) {
+    Chunk& data = entry.chunk->data;
     if (field_ == v1::FIELD_GRADIENT) {
-      chunk->data.AddGradient(piece, {attempt, wire->generation()}, wire->sum(), reader);
-    } else {
-      chunk->data.Write(field_, piece, reader);
+      data.AddGradient(entry.piece, {attempt, entry.wire->generation()}, entry.wire->sum(), reader);
+      continue;
     }
+    const Access access = field_ == v1::FIELD_STATE ? Access::kReplace : Access::kChange;
+    FARSTEP_RETURN_IF_ERROR(WithState(*entry.chunk, access, [&] {
+      data.Write(field_, entry.piece, reader);
+      if (entry.chunk->Spilled()) data.CacheWeights();
+    }));
+  }
+  return absl::OkStatus();
+}
+
+bool Frame::NeedsPage(const Entry& entry) const {
+  const Chunk& data = entry.chunk->data;
+  if (entry.chunk->page == nullptr) return false;
+  if (field_ != v1::FIELD_WEIGHT) return true;
+  return !data.HoldsWeights() && data.DeltaFrom(entry.wire->held(), entry.piece).empty();
+}
+
+void Frame::BeginPull() {
+  refills_.reserve(entries_.size());
+  for (const Entry& entry : entries_) {
+    StoredChunk& chunk = *entry.chunk;
+    const bool spilled = chunk.Spilled();
+    refills_.push_back(spilled && field_ == v1::FIELD_WEIGHT && chunk.readers == 0 &&
+                       !chunk.data.HoldsGradient() && NeedsPage(entry));
+    chunk.writing = refills_.back();
+    ++chunk.readers;
+    // A delta in the slot would send a caller that keeps no weights to the disk at every step.
+    if (entry.wire->delta() && (!spilled || entry.wire->held() != 0)) chunk.code = true;
   }
 }
 
+void Frame::EndPull() const {
+  for (size_t i = 0; i < entries_.size(); ++i) {
+    --entries_[i].chunk->readers;
+    if (refills_[i]) entries_[i].chunk->writing = false;
+  }
+}
+
+absl::Status Frame::Read(size_t index, std::byte* to) const {
+  const Entry& entry = entries_[index];
+  Chunk& data = entry.chunk->data;
+  const auto read = [&] {
+    if (refills_[index]) data.CacheWeights();
+    if (field_ != v1::FIELD_STATE) return data.Read(field_, entry.piece, to);
+    for (const v1::Field each : kStateFields) {
+      const std::span<const std::byte> view = data.View(each, entry.piece);
+      to = std::copy(view.begin(), view.end(), to);
+    }
+  };
+  if (NeedsPage(entry)) return WithState(*entry.chunk, Access::kRead, read);
+  read();
+  return absl::OkStatus();
+}
+
 absl::Status Frame::Deliver(v1::PullReply& reply, const Call& call) const {
+  for (const Entry& entry : entries_) {
+    if (NeedsPage(entry)) ReadAhead(*entry.chunk);
+  }
+  if (field_ == v1::FIELD_STATE) {
+    const Entry& last = entries_.back();
+    const StoredChunk* end = &last.tensor->chunks.back();
+    for (int i = 1; i <= kChunksAhead && i <= end - last.chunk; ++i) ReadAhead(last.chunk[i]);
+  }
+
   const bool deltas =
       field_ == v1::FIELD_WEIGHT && std::ranges::any_of(entries_, &v1::Piece::delta, &Entry::wire);
   Parts parts;
   std::vector<std::unique_ptr<std::byte[]>> computed;
-  for (const auto& [tensor, chunk, piece, wire] : entries_) {
-    if (field_ == v1::FIELD_STATE) {
+  for (size_t i = 0; i < entries_.size(); ++i) {
+    const auto& [tensor, chunk, piece, wire] = entries_[i];
+    // A page is copied, since holding one while waiting for the next could empty the pool.
+    const bool paged = NeedsPage(entries_[i]);
+    if (field_ == v1::FIELD_STATE && !paged) {
       for (const v1::Field each : kStateFields) parts.push_back(chunk->data.View(each, piece));
       continue;
     }
@@ -103,11 +191,11 @@ absl::Status Frame::Deliver(v1::PullReply& reply, const Call& call) const {
       reply.add_editions(chunk->data.edition());
       reply.add_delta_bytes(part.size());
     }
-    if (part.empty()) part = chunk->data.View(field_, piece);
+    if (part.empty() && !paged) part = chunk->data.View(field_, piece);
     if (part.empty()) {
       const size_t bytes = piece.size * WireBytes(field_, chunk->data.dtype());
       computed.push_back(std::make_unique_for_overwrite<std::byte[]>(bytes));
-      chunk->data.Read(field_, piece, computed.back().get());
+      FARSTEP_RETURN_IF_ERROR(Read(i, computed.back().get()));
       part = {computed.back().get(), bytes};
     }
     parts.push_back(part);

@@ -34,13 +34,24 @@ class Frame {
   // Needs the chunks idle.
   absl::Status CheckRoom(uint64_t attempt) const;
 
-  // These need the chunks marked as being written, or read.
-  void Write(uint64_t attempt, const Parts& payload) const;
+  // Marks the chunks of a pull, which are readable, and clears the marks. Both need the job's
+  // mutex.
+  void BeginPull();
+  void EndPull() const;
+
+  // These need the chunks marked as being written, or pulled. DATA_LOSS is a page's failure.
+  absl::Status Write(uint64_t attempt, const Parts& payload) const;
   absl::Status Deliver(v1::PullReply& reply, const Call& call) const;
 
  private:
+  // Whether a pull of the entry needs a page.
+  bool NeedsPage(const Entry& entry) const;
+  // Computes or gathers the entry's bytes.
+  absl::Status Read(size_t index, std::byte* to) const;
+
   v1::Field field_ = v1::FIELD_UNSPECIFIED;
   std::vector<Entry> entries_;
+  std::vector<bool> refills_;  // By entry: the pull puts the weights back in the slot.
   int64_t bytes_ = 0;
 };
 

@@ -1,4 +1,5 @@
-// A job's life: its ranks, its tensors and its end. Steps, checkpoints and moves have a file each.
+// A job's life: its ranks, its tensors and its end. Steps, updates, checkpoints and moves have a
+// file each.
 
 #include "server/job.h"
 
@@ -19,13 +20,14 @@ constexpr std::chrono::seconds kTimeToHold{10};
 
 }  // namespace
 
-Job::Job(v1::CreateRequest request, std::weak_ptr<Job> predecessor, Memory& memory,
-         Workers& workers, const DataDir& data_dir)
+Job::Job(v1::CreateRequest request, std::weak_ptr<Job> predecessor, Storage storage,
+         Workers& workers, const DataDir& data_dir, Lost lost)
     : charter_(std::move(request)),
       predecessor_(std::move(predecessor)),
-      memory_(memory),
+      storage_(storage),
       workers_(workers),
       data_dir_(data_dir),
+      lost_(std::move(lost)),
       arriving_(charter_.has_move()),
       machine_(charter_.stamp().epoch(), static_cast<int>(charter_.ranks())),
       meeting_(static_cast<int>(charter_.ranks())),
@@ -164,7 +166,7 @@ absl::Status Job::Register(const v1::RegisterRequest& request, v1::RegisterReply
     tensors.assign(tensors_.begin(), tensors_.begin() + request.first());
   }
   const absl::StatusOr<Tensors> added = AdmitTensors(request, tensors, Borrow(), charter_.server(),
-                                                     charter_.servers_size(), memory_, workers_);
+                                                     charter_.servers_size(), storage_, workers_);
   if (!added.ok()) {
     LogWarning("job {}: refused: {}", Quoted(charter_.name()), MessageOf(added.status()));
     return added.status();
@@ -177,8 +179,10 @@ absl::Status Job::Register(const v1::RegisterRequest& request, v1::RegisterReply
   FARSTEP_RETURN_IF_ERROR(machine_.CheckRegistration(request).status());
   machine_.AddRegistration(request);
   tensors_.swap(tensors);
-  LogInfo("job {}: {} tensors, {}", Quoted(charter_.name()), tensors_.size(),
-          FormatBytes(BytesOf(tensors_)));
+  const Footprint bytes = FootprintOf(tensors_);
+  LogInfo("job {}: {} tensors, {}{}", Quoted(charter_.name()), tensors_.size(),
+          FormatBytes(bytes.memory),
+          bytes.disk > 0 ? ", and " + FormatBytes(bytes.disk) + " on disk" : "");
   return absl::OkStatus();
 }
 
@@ -196,7 +200,9 @@ v1::JobSummary Job::Summary() const {
     for (const StoredChunk& chunk : tensor->chunks) parameters += chunk.data.size();
   }
   summary.set_parameters(parameters);
-  summary.set_memory(BytesOf(tensors_));
+  const Footprint bytes = FootprintOf(tensors_);
+  summary.set_memory(bytes.memory);
+  summary.set_spilled(bytes.disk);
   summary.set_ranks(machine_.ranks());
   summary.set_holders(holders_);
   *summary.mutable_servers() = charter_.servers();
@@ -236,10 +242,21 @@ absl::Status Job::Condemn(const v1::Stamp& stamp) {
   return absl::OkStatus();
 }
 
+absl::Status Job::Lose(const absl::Status& cause) {
+  absl::Status reason =
+      Error(absl::StatusCode::kNotFound,
+            "job {} is lost: {}; check that disk, then resume the job from a checkpoint",
+            Quoted(charter_.name()), MessageOf(cause));
+  lost_(reason);
+  End(reason);
+  return reason;
+}
+
 void Job::End(absl::Status reason) {
   Tensors freed;  // After the lock, since unmapping takes long.
   const MutexLock lock(mutex_);
   ended_ = std::move(reason);
+  over_ = true;
   freed.swap(tensors_);
   chunks_changed_.NotifyAll();
   ranks_changed_.NotifyAll();

@@ -26,9 +26,12 @@ namespace farstep::server {
 // Bulk work runs outside the mutex, on chunks that were marked under it. Thread-safe.
 class Job : public std::enable_shared_from_this<Job> {
  public:
+  // Is told, with no lock held, that the job's state is lost, and what its callers should hear.
+  using Lost = std::function<void(const absl::Status& reason)>;
+
   // The request has been checked. The references outlive the job.
-  Job(v1::CreateRequest request, std::weak_ptr<Job> predecessor, Memory& memory, Workers& workers,
-      const DataDir& data_dir);
+  Job(v1::CreateRequest request, std::weak_ptr<Job> predecessor, Storage storage, Workers& workers,
+      const DataDir& data_dir, Lost lost);
 
   // The calls of the same names. optimizer.proto has their contracts.
   absl::Status Attach(const v1::AttachRequest& request, v1::AttachReply& reply, const Call& call);
@@ -102,6 +105,11 @@ class Job : public std::enable_shared_from_this<Job> {
   void StartUpdates() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void QueueUpdates(const std::vector<Update>& updates) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void RunUpdates(const std::vector<Update>& updates) ABSL_LOCKS_EXCLUDED(mutex_);
+  // These two take chunks that have pages. Each update runs once its page is held.
+  void ClaimPages(const std::vector<Update>& updates);
+  void RunHeldUpdate(const Update& update) ABSL_LOCKS_EXCLUDED(mutex_);
+  // Ends the job for a page's failure, and returns the reason.
+  absl::Status Lose(const absl::Status& cause) ABSL_LOCKS_EXCLUDED(mutex_);
 
   // Also renews the lease.
   absl::Status CheckSnapshot(const v1::Stamp& stamp, uint64_t number)
@@ -119,10 +127,12 @@ class Job : public std::enable_shared_from_this<Job> {
 
   const v1::CreateRequest charter_;
   const std::weak_ptr<Job> predecessor_;
-  Memory& memory_;
+  const Storage storage_;
   Workers& workers_;
   const DataDir& data_dir_;
+  const Lost lost_;
   std::atomic<bool> arriving_;
+  std::atomic<bool> over_ = false;  // End has been called.
 
   // Held while memory is admitted or compacted, which is too slow for `mutex_`.
   Mutex admission_ ABSL_ACQUIRED_BEFORE(mutex_);
@@ -135,6 +145,7 @@ class Job : public std::enable_shared_from_this<Job> {
   Activity activity_ ABSL_GUARDED_BY(mutex_);
   Snapshot snapshot_ ABSL_GUARDED_BY(mutex_);
   Tensors tensors_ ABSL_GUARDED_BY(mutex_);
+  std::vector<Update> postponed_ ABSL_GUARDED_BY(mutex_);  // Until their chunks' pulls end.
   std::map<uint32_t, std::string> carriers_ ABSL_GUARDED_BY(mutex_);  // By rank.
   int holders_ ABSL_GUARDED_BY(mutex_) = 0;
   Clock::time_point last_held_ ABSL_GUARDED_BY(mutex_);

@@ -1,4 +1,4 @@
-// The calls of a step, and the update that a commit starts.
+// The calls of a step.
 
 #include <algorithm>
 #include <utility>
@@ -8,9 +8,6 @@
 
 namespace farstep::server {
 namespace {
-
-// Small chunks are updated in runs of at least this many elements, to share the cost of waking.
-constexpr int64_t kElementsPerTask = kChunkElements / 2;
 
 // The first entry whose chunk is not `usable`, or null.
 const Frame::Entry* FirstBusy(const Frame& frame, bool (StoredChunk::*usable)() const) {
@@ -40,7 +37,7 @@ absl::Status Job::AdmitSums(const Frame& frame, const Call& call) {
   // Extensions change only under `admission_`, and another frame may have just admitted these.
   const Tensors tensors = frame.NeedExtensions();
   if (tensors.empty()) return absl::OkStatus();
-  FARSTEP_ASSIGN_OR_RETURN(const auto block, AdmitExtensions(tensors, memory_, workers_.nodes()));
+  FARSTEP_ASSIGN_OR_RETURN(const auto block, AdmitExtensions(tensors, storage_, workers_.nodes()));
   const MutexLock lock(mutex_);
   FARSTEP_RETURN_IF_ERROR(Await(
       chunks_changed_, call,
@@ -89,7 +86,9 @@ absl::Status Job::Push(const v1::PushRequest& request, v1::PushReply&, const Cal
     if (request.field() != v1::FIELD_STATE) carriers_[request.rank()] = call.carrier;
     for (const Frame::Entry& entry : frame.entries()) entry.chunk->writing = true;
   }
-  frame.Write(attempt, call.payload);
+  if (const absl::Status status = frame.Write(attempt, call.payload); !status.ok()) {
+    return Lose(status);
+  }
   const MutexLock lock(mutex_);
   for (const Frame::Entry& entry : frame.entries()) entry.chunk->writing = false;
   if (request.field() == v1::FIELD_GRADIENT) {
@@ -213,92 +212,19 @@ absl::Status Job::Pull(const v1::PullRequest& request, v1::PullReply& reply, con
           return busy == nullptr;
         },
         [&] { return Describe(*busy); }));
-    for (const Frame::Entry& entry : frame.entries()) {
-      ++entry.chunk->readers;
-      entry.chunk->code |= entry.wire->delta();
-    }
+    frame.BeginPull();
   }
   absl::Status status = frame.Deliver(reply, call);
+  if (absl::IsDataLoss(status)) status = Lose(status);
   const MutexLock lock(mutex_);
-  for (const Frame::Entry& entry : frame.entries()) --entry.chunk->readers;
+  frame.EndPull();
+  if (!postponed_.empty()) QueueUpdates(std::exchange(postponed_, {}));
   if (weights && status.ok()) {
     activity_.weight_bytes += BytesSent(frame, reply);
     activity_.pull.Mark();
   }
   chunks_changed_.NotifyAll();
   return status;
-}
-
-void Job::StartUpdates() {
-  std::vector<Update> updates;
-  const v1::Record& record = *machine_.record();
-  for (int i = 0; i < record.tensors_size(); ++i) {
-    const auto id = static_cast<int>(record.tensors(i));
-    const v1::Group& group = record.groups(static_cast<int>(record.tensor_groups(i)));
-    const kernels::AdamStep step{.lr = group.lr(),
-                                 .beta1 = group.beta1(),
-                                 .beta2 = group.beta2(),
-                                 .eps = group.eps(),
-                                 .weight_decay = group.weight_decay(),
-                                 .decoupled = group.decoupled(),
-                                 .grad_scale = group.grad_scale(),
-                                 .step = record.progress().tensor_steps(id)};
-    for (StoredChunk& chunk : tensors_[id]->chunks) {
-      chunk.updating = true;
-      // It does not wait in a worker, where a slow disk would hold up other jobs.
-      if (chunk.frozen) {
-        chunk.deferred = step;
-      } else {
-        updates.push_back({{tensors_[id], &chunk}, step});
-      }
-    }
-  }
-  QueueUpdates(updates);
-}
-
-void Job::QueueUpdates(const std::vector<Update>& updates) {
-  struct Queue {
-    std::vector<std::vector<Update>> tasks;
-    int64_t last_task_elements = kElementsPerTask;
-  };
-  std::vector<Queue> queues(workers_.nodes());
-  for (const Update& update : updates) {
-    Queue& queue = queues[update.chunk->node];
-    if (queue.last_task_elements >= kElementsPerTask) {
-      queue.tasks.emplace_back();
-      queue.last_task_elements = 0;
-    }
-    queue.tasks.back().push_back(update);
-    queue.last_task_elements += update.chunk->data.size();
-  }
-  for (int node = 0; node < workers_.nodes(); ++node) {
-    const size_t count = queues[node].tasks.size();
-    if (count == 0) continue;
-    workers_.Run(node, count,
-                 [job = shared_from_this(), tasks = std::move(queues[node].tasks)](size_t i) {
-                   job->RunUpdates(tasks[i]);
-                 });
-  }
-}
-
-void Job::RunUpdates(const std::vector<Update>& updates) {
-  std::vector<bool> code;
-  {
-    // Readers of the previous version only copy, so this wait is short.
-    const MutexLock lock(mutex_);
-    while (std::ranges::any_of(updates, [](const Update& u) { return u.chunk->readers > 0; })) {
-      chunks_changed_.Wait(mutex_);
-    }
-    if (!ended_.ok()) return;
-    for (const Update& update : updates) code.push_back(std::exchange(update.chunk->code, false));
-  }
-  for (size_t i = 0; i < updates.size(); ++i) {
-    updates[i].chunk->data.Update(updates[i].step, code[i]);
-  }
-  const MutexLock lock(mutex_);
-  for (const Update& update : updates) update.chunk->updating = false;
-  activity_.update.Mark();
-  chunks_changed_.NotifyAll();
 }
 
 }  // namespace farstep::server

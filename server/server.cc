@@ -63,6 +63,8 @@ Server::Server(const ServerOptions& options)
       incarnation_(RandomId()),
       workers_(std::make_unique<Workers>(options.threads)),
       memory_(options.memory, *workers_, options.available),
+      tier_(options.spill ? Tier::Start(*options.spill, memory_, workers_->nodes())
+                          : std::unique_ptr<Tier>()),
       data_dir_(options.data_dir),
       reaper_([this] { Reap(); }) {
   LogInfo("kernel: {}, {} threads on {} NUMA node{}, memory: {}", kernels::InstructionSet(),
@@ -73,6 +75,7 @@ Server::Server(const ServerOptions& options)
 Server::~Server() {
   Stop();
   reaper_.join();
+  if (tier() != nullptr) tier()->pool().Drain();
   // Queued updates hold blocks, which must go before `memory_`.
   workers_.reset();
 }
@@ -137,6 +140,9 @@ absl::StatusOr<std::shared_ptr<Job>> Server::Find(const v1::Stamp& stamp) {
   for (const v1::Move& move : departures_) {
     if (move.from().job() == stamp.job()) return Moved(move);
   }
+  for (const auto& [id, reason] : losses_) {
+    if (id == stamp.job()) return reason;
+  }
   return Error(absl::StatusCode::kNotFound,
                "the server has no job {:016x}: it was removed, or freed after its trainers had "
                "been out of reach for --abandon-after",
@@ -165,6 +171,7 @@ absl::Status Server::Describe(const v1::DescribeRequest&, v1::DescribeReply& rep
   reply.set_memory_budget(memory_.budget());
   reply.set_memory_used(memory_.used());
   reply.set_memory_free(memory_.Free());
+  if (tier() != nullptr) *reply.mutable_spill() = tier()->Describe();
   for (const auto& job : Jobs()) *reply.add_jobs() = job->Summary();
   // After the jobs, so that one that moves meanwhile is seen twice rather than not at all.
   const MutexLock lock(mutex_);
@@ -204,8 +211,10 @@ absl::Status Server::Create(const v1::CreateRequest& request, v1::CreateReply&, 
     if (std::ssize(successors_) == kMaxJobs) successors_.pop_front();
     successors_.push_back(request.stamp().job());
   }
-  jobs_[request.stamp().job()] =
-      std::make_shared<Job>(request, predecessor, memory_, *workers_, data_dir_);
+  const uint64_t id = request.stamp().job();
+  jobs_[id] =
+      std::make_shared<Job>(request, predecessor, Storage{memory_, tier()}, *workers_, data_dir_,
+                            [this, id](const absl::Status& reason) { Bury(id, reason); });
   LogInfo("job {}: created", Quoted(request.name()));
   return absl::OkStatus();
 }
@@ -297,6 +306,14 @@ void Server::Free(uint64_t id, const std::string& why) {
   LogInfo("job {}: freed: {}", Quoted(job->charter().name()), why);
 }
 
+void Server::Bury(uint64_t id, const absl::Status& reason) {
+  const MutexLock lock(mutex_);
+  if (jobs_.erase(id) == 0) return;
+  if (std::ssize(losses_) == kMaxJobs) losses_.pop_front();
+  losses_.emplace_back(id, reason);
+  LogWarning("{}", MessageOf(reason));
+}
+
 void Server::Reap() {
   for (;;) {
     {
@@ -310,6 +327,7 @@ void Server::Reap() {
         Free(job->charter().stamp().job(), "its trainers are gone");
       }
     }
+    if (tier() != nullptr) tier()->Tidy();
   }
 }
 

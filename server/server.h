@@ -16,6 +16,7 @@
 #include "server/activity.h"
 #include "server/data_dir.h"
 #include "server/memory.h"
+#include "server/spill/tier.h"
 #include "server/workers.h"
 
 namespace farstep::server {
@@ -28,6 +29,8 @@ struct ServerOptions {
   Clock::duration abandon_after = std::chrono::seconds(30);
   // Where it may read and write checkpoints. Null: nowhere.
   std::shared_ptr<const checkpoint::Folder> data_dir;
+  // Where state goes that does not fit in memory. Null: it is refused.
+  std::shared_ptr<Disk> spill;
   // The bytes that the machine has available now.
   std::function<int64_t()> available = [] { return AvailableMemory(); };
 };
@@ -39,6 +42,9 @@ class Server final : public Endpoint {
   explicit Server(const ServerOptions& options);
   // No call may be running.
   ~Server() override;
+
+  // Why it goes without its disk: the memory is too small for the buffers.
+  absl::Status spill_status() const { return tier_.status(); }
 
   absl::Status Invoke(const Call& call) override;
   int Lanes() const override;
@@ -64,13 +70,17 @@ class Server final : public Endpoint {
   absl::StatusOr<std::shared_ptr<Job>> Find(const v1::Stamp& stamp) ABSL_LOCKS_EXCLUDED(mutex_);
   std::vector<std::shared_ptr<Job>> Jobs() ABSL_LOCKS_EXCLUDED(mutex_);
   void Free(uint64_t id, const std::string& why) ABSL_LOCKS_EXCLUDED(mutex_);
-  // Frees abandoned jobs and ends abandoned snapshots, until the server stops.
+  // Forgets a job whose state is lost, but for the reason.
+  void Bury(uint64_t id, const absl::Status& reason) ABSL_LOCKS_EXCLUDED(mutex_);
+  Tier* tier() const { return tier_.ok() ? tier_->get() : nullptr; }
+  // Frees abandoned jobs, ends abandoned snapshots and tidies the tier, until the server stops.
   void Reap();
 
   const ServerOptions options_;
   const uint64_t incarnation_;
   std::unique_ptr<Workers> workers_;
   Memory memory_;
+  const absl::StatusOr<std::unique_ptr<Tier>> tier_;
   const DataDir data_dir_;
 
   Mutex mutex_;
@@ -79,6 +89,7 @@ class Server final : public Endpoint {
   std::map<uint64_t, std::shared_ptr<Job>> jobs_ ABSL_GUARDED_BY(mutex_);
   std::deque<v1::Move> departures_ ABSL_GUARDED_BY(mutex_);  // Oldest first.
   std::deque<uint64_t> successors_ ABSL_GUARDED_BY(mutex_);  // The latest to have been created.
+  std::deque<std::pair<uint64_t, absl::Status>> losses_ ABSL_GUARDED_BY(mutex_);  // Oldest first.
   std::thread reaper_;
 };
 

@@ -9,6 +9,7 @@
 
 #include "common/limits.h"
 #include "common/placement.h"
+#include "common/spill.h"
 #include "common/status.h"
 
 namespace farstep::server {
@@ -68,6 +69,13 @@ std::vector<int64_t> LayOutExtensions(const Tensors& tensors, int nodes, Place p
   return bytes;
 }
 
+absl::StatusOr<std::unique_ptr<Memory::Block>> Admit(Storage storage,
+                                                     std::span<const int64_t> bytes_per_node,
+                                                     int64_t bookkeeping, const Pages& pages) {
+  return storage.tier != nullptr ? storage.tier->Admit(bytes_per_node, bookkeeping, pages)
+                                 : storage.memory.Allocate(bytes_per_node, bookkeeping);
+}
+
 }  // namespace
 
 StoredChunk* StoredTensor::Find(uint32_t index) {
@@ -77,7 +85,7 @@ StoredChunk* StoredTensor::Find(uint32_t index) {
 
 absl::StatusOr<Tensors> AdmitTensors(const v1::RegisterRequest& request, const Tensors& kept,
                                      const Tensors& lent, uint32_t server, int servers,
-                                     Memory& memory, const Workers& workers) {
+                                     Storage storage, const Workers& workers) {
   FARSTEP_ASSIGN_OR_RETURN(Tensors tensors, CheckTensors(request, kept, servers));
   if (tensors.empty()) return tensors;
 
@@ -89,14 +97,19 @@ absl::StatusOr<Tensors> AdmitTensors(const v1::RegisterRequest& request, const T
     }
     for (const StoredChunk& old : lent[id]->chunks) {
       if (tensor.spec.placement(static_cast<int>(old.index)) != server) continue;
-      tensor.chunks.push_back({.data = Chunk(old.data.size(), old.data.dtype(), old.data.memory()),
-                               .index = old.index,
-                               .node = old.node,
-                               .block = old.block,
-                               .writing = true});
+      tensor.chunks.push_back(
+          {.data = Chunk(old.data.size(), old.data.dtype(), old.data.memory(), old.data.apart()),
+           .index = old.index,
+           .node = old.node,
+           .block = old.block,
+           .page = old.page,
+           .writing = true});
     }
   }
 
+  const auto apart = [&](int64_t size) {
+    return storage.tier != nullptr && size >= kLeastSpilledElements;
+  };
   // Calls place(tensor, chunk, size, node, offset on the node), and returns each node's bytes.
   const auto lay_out = [&](auto place) {
     Dealer dealer = NodeDealer(kept, workers);
@@ -108,7 +121,7 @@ absl::StatusOr<Tensors> AdmitTensors(const v1::RegisterRequest& request, const T
         const int64_t size = ChunkSize(tensor->elements, index);
         const int node = dealer.Deal(size);
         place(*tensor, static_cast<uint32_t>(index), size, node, bytes[node]);
-        bytes[node] += Chunk::Bytes(size, DtypeOf(tensor->spec));
+        bytes[node] += Chunk::Bytes(size, DtypeOf(tensor->spec), apart(size));
       }
     }
     return bytes;
@@ -119,13 +132,30 @@ absl::StatusOr<Tensors> AdmitTensors(const v1::RegisterRequest& request, const T
     bookkeeping += static_cast<int64_t>(sizeof(StoredTensor) + tensor->spec.SpaceUsedLong() +
                                         tensor->chunks.size() * sizeof(StoredChunk));
   }
-  const std::vector<int64_t> bytes =
-      lay_out([&](auto&&...) { bookkeeping += sizeof(StoredChunk); });
+  const std::vector<int64_t> bytes = lay_out([&](StoredTensor&, uint32_t, int64_t size, auto...) {
+    bookkeeping += static_cast<int64_t>(sizeof(StoredChunk) + (apart(size) ? sizeof(Page) : 0));
+  });
+  Pages pages;
+  if (storage.tier != nullptr) {
+    // First, since the pages of an absurd request would themselves take much memory.
+    FARSTEP_RETURN_IF_ERROR(storage.tier->CheckFixed(bytes, bookkeeping));
+    std::shared_ptr<const std::string> name;
+    lay_out([&](StoredTensor& tensor, uint32_t index, int64_t size, int node, int64_t) {
+      if (!apart(size)) return;
+      if (!name || *name != tensor.spec.name()) {
+        name = std::make_shared<const std::string>(tensor.spec.name());
+      }
+      pages.emplace_back(
+          new Page{storage.tier->pool(), Disk::Align(Chunk::StateBytes(size)), node, name, index});
+    });
+  }
   FARSTEP_ASSIGN_OR_RETURN(const std::shared_ptr<Memory::Block> block,
-                           memory.Allocate(bytes, bookkeeping));
+                           Admit(storage, bytes, bookkeeping, pages));
+  auto page = pages.begin();
   lay_out([&](StoredTensor& tensor, uint32_t index, int64_t size, int node, int64_t offset) {
     tensor.chunks.push_back(
-        {Chunk(size, DtypeOf(tensor.spec), block->OnNode(node) + offset), index, node, block});
+        {Chunk(size, DtypeOf(tensor.spec), block->OnNode(node) + offset, apart(size)), index, node,
+         block, apart(size) ? *page++ : nullptr});
   });
   for (const auto& tensor : tensors) {
     tensor->memory = block;
@@ -140,9 +170,8 @@ void Compact(std::vector<StoredChunk*> chunks, int nodes) {
   for (StoredChunk* chunk : chunks) {
     int64_t& offset = filled.try_emplace(chunk->block.get(), nodes).first->second[chunk->node];
     std::byte* place = chunk->block->OnNode(chunk->node) + offset;
-    const int64_t bytes = Chunk::Bytes(chunk->data.size(), chunk->data.dtype());
     if (place != chunk->data.memory()) chunk->data.Relocate(place);
-    offset += bytes;
+    offset += chunk->data.bytes();
   }
   for (const auto& [block, bytes] : filled) block->Shrink(bytes);
 }
@@ -153,9 +182,9 @@ bool AnyChunk(const Tensors& tensors, bool (*test)(const StoredChunk&)) {
 }
 
 absl::StatusOr<std::shared_ptr<Memory::Block>> AdmitExtensions(const Tensors& tensors,
-                                                               Memory& memory, int nodes) {
+                                                               Storage storage, int nodes) {
   const std::vector<int64_t> bytes = LayOutExtensions(tensors, nodes, [](auto&&...) {});
-  auto block = memory.Allocate(bytes, 0);
+  auto block = Admit(storage, bytes, 0, {});
   FARSTEP_RETURN_IF_ERROR(
       At("summing gradients takes 2 more bytes per 16-bit parameter", block.status()));
   return std::shared_ptr<Memory::Block>(*std::move(block));
@@ -168,16 +197,19 @@ void Extend(const Tensors& tensors, const std::shared_ptr<Memory::Block>& block,
   for (const auto& tensor : tensors) tensor->extension = block;
 }
 
-int64_t BytesOf(const Tensors& tensors) {
+Footprint FootprintOf(const Tensors& tensors) {
   std::set<const Memory::Block*> blocks = {nullptr};
-  int64_t bytes = 0;
+  Footprint bytes;
   const auto count = [&](const std::shared_ptr<Memory::Block>& block) {
-    if (blocks.insert(block.get()).second) bytes += block->bytes();
+    if (blocks.insert(block.get()).second) bytes.memory += block->bytes();
   };
   for (const auto& tensor : tensors) {
     count(tensor->memory);
     count(tensor->extension);
-    for (const StoredChunk& chunk : tensor->chunks) count(chunk.block);
+    for (const StoredChunk& chunk : tensor->chunks) {
+      count(chunk.block);
+      if (chunk.page) (chunk.Spilled() ? bytes.disk : bytes.memory) += chunk.page->bytes;
+    }
   }
   return bytes;
 }

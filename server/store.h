@@ -12,9 +12,16 @@
 #include "absl/status/statusor.h"
 #include "server/chunk.h"
 #include "server/memory.h"
+#include "server/spill/tier.h"
 #include "server/workers.h"
 
 namespace farstep::server {
+
+// Where a server keeps state.
+struct Storage {
+  Memory& memory;
+  Tier* tier;  // Null without a disk.
+};
 
 // A chunk on this server, and who is using it. The job's mutex guards the marks, and the first
 // three guard `data`: it may be touched without the mutex by whoever holds one.
@@ -25,16 +32,19 @@ struct StoredChunk {
   bool Editable() const { return Idle() && !frozen; }
   // For the snapshot to be read.
   bool Steady() const { return !writing && (!updating || deferred); }
+  bool Spilled() const { return page != nullptr && page->spilled; }
 
   Chunk data;
   uint32_t index;  // Within the tensor.
   int node;
   std::shared_ptr<Memory::Block> block;  // In which `data` lies.
+  std::shared_ptr<Page> page;            // Its masters and moments, if they lie apart.
   int readers = 0;
   bool writing = false;
   bool updating = false;  // From the commit until the update has run.
   bool frozen = false;
-  bool code = false;                          // A pull since the last update has asked for deltas.
+  // A pull since the last update has asked for deltas. It is the update's while that runs.
+  bool code = false;
   std::optional<kernels::AdamStep> deferred;  // The update that waits for the thaw.
 };
 
@@ -58,7 +68,7 @@ using Tensors = std::vector<std::shared_ptr<StoredTensor>>;
 // A chunk that `lent` has too shares that one's memory, and is marked as being written.
 absl::StatusOr<Tensors> AdmitTensors(const v1::RegisterRequest& request, const Tensors& kept,
                                      const Tensors& lent, uint32_t server, int servers,
-                                     Memory& memory, const Workers& workers);
+                                     Storage storage, const Workers& workers);
 
 // Moves the chunks to the front of their blocks, and gives back the rest of those. Nothing else in
 // these blocks may still be in use.
@@ -69,11 +79,15 @@ bool AnyChunk(const Tensors& tensors, bool (*test)(const StoredChunk&));
 // Admits the memory in which the tensors' chunks sum gradients. `Extend` then hands it to them, and
 // needs the job's mutex, with none of them writing.
 absl::StatusOr<std::shared_ptr<Memory::Block>> AdmitExtensions(const Tensors& tensors,
-                                                               Memory& memory, int nodes);
+                                                               Storage storage, int nodes);
 void Extend(const Tensors& tensors, const std::shared_ptr<Memory::Block>& block, int nodes);
 
-// What the tensors take from the budget.
-int64_t BytesOf(const Tensors& tensors);
+// What the tensors take from the budgets.
+struct Footprint {
+  int64_t memory = 0;
+  int64_t disk = 0;
+};
+Footprint FootprintOf(const Tensors& tensors);
 
 }  // namespace farstep::server
 

@@ -47,7 +47,8 @@ class Disk {
 
   using Done = std::function<void(const absl::Status&)>;
 
-  // Makes the folder if need be, and tries a transfer. The default budget is what the disk has free.
+  // Makes the folder if need be, and tries a transfer. The default budget is what the disk has
+  // free.
   static absl::StatusOr<std::shared_ptr<Disk>> Open(const std::string& folder,
                                                     std::optional<int64_t> budget = {});
 

@@ -128,7 +128,8 @@ void Pool::Release(const std::shared_ptr<Page>& page, bool keep_buffer) {
 absl::Status Pool::Finish(const std::shared_ptr<Page>& page, Access access, Work work) {
   const bool spilled = page->spilled;
   const std::span contents(spilled ? page->buffer : page->home, page->bytes);
-  // Here and not on the ring's thread, so that the checksum brings the page into the worker's cache.
+  // Here and not on the ring's thread, so that the checksum brings the page into the worker's
+  // cache.
   if (spilled && page->failure.ok() && access != Access::kReplace) {
     if (!page->checksum) {
       std::memset(contents.data(), 0, contents.size());

@@ -192,7 +192,7 @@ absl::Status Tier::Evict(const Pages& victims, Disk::Extent& space) {
       page->checksum = checkpoint::Checksum(bytes);
       page->extent = std::move(extent);
       page->home = nullptr;
-      page->shelf = nullptr;
+      std::exchange(page->shelf, nullptr)->filled -= page->bytes;
       page->spilled = true;
     }));
     if (!written.ok()) {
