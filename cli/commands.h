@@ -21,6 +21,8 @@ struct ServeFlags {
   std::optional<int> threads;
   std::string isa;
   std::string data_dir;
+  std::string spill_dir;
+  std::optional<int64_t> spill;
   double abandon_after = 30;
   Credentials credentials;
   bool insecure = false;

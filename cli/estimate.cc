@@ -5,6 +5,7 @@
 
 #include "common/bytes.h"
 #include "common/limits.h"
+#include "common/spill.h"
 #include "common/status.h"
 #include "farstep/types.h"
 
@@ -40,11 +41,17 @@ absl::StatusOr<Estimate::Servers> SizeServers(const Scenario& scenario, int64_t 
   Estimate::Servers servers;
   servers.bytes_per_parameter = scenario.fp32 || Replicas(scenario) > 1 ? 16 : 14;
   // As the server's default budget.
-  servers.budget = scenario.server_memory - 256 * kMiB - scenario.server_memory / 100;
+  int64_t memory = scenario.server_memory - 256 * kMiB - scenario.server_memory / 100;
+  const int64_t pool = scenario.server_spill > 0 ? SpillPoolBytes(memory) : 0;
+  memory -= pool;
   // Shares differ by up to a chunk, and a page for each covers the bookkeeping.
   const int64_t chunk_bytes = kChunkElements * servers.bytes_per_parameter + 4096;
   const int64_t chunks = DivideUp(trainable, kChunkElements);
-  const int64_t chunks_each = servers.budget / chunk_bytes;
+  // Whole pages are spilled, and slots never are.
+  const int64_t disk = scenario.server_spill / kSpillBufferBytes * kSpillBufferBytes;
+  const int64_t chunks_each =
+      std::min((memory + disk) / chunk_bytes, memory / (chunk_bytes - kSpillBufferBytes));
+  servers.budget = chunks_each * chunk_bytes;
   if (chunks > kMaxChunks) {
     return Invalid("a job may train at most {} parameters, not {}", kMaxChunks * kChunkElements,
                    trainable);
@@ -60,9 +67,11 @@ absl::StatusOr<Estimate::Servers> SizeServers(const Scenario& scenario, int64_t 
       kMaxServers));
   servers.count = scenario.servers.value_or(servers.for_memory);
   servers.state = DivideUp(chunks, servers.count) * chunk_bytes;
+  if (disk > 0) servers.spilled = std::max<int64_t>(servers.state - memory, 0);
   const int64_t frames = kFrames * RanksPerNode(scenario) * scenario.nodes;
   // Beyond its share of the traffic, a job's calls wait.
-  servers.resident = servers.state + kServerProcess + std::min(frames, kMaxBytesInFlight / 4);
+  servers.resident = servers.state - servers.spilled + pool + kServerProcess +
+                     std::min(frames, kMaxBytesInFlight / 4);
   return servers;
 }
 
@@ -87,14 +96,17 @@ int64_t DeviceBytes(const Scenario& scenario, int64_t trainable, bool overlap, b
   return share(scenario.model.parameters) + gradients + exchange;
 }
 
-Estimate::Step TimeStep(const Scenario& scenario, int64_t trainable, int servers) {
+Estimate::Step TimeStep(const Scenario& scenario, int64_t trainable,
+                        const Estimate::Servers& sizes) {
+  const int servers = sizes.count;
   const auto bytes = static_cast<double>(trainable * ElementBytes(scenario) * Replicas(scenario));
   const double trainer_links = scenario.nodes * scenario.link;
   const double server_links = servers * scenario.server_link.value_or(scenario.link);
   Estimate::Step step;
   step.push = bytes / (kPayloadShare * std::min(trainer_links, server_links));
   step.pull = step.push / (scenario.fp32 ? 1 : scenario.delta_ratio);
-  step.update = static_cast<double>(trainable) / (servers * scenario.update_rate);
+  const double disk = 2 * static_cast<double>(sizes.spilled) / scenario.disk_rate;
+  step.update = std::max(static_cast<double>(trainable) / (servers * scenario.update_rate), disk);
   // Each chunk is pulled as soon as it is updated.
   const double refresh = std::max(step.update, step.pull);
   step.total.plain = scenario.compute + step.push + refresh;
@@ -117,7 +129,8 @@ Estimate::Step TimeStep(const Scenario& scenario, int64_t trainable, int servers
 
   if (step.push > backward || refresh > forward) {
     const bool updating = step.update > step.pull && step.update - forward > step.push - backward;
-    step.bottleneck = updating                       ? Bottleneck::kUpdate
+    const Bottleneck update = step.update == disk ? Bottleneck::kDisk : Bottleneck::kUpdate;
+    step.bottleneck = updating                       ? update
                       : server_links < trainer_links ? Bottleneck::kServerLinks
                                                      : Bottleneck::kTrainerLink;
   }
@@ -133,7 +146,7 @@ absl::StatusOr<Estimate> EstimateRun(const Scenario& scenario) {
                    scenario.model.parameters);
   }
   FARSTEP_ASSIGN_OR_RETURN(estimate.servers, SizeServers(scenario, estimate.trainable));
-  estimate.step = TimeStep(scenario, estimate.trainable, estimate.servers.count);
+  estimate.step = TimeStep(scenario, estimate.trainable, estimate.servers);
   const bool keeps_up = estimate.step.push < kBackwardShare * scenario.compute;
   const ByMode<int64_t> device{
       DeviceBytes(scenario, estimate.trainable, /*overlap=*/false, keeps_up),

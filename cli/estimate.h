@@ -31,6 +31,8 @@ struct Scenario {
   std::optional<double> server_link;  // Default: the same.
   double delta_ratio = 1;             // Dense bytes for each byte that is pulled.
   int64_t server_memory = int64_t{512} << 30;
+  int64_t server_spill = 0;
+  double disk_rate = 3e9;      // Of reads, and of writes, one after the other.
   double update_rate = 4e9;    // Of one server.
   std::optional<int> servers;  // Default: the fewest that hold the state.
 };
@@ -42,7 +44,7 @@ struct ByMode {
   Value overlap{};
 };
 
-enum class Bottleneck : uint8_t { kCompute, kTrainerLink, kServerLinks, kUpdate };
+enum class Bottleneck : uint8_t { kCompute, kTrainerLink, kServerLinks, kUpdate, kDisk };
 
 struct Estimate {
   struct Servers {
@@ -50,8 +52,9 @@ struct Estimate {
     int for_memory = 0;
     int for_links = 0;  // Beyond this many, the trainers' links are the narrower ones.
     int bytes_per_parameter = 0;
-    int64_t state = 0;     // On each: what --memory must admit.
-    int64_t resident = 0;  // On each: that, and the process's own.
+    int64_t state = 0;     // On each: what --memory and --spill must admit.
+    int64_t spilled = 0;   // The part of that on disk.
+    int64_t resident = 0;  // On each: the rest, and the process's own.
     int64_t budget = 0;    // What each has room for.
   };
   // In seconds.

@@ -61,6 +61,10 @@ std::string InBytes(const std::string& size, double most, const std::string& ran
   throw CLI::ValidationError(size + " is not a size from 4KiB to " + range);
 }
 
+std::string InDiskBytes(const std::string& size) {
+  return InBytes(size, 0x1p60, "1EiB, such as 4TB");
+}
+
 // The unit is needed, and its case tells bits from bytes.
 std::string InBytesPerSecond(const std::string& rate) {
   static const std::map<std::string, double> kUnits = {
@@ -119,6 +123,12 @@ void AddServe(CLI::App& app, Invocation& invocation) {
   AddFile(serve, "--data-dir", flags.data_dir,
           "The one folder in which this server may read and write checkpoints")
       ->type_name("DIR");
+  AddFile(serve, "--spill-dir", flags.spill_dir,
+          "A folder on a local NVMe disk, for the state that does not fit in --memory")
+      ->type_name("DIR");
+  serve.add_option("--spill", flags.spill, "Budget there, such as 4TB (default: what is free)")
+      ->transform(InDiskBytes)
+      ->type_name("SIZE");
   Credentials& files = flags.credentials;
   AddFile(serve, "--token-file", files.token_file, "Holds the word that every call must carry");
   AddFile(serve, "--tls-cert", files.tls_cert, "This server's certificate chain; turns TLS on");
@@ -215,6 +225,10 @@ void AddPlan(CLI::App& app, Invocation& invocation) {
   convert("--server-memory", run.server_memory, "Available on each server (default: 512GiB)",
           "SIZE",
           [](const std::string& size) { return InBytes(size, 0x1p62, "4EiB, such as 1.5TB"); });
+  convert("--server-spill", run.server_spill, "Disk for --spill on each server (default: none)",
+          "SIZE", InDiskBytes);
+  convert("--disk-rate", run.disk_rate, "Of that disk, for reads and for writes (default: 3GB/s)",
+          "SPEED", InBytesPerSecond);
   convert("--update-rate", run.update_rate,
           "A server's parameters per second, from `farstep bench` (default: 4B)", "COUNT", InOnes);
   add("--server-count", run.servers, "Servers (default: the fewest that hold the state)", 1,

@@ -50,6 +50,7 @@ void AddJob(const v1::JobSummary& job, const server::Activity& done,
   const Clock::time_point now = Clock::now();
   add("age_seconds", "Time since the job came to this server", InSeconds(now - done.created));
   add("memory_bytes", "What the job takes from this server's budget", job.memory());
+  add("spilled_bytes", "What the job has on this server's disk", job.spilled());
   add("parameters", "Parameters on this server", job.parameters());
   add("ranks", "Ranks of the job's latest launch", job.ranks());
   add("ranks_attached", "Ranks that are connected", job.holders());
@@ -92,6 +93,13 @@ class Collector final : public prometheus::Collectable {
     add("memory_budget_bytes", "The budget for all jobs", own.memory_budget());
     add("memory_used_bytes", "What jobs take from the budget", own.memory_used());
     add("memory_free_bytes", "What could be admitted now", own.memory_free());
+    const v1::Spill& disk = own.spill();
+    add("spill_budget_bytes", "The disk's budget for all jobs", disk.budget());
+    add("spill_used_bytes", "What jobs take from the disk's budget", disk.used());
+    add("spill_free_bytes", "What could be reserved on the disk now", disk.free());
+    add("spill_read_bytes_total", "Read from the disk", disk.read());
+    add("spill_written_bytes_total", "Written to the disk", disk.written());
+    add("spill_errors_total", "Transfers that failed, and corrupt blocks", disk.errors());
     const server::Traffic::Totals traffic = listener_.traffic();
     add("in_flight_bytes", "Charged for the calls that are under way", traffic.bytes);
     add("busy_refusals_total", "Calls refused for a limit on traffic", traffic.refusals);

@@ -18,11 +18,12 @@ struct Wording {
 };
 
 const Wording& WordingOf(Bottleneck bottleneck) {
-  static constexpr std::array<Wording, 4> kWordings = {{
+  static constexpr std::array<Wording, 5> kWordings = {{
       {"compute", "compute: the transfers hide behind it"},
       {"trainer_link", "the trainers' links; delta pulls, faster links or longer passes help"},
       {"server_links", "the servers' links; more servers help"},
       {"update", "the update; more servers, or more memory bandwidth in each, help"},
+      {"disk", "the servers' disks; more memory, more servers or faster disks help"},
   }};
   return kWordings[static_cast<int>(bottleneck)];
 }
@@ -54,8 +55,14 @@ void PrintMemory(const Scenario& scenario, const Estimate& estimate) {
   const auto add = [&](const char* place, ByMode<int64_t> bytes, const std::string& contents) {
     rows.push_back({place, FormatBytes(bytes.plain), FormatBytes(bytes.overlap), contents});
   };
+  const int64_t spilled = estimate.servers.spilled;
   add("each server", {estimate.servers.resident, estimate.servers.resident},
-      FormatBytes(estimate.servers.state) + " of state, and the process");
+      FormatBytes(estimate.servers.state - spilled) + " of state, and the process");
+  if (scenario.server_spill > 0) {
+    add("each server's disk", {spilled, spilled},
+        fmt::format("masters and moments, read and written at {:g} GB/s",
+                    scenario.disk_rate / 1e9));
+  }
   const char* model = "weights, gradients and buffers; add activations";
   add("each trainer host", estimate.host, scenario.gpus > 0 ? "Farstep's buffers" : model);
   if (scenario.gpus > 0) add("each GPU", estimate.gpu, model);
@@ -97,6 +104,7 @@ nlohmann::ordered_json ToJson(const Scenario& scenario, const Estimate& estimate
           {"memory",
            {{"server", servers.resident},
             {"server_state", servers.state},
+            {"server_disk", servers.spilled},
             {"trainer_host", both(estimate.host)},
             {"gpu", both(estimate.gpu)}}},
           {"seconds",

@@ -55,12 +55,26 @@ absl::Status CheckExposure(const ServeFlags& flags, const Secrets& secrets) {
   return absl::OkStatus();
 }
 
+absl::StatusOr<std::shared_ptr<server::Disk>> OpenSpill(const ServeFlags& flags) {
+  auto disk = server::Disk::Open(flags.spill_dir, flags.spill);
+  FARSTEP_RETURN_IF_ERROR(At("--spill-dir", disk.status()));
+  if (const int64_t free = (*disk)->Describe().free(); flags.spill > free) {
+    LogWarning(
+        "--spill is {}, but only {} is free on that disk now; jobs beyond that will be refused",
+        FormatBytes(*flags.spill), FormatBytes(free));
+  }
+  return disk;
+}
+
 }  // namespace
 
 absl::Status Serve(const ServeFlags& flags) {
   if (flags.log_format == "json") LogAsJson();
   for (const std::string& name : flags.stray_variables) {
     LogWarning("{} is set, but names no flag; see `farstep serve --help`", Printable(name));
+  }
+  if (flags.spill && flags.spill_dir.empty()) {
+    return Invalid("--spill needs --spill-dir, the folder in which to take that space");
   }
   FARSTEP_ASSIGN_OR_RETURN(const Secrets secrets, LoadSecrets(flags.credentials));
   FARSTEP_RETURN_IF_ERROR(CheckExposure(flags, secrets));
@@ -89,7 +103,11 @@ absl::Status Serve(const ServeFlags& flags) {
   // A limit on the size of files must fail a save, and not end every job.
   std::signal(SIGXFSZ, SIG_IGN);
 
+  if (!flags.spill_dir.empty()) {
+    FARSTEP_ASSIGN_OR_RETURN(options.spill, OpenSpill(flags));
+  }
   server::Server server(options);
+  FARSTEP_RETURN_IF_ERROR(server.spill_status());
   FARSTEP_ASSIGN_OR_RETURN(const auto listener,
                            server::Listener::Start(flags.listen, server, secrets, {},
                                                    {.shm = !flags.no_shm, .ucx = flags.ucx}));

@@ -27,6 +27,20 @@ std::vector<std::string> TransportsOf(const v1::DescribeReply& server) {
   return names;
 }
 
+void PrintDisks(const std::vector<Surveyed>& servers) {
+  std::vector<Row> rows = {{"DISK OF", "USED", "FREE", "BUDGET", "READ", "WRITTEN", "ERRORS"}};
+  for (const Surveyed& server : servers) {
+    if (!server.description.has_spill()) continue;
+    const v1::Spill& disk = server.description.spill();
+    rows.push_back({server.link->address(), FormatBytes(disk.used()), FormatBytes(disk.free()),
+                    FormatBytes(disk.budget()), FormatBytes(disk.read()),
+                    FormatBytes(disk.written()), std::to_string(disk.errors())});
+  }
+  if (rows.size() == 1) return;
+  fmt::print("\n");
+  PrintTable(rows);
+}
+
 void PrintServers(const std::vector<Surveyed>& servers) {
   std::vector<Row> rows = {
       {"SERVER", "VERSION", "KERNEL", "THREADS", "USED", "FREE", "BUDGET", "OFFERS"}};
@@ -41,6 +55,7 @@ void PrintServers(const std::vector<Surveyed>& servers) {
                     FormatBytes(server.memory_budget()), absl::StrJoin(TransportsOf(server), ",")});
   }
   PrintTable(rows);
+  PrintDisks(servers);
 }
 
 // How fast each job goes, as far as repeated looks can tell.
@@ -103,20 +118,23 @@ void PrintJobs(const std::vector<Surveyed>& servers, const Paces* paces) {
   for (const auto& [key, shares] : jobs) {
     int64_t parameters = 0;
     int64_t memory = 0;
+    int64_t spilled = 0;
     std::set<std::string> carriers;
     for (const v1::JobSummary& share : shares) {
       parameters += share.parameters();
       memory += share.memory();
+      spilled += share.spilled();
       carriers.insert(share.carriers().begin(), share.carriers().end());
     }
     const v1::JobSummary& job = shares[0];
-    rows.push_back({Printable(job.name()) + (job.keep() ? "" : " (unnamed)") +
-                        (job.arriving() ? " (arriving)" : ""),
-                    fmt::format("{:016x}", job.id()), std::to_string(job.step()),
-                    std::to_string(job.tensors()), std::to_string(parameters), FormatBytes(memory),
-                    std::to_string(shares.size()),
-                    fmt::format("{} of {}", job.holders(), job.ranks()),
-                    carriers.empty() ? "-" : Printable(absl::StrJoin(carriers, ", "))});
+    rows.push_back(
+        {Printable(job.name()) + (job.keep() ? "" : " (unnamed)") +
+             (job.arriving() ? " (arriving)" : ""),
+         fmt::format("{:016x}", job.id()), std::to_string(job.step()),
+         std::to_string(job.tensors()), std::to_string(parameters),
+         FormatBytes(memory) + (spilled > 0 ? " + " + FormatBytes(spilled) + " on disk" : ""),
+         std::to_string(shares.size()), fmt::format("{} of {}", job.holders(), job.ranks()),
+         carriers.empty() ? "-" : Printable(absl::StrJoin(carriers, ", "))});
     if (paces != nullptr) append(paces->Cells(job.id()));
   }
   PrintTable(rows);
@@ -136,11 +154,13 @@ nlohmann::ordered_json ToJson(const Surveyed& surveyed) {
                     {"tensors", job.tensors()},
                     {"parameters", job.parameters()},
                     {"memory", job.memory()},
+                    {"spilled", job.spilled()},
                     {"ranks", job.ranks()},
                     {"ranks_attached", job.holders()},
                     {"arriving", job.arriving()},
                     {"transports", std::vector(job.carriers().begin(), job.carriers().end())}});
   }
+  const v1::Spill& disk = server.spill();
   return {{"address", surveyed.link->address()},
           {"version", server.version()},
           {"isa", server.instruction_set()},
@@ -148,6 +168,12 @@ nlohmann::ordered_json ToJson(const Surveyed& surveyed) {
           {"memory_budget", server.memory_budget()},
           {"memory_used", server.memory_used()},
           {"memory_free", server.memory_free()},
+          {"spill_budget", disk.budget()},
+          {"spill_used", disk.used()},
+          {"spill_free", disk.free()},
+          {"spill_read", disk.read()},
+          {"spill_written", disk.written()},
+          {"spill_errors", disk.errors()},
           {"transports", TransportsOf(server)},
           {"jobs", jobs}};
 }

@@ -18,7 +18,8 @@ add_folder_test(common
   address_test.cc bytes_test.cc decision_test.cc layout_test.cc placement_test.cc wire_test.cc)
 add_folder_test(server
   chunk_test.cc host_test.cc listener_test.cc meeting_test.cc memory_test.cc server_test.cc
-  step_machine_test.cc traffic_test.cc transports_test.cc workers_test.cc)
+  spill_faults_test.cc spill_test.cc step_machine_test.cc traffic_test.cc transports_test.cc
+  workers_test.cc)
 add_folder_test(client
   checkpoints_test.cc deltas_test.cc faults_test.cc job_test.cc moves_test.cc ranks_test.cc
   schedules_test.cc)

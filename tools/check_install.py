@@ -19,7 +19,7 @@ from typing import Any
 COMMAND = Path(sys.prefix, "bin", "farstep")
 # Each carries its own gRPC, Protobuf or Abseil.
 NEIGHBOURS = ("grpc", "google.protobuf.struct_pb2", "pyarrow", "pyarrow.flight", "pyarrow.parquet")
-BUNDLED = re.compile(r"lib(grpc|gpr|protobuf|absl|hwloc|hwy|jemalloc|spdlog|fmt|prometheus)")
+BUNDLED = re.compile(r"lib(grpc|gpr|protobuf|absl|hwloc|hwy|jemalloc|spdlog|fmt|prometheus|uring)")
 
 
 def require(condition: object, problem: str) -> None:

@@ -59,6 +59,12 @@ groups:
         annotations:
           summary: "Trainers keep repeating messages to {{ $labels.instance }}. Check the network."
 
+      - alert: FarstepDiskErrors
+        expr: increase(farstep_spill_errors_total[1h]) > 0
+        labels: {severity: critical}
+        annotations:
+          summary: "The spill disk of {{ $labels.instance }} has failed. Its log names the job."
+
       - alert: FarstepSaveFailed
         expr: max by (job_name, job_id) (increase(farstep_job_failed_saves_total[30m])) > 0
         labels: {severity: warning}

@@ -52,6 +52,17 @@ tests:
           - {labels: '{alertname="FarstepJobWithoutTrainers", job_name="left"}', value: 1}
           - {labels: '{alertname="FarstepStepsSkipped", job_name="diverging"}', value: 1}
 
+  - name: disks
+    interval: 1m
+    input_series:
+      - {series: 'farstep_spill_errors_total{instance="sound"}', values: 0x30}
+      - {series: 'farstep_spill_errors_total{instance="failing"}', values: 0x10 1x20}
+    promql_expr_test:
+      - expr: count by (alertname, instance) (ALERTS{alertstate="firing"})
+        eval_time: 20m
+        exp_samples:
+          - {labels: '{alertname="FarstepDiskErrors", instance="failing"}', value: 1}
+
   - name: checkpoints
     interval: 1m
     input_series:

@@ -48,9 +48,8 @@ Scratch::~Scratch() { std::filesystem::remove_all(path_); }
 // One address: a server behind its faults.
 class Cluster::Node final : public Endpoint {
  public:
-  Node(Wire transport, int index, int64_t memory, std::shared_ptr<checkpoint::Folder> data_dir)
-      : options_{.memory = memory, .threads = 1 + index % 3, .data_dir = std::move(data_dir)},
-        server_(std::make_shared<server::Server>(options_)) {
+  Node(Wire transport, int index, server::ServerOptions options)
+      : options_(std::move(options)), server_(std::make_shared<server::Server>(options_)) {
     if (transport != Wire::kInProcess) {
       const server::Offer offer{.ucx = Select(transport) == Transport::kUcx};
       listener_ = server::Listener::Start("127.0.0.1:0", *this, {}, {}, offer).value();
@@ -114,7 +113,17 @@ Cluster::Cluster(Wire transport, int servers, int64_t memory, const std::string&
   if (!data_dir.empty())
     folder = std::make_shared<checkpoint::Folder>(checkpoint::Folder::Make(data_dir).value());
   for (int i = 0; i < servers; ++i) {
-    nodes_.push_back(std::make_shared<Node>(transport, i, memory, folder));
+    nodes_.push_back(std::make_shared<Node>(
+        transport, i,
+        server::ServerOptions{.memory = memory, .threads = 1 + i % 3, .data_dir = folder}));
+  }
+}
+
+Cluster::Cluster(Wire transport, const std::vector<server::ServerOptions>& servers)
+    : transport_(transport) {
+  SetLeastSeverity(Severity::kWarning);
+  for (const server::ServerOptions& options : servers) {
+    nodes_.push_back(std::make_shared<Node>(transport, static_cast<int>(nodes_.size()), options));
   }
 }
 
@@ -155,6 +164,7 @@ Holdings Cluster::Inspect(int server) const {
   for (const v1::JobSummary& job : reply.jobs()) {
     holdings.step = std::max(holdings.step, job.step());
     holdings.parameters += job.parameters();
+    holdings.spilled += job.spilled();
   }
   return holdings;
 }

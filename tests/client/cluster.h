@@ -17,6 +17,9 @@
 #include "tests/kernels/support.h"
 
 namespace farstep {
+namespace server {
+struct ServerOptions;
+}  // namespace server
 
 // UCX runs on its own TCP and shared-memory transports.
 enum class Wire : uint8_t { kInProcess, kGrpc, kShm, kUcxTcp, kUcxShm };
@@ -35,6 +38,7 @@ struct Holdings {
   int64_t step = 0;  // The highest.
   int64_t parameters = 0;
   int64_t memory = 0;
+  int64_t spilled = 0;
 };
 
 // A folder that goes with the test.
@@ -55,6 +59,8 @@ class Cluster {
  public:
   Cluster(Wire transport, int servers, int64_t memory = 256 << 20,
           const std::string& data_dir = "");
+  // Each server's options are its own.
+  Cluster(Wire transport, const std::vector<server::ServerOptions>& servers);
   ~Cluster();
 
   // With deltas on.

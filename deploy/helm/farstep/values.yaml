@@ -36,6 +36,14 @@ checkpoints:
   size: 1Ti
   storageClass: ""
 
+# A volume of each server's own, for state that does not fit in memory. It needs io_uring, which the
+# RuntimeDefault profile below blocks: give podSecurityContext.seccompProfile one that allows it.
+spill:
+  enabled: false
+  size: 1Ti
+  # One of local NVMe disks.
+  storageClass: ""
+
 metrics:
   enabled: true
   port: 9070

@@ -4,6 +4,9 @@
 {{- if and .Values.metrics.enabled (eq (int .Values.metrics.port) (int .Values.port)) }}
 {{- fail "metrics.port must differ from port" }}
 {{- end }}
+{{- if and .Values.spill.enabled (eq (dig "seccompProfile" "type" "" .Values.podSecurityContext) "RuntimeDefault") }}
+{{- fail "spill needs io_uring, which RuntimeDefault blocks; set podSecurityContext.seccompProfile to a Localhost profile that allows it, or to Unconfined" }}
+{{- end }}
 {{- $resources := merge (dict "cpu" .Values.cpus "memory" .Values.memory) .Values.extraResources }}
 {{- $annotations := deepCopy .Values.podAnnotations }}
 {{- if .Values.metrics.enabled }}
@@ -54,6 +57,9 @@ spec:
             {{- end }}
             {{- if .Values.checkpoints.enabled }}
             - {{ print "--data-dir=" .Values.checkpoints.path | quote }}
+            {{- end }}
+            {{- if .Values.spill.enabled }}
+            - --spill-dir=/spill
             {{- end }}
             {{- if .Values.metrics.enabled }}
             - --metrics-listen=0.0.0.0:{{ .Values.metrics.port }}
@@ -112,6 +118,10 @@ spec:
             - name: checkpoints
               mountPath: {{ .Values.checkpoints.path | quote }}
             {{- end }}
+            {{- if .Values.spill.enabled }}
+            - name: spill
+              mountPath: /spill
+            {{- end }}
       volumes:
         - name: token
           secret:
@@ -125,6 +135,19 @@ spec:
         - name: checkpoints
           persistentVolumeClaim:
             claimName: {{ include "farstep.claim" . | quote }}
+        {{- end }}
+        {{- if .Values.spill.enabled }}
+        - name: spill
+          ephemeral:
+            volumeClaimTemplate:
+              spec:
+                accessModes: [ReadWriteOnce]
+                {{- with .Values.spill.storageClass }}
+                storageClassName: {{ quote . }}
+                {{- end }}
+                resources:
+                  requests:
+                    storage: {{ .Values.spill.size }}
         {{- end }}
       {{- with .Values.image.pullSecrets }}
       imagePullSecrets:
