@@ -20,8 +20,8 @@ CAP = 2048 * MI
 SIZES = [4 * MI] * 147  # At 14 bytes each, just over four times the cap.
 PAGE = 3 * MI
 STREAMS = (1, 4, 16)
-STEPS = 3
-ROUNDS = 5
+STEPS = 2
+ROUNDS = 3
 TARGET = 80
 
 
