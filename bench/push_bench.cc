@@ -12,13 +12,12 @@
 
 #include <algorithm>
 #include <cerrno>
-#include <chrono>
 #include <cstring>
-#include <random>
 #include <span>
 #include <vector>
 
 #include "absl/strings/numbers.h"
+#include "cli/samples.h"
 #include "common/status.h"
 #include "farstep/job.h"
 
@@ -85,32 +84,9 @@ absl::StatusOr<int> ConnectToReceiver(size_t size) {
   return sender;
 }
 
-// Either sign, and magnitudes from 2^-15 to 2^-7.
-std::vector<uint16_t> RandomGradients(int64_t parameters) {
-  std::vector<uint16_t> gradients(parameters);
-  std::mt19937 random(1);
-  for (uint16_t& bits : gradients) bits = (random() & 0x83FF) | 0x3800;
-  return gradients;
-}
-
-template <typename Work>
-absl::Status Time(std::vector<double>& samples, Work work) {
-  const auto start = std::chrono::steady_clock::now();
-  absl::Status status = work();
-  const std::chrono::duration<double> elapsed = std::chrono::steady_clock::now() - start;
-  samples.push_back(elapsed.count());
-  return status;
-}
-
-double MedianAfterWarmUp(std::vector<double> samples) {
-  samples.erase(samples.begin());
-  std::ranges::sort(samples);
-  return (samples[(samples.size() - 1) / 2] + samples[samples.size() / 2]) / 2;
-}
-
 absl::Status Run(const std::string& server, int64_t parameters, int rounds) {
   FARSTEP_ASSIGN_OR_RETURN(const int receiver, ConnectToReceiver(2 * parameters));
-  std::vector<uint16_t> gradients = RandomGradients(parameters);
+  std::vector<uint16_t> gradients = cli::RandomBf16(parameters);
   const auto bytes = std::as_bytes(std::span(gradients));
 
   FARSTEP_ASSIGN_OR_RETURN(const auto job,
@@ -118,16 +94,16 @@ absl::Status Run(const std::string& server, int64_t parameters, int rounds) {
   FARSTEP_ASSIGN_OR_RETURN(const auto ids, job->Add({{"w", {parameters}, Dtype::kBf16}}));
   const Buffer buffer{ids[0], gradients.data()};
 
-  std::vector<double> grpc_seconds;
-  std::vector<double> tcp_seconds;
+  cli::Samples grpc;
+  cli::Samples tcp;
   for (int round = 0; round <= rounds; ++round) {
-    FARSTEP_RETURN_IF_ERROR(Time(grpc_seconds, [&] {
+    FARSTEP_RETURN_IF_ERROR(grpc.Time([&] {
       return job->Push({&buffer, 1}, /*sum=*/false).Wait();
     }));
     // A commit would start an update, which would compete with the other case for the CPUs.
     job->Abort("the round is over");
     FARSTEP_RETURN_IF_ERROR(job->Settle());
-    FARSTEP_RETURN_IF_ERROR(Time(tcp_seconds, [&] {
+    FARSTEP_RETURN_IF_ERROR(tcp.Time([&] {
       std::byte reply{};
       const bool sent = SendAll(receiver, bytes) && ReceiveAll(receiver, {&reply, 1});
       return sent ? absl::OkStatus() : absl::InternalError("the TCP receiver hung up");
@@ -136,7 +112,7 @@ absl::Status Run(const std::string& server, int64_t parameters, int rounds) {
   close(receiver);
   wait(nullptr);
   fmt::print("{{\"bytes\": {}, \"grpc_seconds\": {}, \"tcp_seconds\": {}}}\n", bytes.size(),
-             MedianAfterWarmUp(grpc_seconds), MedianAfterWarmUp(tcp_seconds));
+             grpc.Median(), tcp.Median());
   return absl::OkStatus();
 }
 

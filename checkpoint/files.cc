@@ -49,17 +49,9 @@ void BypassCache(const Handle& file) { fcntl(file.get(), F_SETFL, O_DIRECT); }
 
 }  // namespace
 
-Handle& Handle::operator=(Handle&& other) noexcept {
-  std::swap(descriptor_, other.descriptor_);
-  std::swap(path_, other.path_);
-  return *this;
-}
-
 Handle::~Handle() {
-  if (descriptor_ < 0) return;
   // A forked worker would otherwise keep a lock through its copy of the descriptor.
-  flock(descriptor_, LOCK_UN);
-  close(descriptor_);
+  if (get() >= 0) flock(get(), LOCK_UN);
 }
 
 std::byte* Buffer::Reserve(int64_t bytes) {

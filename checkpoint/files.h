@@ -15,6 +15,7 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
+#include "common/descriptor.h"
 
 namespace farstep::checkpoint {
 
@@ -29,16 +30,15 @@ inline std::string_view AsText(Bytes bytes) {
 class Handle {
  public:
   Handle(int descriptor, std::string path) : descriptor_(descriptor), path_(std::move(path)) {}
-  Handle(Handle&& other) noexcept
-      : descriptor_(std::exchange(other.descriptor_, -1)), path_(std::move(other.path_)) {}
-  Handle& operator=(Handle&& other) noexcept;
+  Handle(Handle&& other) noexcept = default;
+  Handle& operator=(Handle&& other) noexcept = default;
   ~Handle();
 
-  int get() const { return descriptor_; }
+  int get() const { return descriptor_.get(); }
   const std::string& path() const { return path_; }
 
  private:
-  int descriptor_;
+  Descriptor descriptor_;
   std::string path_;
 };
 

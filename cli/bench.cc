@@ -5,10 +5,10 @@
 #include <algorithm>
 #include <csignal>
 #include <nlohmann/json.hpp>
-#include <random>
 #include <set>
 
 #include "absl/strings/str_join.h"
+#include "cli/samples.h"
 #include "cli/survey.h"
 #include "cli/table.h"
 #include "common/layout.h"
@@ -40,33 +40,6 @@ struct Measurement {
   double update = 0;
   double pull = 0;
 };
-
-class Samples {
- public:
-  absl::Status Time(const std::function<absl::Status()>& work) {
-    const Clock::time_point start = Clock::now();
-    absl::Status status = work();
-    seconds_.push_back(std::chrono::duration<double>(Clock::now() - start).count());
-    return status;
-  }
-
-  // The first is a warm-up.
-  double Median() {
-    std::sort(seconds_.begin() + 1, seconds_.end());
-    return seconds_[(seconds_.size() + 1) / 2];
-  }
-
- private:
-  std::vector<double> seconds_;
-};
-
-// Either sign, and magnitudes from 2^-15 to 2^-7, which a link cannot compress away.
-std::vector<uint16_t> RandomBf16(int64_t size) {
-  std::vector<uint16_t> values(size);
-  std::minstd_rand random(1);
-  for (uint16_t& bits : values) bits = (random() & 0x83FF) | 0x3800;
-  return values;
-}
 
 absl::StatusOr<std::string> CarrierOfOwnJob(ClientFlags flags,
                                             const std::vector<std::string>& addresses) {

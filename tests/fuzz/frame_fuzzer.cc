@@ -23,8 +23,9 @@ struct Store {
       tensor.set_dtype(static_cast<v1::Dtype>(request.tensors_size()));
       tensor.mutable_placement()->Resize(static_cast<int>(ChunkCount(size)), 0);
     }
-    tensors = AdmitTensors(request, {}, {}, 0, 1, memory, workers).value();
-    Extend(tensors, AdmitExtensions(tensors, memory, workers.nodes()).value(), workers.nodes());
+    const Storage storage{memory, nullptr};
+    tensors = AdmitTensors(request, {}, {}, 0, 1, storage, workers).value();
+    Extend(tensors, AdmitExtensions(tensors, storage, workers.nodes()).value(), workers.nodes());
   }
 
   Workers workers{1};
@@ -57,7 +58,7 @@ void Try(std::span<const std::byte> input) {
   if (!frame.ok() || !frame->CheckRoom(++store.attempt).ok()) return;
   // Of the size that the pieces ask for, which a fuzzer would seldom hit.
   const std::vector<std::byte> written(frame->bytes(), input[0]);
-  frame->Write(store.attempt, {written});
+  Require(frame->Write(store.attempt, {written}).ok());
   if (request.field() == v1::FIELD_GRADIENT) return;
   v1::PullReply reply;
   const auto check = [&](const Parts& parts) {
