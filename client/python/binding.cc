@@ -268,9 +268,10 @@ NB_MODULE(_native, module) {
 
   nb::class_<python::PyEmbedded>(module, "Embedded")
       .def("__init__",
-           [](python::PyEmbedded* self, bool listen) {
+           [](python::PyEmbedded* self, bool listen, const nb::bytes& spill_dir, int64_t memory) {
+             const std::string folder(spill_dir.c_str(), spill_dir.size());
              new (self) python::PyEmbedded(
-                 python::Unlocked([&] { return python::Embedded::Start(listen); }));
+                 python::Unlocked([&] { return python::Embedded::Start(listen, folder, memory); }));
            })
       .def("in_use", [](const python::PyEmbedded& self) { return self->InUse(); });
 

@@ -12,7 +12,11 @@ namespace {
 
 class Running final : public Embedded {
  public:
+  explicit Running(const server::ServerOptions& options)
+      : server_(std::make_shared<server::Server>(options)) {}
   ~Running() override { server_->Stop(); }
+
+  absl::Status spill_status() const { return server_->spill_status(); }
 
   absl::Status Listen() {
     FARSTEP_ASSIGN_OR_RETURN(listener_, server::Listener::Start("127.0.0.1:0", *server_));
@@ -31,15 +35,23 @@ class Running final : public Embedded {
   }
 
  private:
-  const std::shared_ptr<server::Server> server_ =
-      std::make_shared<server::Server>(server::ServerOptions());
+  const std::shared_ptr<server::Server> server_;
   std::unique_ptr<server::Listener> listener_;
 };
 
 }  // namespace
 
-absl::StatusOr<std::unique_ptr<Embedded>> Embedded::Start(bool listen) {
-  auto running = std::make_unique<Running>();
+absl::StatusOr<std::unique_ptr<Embedded>> Embedded::Start(bool listen, const std::string& spill_dir,
+                                                          int64_t memory) {
+  server::ServerOptions options;
+  if (!spill_dir.empty()) {
+    auto disk = server::Disk::Open(spill_dir);
+    if (!disk.ok()) return Invalid("spill: {}", MessageOf(disk.status()));
+    options.spill = *std::move(disk);
+    options.memory = memory;
+  }
+  auto running = std::make_unique<Running>(options);
+  FARSTEP_RETURN_IF_ERROR(running->spill_status());
   // The line that names the kernel has been logged. The rest would only clutter a trainer's output.
   SetLeastSeverity(Severity::kNotice);
   if (listen) FARSTEP_RETURN_IF_ERROR(running->Listen());

@@ -68,7 +68,7 @@ absl::StatusOr<std::unique_ptr<Tier>> Tier::Start(Disk& disk, Memory& memory, in
   std::vector<int64_t> bytes(nodes);
   for (int64_t i = 0; i < count; ++i) bytes[i % nodes] += kSpillBufferBytes;
   auto block = memory.Allocate(bytes, 0);
-  FARSTEP_RETURN_IF_ERROR(At("the pool of buffers for --spill-dir", block.status()));
+  FARSTEP_RETURN_IF_ERROR(At("the pool of buffers for spilling", block.status()));
   std::vector<std::byte*> buffers(count);
   for (int64_t i = 0; i < count; ++i) {
     buffers[i] = (*block)->OnNode(static_cast<int>(i % nodes)) + i / nodes * kSpillBufferBytes;

@@ -130,7 +130,7 @@ def mock_driver(library):
     torch.cuda.current_stream = lambda _: SimpleNamespace(cuda_stream=0)
     size = 3 * CHUNK + 1
     weight, gradient = (MockMemory(driver, torch.ones(size)) for _ in range(2))
-    server = _native.Embedded(False)
+    server = _native.Embedded(False, b"", 0)
     job = _native.Job(_native.JobOptions(), server, bytes)
     tensor = Tracked("w", torch.empty(size), 0)
     (tensor.id,) = job.add([("w", [size], _native.Dtype.FP32)])

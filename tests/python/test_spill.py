@@ -83,7 +83,9 @@ def test_a_flipped_bit_is_named_and_the_job_restores(adamw, spilling, tmp_path):
         byte = file.read(1)[0]
         os.pwrite(file.fileno(), bytes([byte ^ 1]), 0)
         os.fsync(file.fileno())
-    named = rf"{servers[1].address}: job 'run' is lost: chunk \d of tensor .*/spill/#\d+' is damaged"
+    named = (
+        rf"{servers[1].address}: job 'run' is lost: chunk \d of tensor .*/spill/#\d+' is damaged"
+    )
     with pytest.raises(farstep.JobLostError, match=named):
         train(opt, [1])
     assert (servers[1].status()["spill_errors"], servers[1].jobs()) == (1, [])
@@ -135,7 +137,7 @@ def test_a_full_disk_refuses_a_job_and_the_others_go_on(adamw, spilling):
     [
         (["--spill=1GiB"], "--spill needs --spill-dir"),
         (["--spill-dir=/dev/shm"], "'/dev/shm' has no direct I/O"),
-        (["--spill-dir=TMP", "--memory=4MiB"], "pool of buffers for --spill-dir: needs 6.0 MiB"),
+        (["--spill-dir=TMP", "--memory=4MiB"], "pool of buffers for spilling: needs 6.0 MiB"),
     ],
 )
 def test_a_server_that_cannot_spill_does_not_start(flags, said, tmp_path):
@@ -143,3 +145,25 @@ def test_a_server_that_cannot_spill_does_not_start(flags, said, tmp_path):
     result = run_command("serve", "--listen=127.0.0.1:0", *flags)
     assert (result.returncode, result.stdout) == (1, "")
     assert said in result.stderr
+
+
+def test_an_embedded_server_spills(tmp_path):
+    spill = farstep.Spill(tmp_path / "a b", memory="14MiB")
+    with farstep.AdamW(model(), lr=0.1, weight_decay=0, max_grad_norm=1, spill=spill) as opt:
+        train(opt, range(3))
+        assert_identical(snapshot(opt), undisturbed(3))
+        (file,) = (path for path in Path("/proc/self/fd").iterdir() if "a b" in str(path.resolve()))
+        assert file.stat().st_size >= 4 * PAGE
+
+
+def test_a_spill_that_cannot_work_is_refused(tmp_path):
+    (tmp_path / "file").touch()
+    for options, error, message in (
+        ({"spill": tmp_path, "servers": "127.0.0.1:1"}, farstep.UsageError, "--spill-dir"),
+        ({"spill": 7}, farstep.UsageError, "spill must be a path"),
+        ({"spill": farstep.Spill(tmp_path, "much")}, farstep.UsageError, "memory must be bytes"),
+        ({"spill": farstep.Spill(tmp_path, "1MiB")}, farstep.OutOfMemoryError, "pool of buffers"),
+        ({"spill": tmp_path / "file"}, farstep.UsageError, "spill: .*file"),
+    ):
+        with pytest.raises(error, match=message):
+            farstep.AdamW(model(), **options)

@@ -64,3 +64,14 @@ def test_a_file_that_cannot_be_written_is_named_and_ends_no_training(adamw, tmp_
         optimizer = adamw(model.parameters(), timeline="/dev/full")
     train(optimizer, model, 2)
     assert optimizer.last_step.step == 2
+
+
+def test_two_optimizers_do_not_share_a_file(adamw, tmp_path):
+    models = nn.Linear(1024, 1), nn.Linear(1024, 1)
+    optimizers = [adamw(m.parameters(), timeline=tmp_path / "trace.json") for m in models]
+    for steps, (optimizer, model) in enumerate(zip(optimizers, models, strict=True), 1):
+        train(optimizer, model, steps)
+        optimizer.close()
+    for steps, name in enumerate(("trace.json", "trace.2.json"), 1):
+        events = json.loads((tmp_path / name).read_text())
+        assert sum(event["name"] == "step" for event in events) == steps

@@ -20,7 +20,7 @@ from ._overlap import overlap
 from ._pretrained import Pretrained
 from ._scaler import GradScaler
 from ._session import StepReport
-from ._settings import Checkpoints, LossScale
+from ._settings import Checkpoints, LossScale, Spill
 from ._streaming.start import stream_weights
 
 __all__ = [
@@ -41,6 +41,7 @@ __all__ = [
     "OutOfMemoryError",
     "PendingSave",
     "Pretrained",
+    "Spill",
     "StepReport",
     "UnavailableError",
     "UsageError",

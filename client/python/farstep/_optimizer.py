@@ -6,7 +6,7 @@ import os
 import weakref
 from collections import defaultdict
 from collections.abc import Callable, Container, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from typing import Any, Literal, NoReturn, TypeVar, overload
 
 import torch
@@ -18,15 +18,17 @@ from torch.optim.optimizer import Optimizer, ParamsT
 from . import _callers, _checkpoints, _native, _snapshot
 from ._checkpoints import PendingSave
 from ._credentials import Credentials, parse_credentials
-from ._errors import Error, UsageError, warn
+from ._errors import UsageError, warn
 from ._keepsake import Keepsake, check_user_state
+from ._opening import Opening, inherited
 from ._pretrained import FilePath, Origin, Pretrained, Seeds, parse_init_from
-from ._roster import Roster, listed
+from ._roster import listed
 from ._session import Session, StepReport
 from ._settings import (
     Checkpoints,
     LossScale,
     Settings,
+    Spill,
     count,
     group_options,
     number,
@@ -38,11 +40,11 @@ from ._settings import (
     parse_max_grad_norm,
     parse_resume,
     parse_servers,
+    parse_spill,
     parse_transport,
 )
 from ._state_dict import check_fit, check_untouched, pack_state
 from ._timeline import parse_timeline
-from ._tracked import Tracked
 
 _Self = TypeVar("_Self", bound="Adam")
 _log = logging.getLogger("farstep")
@@ -76,6 +78,7 @@ class Adam(Optimizer):
         on the meta device, and the masters are filled from it.
     pin_memory: Whether the 35 MiB through which each GPU's tensors pass the host are pinned.
     timeline: A file for Perfetto, of what this rank does when. By default $FARSTEP_TIMELINE.
+    spill: A folder, or Spill, for the state that does not fit in an embedded server's memory.
 
     With several ranks, all must construct it, step it and load it together.
     """
@@ -111,6 +114,7 @@ class Adam(Optimizer):
         transport: Literal["auto", "grpc", "shm", "ucx"] = "auto",
         delta: bool | Literal["auto"] = "auto",
         timeline: FilePath | None = None,
+        spill: FilePath | Spill | None = None,
     ) -> None:
         seeds: Seeds | None = init_from if isinstance(init_from, Seeds) else None
         pretrained = None if seeds else parse_init_from(init_from, params)
@@ -133,6 +137,7 @@ class Adam(Optimizer):
             transport=parse_transport(transport, remote=bool(addresses)),
             deltas=parse_delta(delta),
             timeline=parse_timeline(timeline),
+            spill=parse_spill(spill),
         )
         self._session: Session | None = None
         self._user_state = b""
@@ -163,7 +168,7 @@ class Adam(Optimizer):
         try:
             group_options(param_group)
             if self._session:
-                self._follow(frozen_too=self._inherited(self._session))
+                self._follow(frozen_too=inherited(self._session, self.param_groups))
                 if self._session.resumed:
                     self._session.resumed.restore_options(len(self.param_groups) - 1, param_group)
         except BaseException:
@@ -433,40 +438,11 @@ class Adam(Optimizer):
 
     def _reopen(self, frozen_too: Container[int]) -> Session:
         """Opens a job for the parameters as they are now, with any state loaded into the last."""
-        old, groups, settings = self._session, self.param_groups, self._settings
-        params = {name: param for name, param, _ in listed(groups)}
-        carried: dict[int, _snapshot.TensorState] = {}
-        counters: dict[str, Any] = {}
-        if old and not old.resumed:
-            with old.channel.guard():
-                carried, counters = _snapshot.carry(old, params)
-            settings = dataclasses.replace(settings, resume=_native.Resume.NO)
-        wanted = {id(p) for p in params.values() if id(p) in carried or id(p) in frozen_too}
-        tensors: list[Tracked] = Roster().compare(groups, wanted).fresh
-        if old and (settings.job or not carried):
-            # Its memory or name may be needed. Otherwise loaded state stays until it is safe.
-            old.close(delete=bool(settings.job) and not old.resumed)
+        old, settings = self._session, self._settings
+        opening = Opening(old, settings, self.param_groups, frozen_too)
+        if opening.make_room():
             self._session = None
-
-        session = Session(settings, tensors, list(params))
-        try:
-            if session.resumed:
-                tensors = Roster().compare(groups, wanted | self._inherited(session)).fresh
-                session.check_inherited(tensors)
-            with session.channel.guard():
-                session.add(tensors)
-                if self._origin:
-                    self._origin.fill(session, tensors)
-                if carried:
-                    states = {t: carried[id(t.param)] for t in tensors if id(t.param) in carried}
-                    _snapshot.write(session, states, counters, Keepsake(groups, self._user_state))
-                    session.half_loaded = False
-                session.seed(tensors)
-        except BaseException:
-            # A new job that was refused must not keep its name from the next try.
-            with suppress(Error):
-                session.close(delete=bool(settings.job) and not session.resumed)
-            raise
+        session = opening.open(self._origin, self._user_state)
         if old:
             old.close()
         elif session.resumed:
@@ -477,10 +453,6 @@ class Adam(Optimizer):
         weakref.finalize(self, session.close).atexit = False
         self._note_growth(session)
         return session
-
-    def _inherited(self, session: Session) -> set[int]:
-        """The id() of each parameter that the job had before, whether or not it is frozen now."""
-        return {id(param) for name, param, _ in listed(self.param_groups) if session.inherits(name)}
 
     def _take_back(self, keepsake: Keepsake) -> None:
         self._user_state = keepsake.user_state

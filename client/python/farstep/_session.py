@@ -72,7 +72,7 @@ class Session:
         self._unambiguous = self._names_of_this_stage_alone(names)
         timeline = Timeline(settings.timeline, self.ranks.me, len(self.ranks.members))
         try:
-            job, self._embedded = open_job(settings, self.ranks)
+            job, self.embedded = open_job(settings, self.ranks)
         except BaseException:
             timeline.close()
             raise
@@ -315,8 +315,8 @@ class Session:
         finally:
             if self.node and self.channel.idle:
                 self.node.close()
-            schedule, embedded = self.schedule, self._embedded
-            self.schedule = self._embedded = None
+            schedule, embedded = self.schedule, self.embedded
+            self.schedule = self.embedded = None
             try:
                 self.channel.close(delete)
             finally:

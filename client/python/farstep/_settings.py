@@ -3,6 +3,7 @@
 import math
 import operator
 import os
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -51,6 +52,17 @@ class Checkpoints:
 
 
 @dataclass(frozen=True)
+class Spill:
+    """A folder on a local disk, for the state that an embedded server cannot fit in `memory`.
+
+    That is bytes, or a size such as "64GiB", and by default half of what the host has available.
+    """
+
+    folder: str | os.PathLike[str]
+    memory: int | str | None = None
+
+
+@dataclass(frozen=True)
 class Settings:
     """What is fixed for the life of a job."""
 
@@ -68,6 +80,7 @@ class Settings:
     transport: _native.Transport
     deltas: _native.Deltas
     timeline: Path | None
+    spill: tuple[bytes, int] | None  # An embedded server's folder, and its memory.
 
     def __post_init__(self) -> None:
         if self.resume is not _native.Resume.NO and not self.job:
@@ -76,6 +89,11 @@ class Settings:
             raise UsageError(
                 'an embedded server offers no transport="ucx"; start `farstep serve --ucx`, and '
                 "pass servers= or set FARSTEP_SERVERS"
+            )
+        if self.spill and self.servers:
+            raise UsageError(
+                "spill= is for an embedded server; start the servers with `farstep serve "
+                "--spill-dir`, and leave it out"
             )
         if self.job and not self.servers:
             raise UsageError(
@@ -129,6 +147,16 @@ def count(name: str, value: Any, least: int) -> int:
     return operator.index(value)
 
 
+def parse_size(name: str, size: int | str) -> int:
+    if not isinstance(size, str):
+        return count(name, int(size) if isinstance(size, float) and size < 2**53 else size, 1)
+    parts = re.fullmatch(r"(\d+\.?\d*) ?(?:([kmgt])(i?)b?|b?)", size.strip().lower())
+    if not parts:
+        raise UsageError(f'{name} must be bytes, or a size such as "20GiB", not {size!r}')
+    unit = (1024 if parts[3] else 1000) ** ("_kmgt".index(parts[2] or "_"))
+    return count(name, int(float(parts[1]) * unit), 1)
+
+
 def parse_servers(servers: str | Sequence[str] | None) -> list[str]:
     if servers is None:
         servers = os.environ.get("FARSTEP_SERVERS", "").strip()
@@ -176,12 +204,12 @@ def parse_delta(delta: bool | Literal["auto"]) -> _native.Deltas:
     return _native.Deltas.ON if delta else _native.Deltas.OFF
 
 
-def parse_folder(folder: object) -> bytes:
+def parse_folder(folder: object, name: str = "a checkpoint's folder") -> bytes:
     path = os.fsencode(folder) if isinstance(folder, str | bytes | os.PathLike) else b""
     if not path or b"\0" in path:
-        raise UsageError(f"a checkpoint's folder must be a path, not {folder!r}")
+        raise UsageError(f"{name} must be a path, not {folder!r}")
     if b"://" in path:
-        raise UsageError(f"a checkpoint's folder must be mounted here; {folder!r} is a URL")
+        raise UsageError(f"{name} must be mounted here; {folder!r} is a URL")
     return os.path.expanduser(path)  # noqa: PTH111
 
 
@@ -192,6 +220,15 @@ def parse_checkpoints(given: str | os.PathLike[str] | Checkpoints | None) -> _na
     every = 0 if series.every is None else count("Checkpoints' every", series.every, 1)
     keep = count("Checkpoints' keep", series.keep, 1)
     return _native.Checkpoints(parse_folder(series.folder), every, keep)
+
+
+def parse_spill(given: str | os.PathLike[str] | Spill | None) -> tuple[bytes, int] | None:
+    if given is None:
+        return None
+    spill = given if isinstance(given, Spill) else Spill(given)
+    # The trainer lives in the same memory, and has yet to take most of its share.
+    memory = _native.available_memory() // 2 if spill.memory is None else spill.memory
+    return parse_folder(spill.folder, "spill"), parse_size("Spill's memory", memory)
 
 
 def parse_loss_scale(scale: float | Literal["dynamic"] | LossScale | None) -> LossScale | float:

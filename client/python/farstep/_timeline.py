@@ -1,5 +1,6 @@
 """Writes what a rank does, and when, in the JSON trace format that Perfetto opens."""
 
+import itertools
 import json
 import os
 import threading
@@ -16,6 +17,7 @@ from . import _native
 from ._errors import Error, UsageError, warn
 
 _TRACKS = ("compute", "optimizer", "to the servers", "from the servers")
+_in_use: set[Path] = set()
 
 
 def parse_timeline(path: str | os.PathLike[str] | None) -> Path | None:
@@ -42,11 +44,15 @@ class Timeline:
             return
         if ranks > 1:
             path = path.with_stem(f"{path.stem}.rank{rank}")
+        # Each of a process's optimizers has its own.
+        others = (path.with_stem(f"{path.stem}.{number}") for number in itertools.count(2))
+        self._path = path = next(p for p in itertools.chain([path], others) if p not in _in_use)
         try:
             path.parent.mkdir(parents=True, exist_ok=True)
             self._file = path.open("w", buffering=1)
         except OSError as error:
             raise UsageError(f"cannot write the timeline {str(path)!r}: {error.strerror}") from None
+        _in_use.add(path)
         self._write("[", ph="M", name="process_name", args={"name": f"rank {rank}"})
         for track in _TRACKS:
             self._write(",", ph="M", name="thread_name", tid=self._id(track), args={"name": track})
@@ -99,6 +105,7 @@ class Timeline:
         with self._lock, suppress(OSError):
             file, self._file = self._file, None
             if file:
+                _in_use.discard(self._path)
                 with file:
                     file.write("]\n")
 

@@ -4,18 +4,21 @@ import re
 from pathlib import Path
 from typing import Any
 
+import torch
 from accelerate.utils import FullyShardedDataParallelPlugin, parse_flag_from_env
-from torch import nn
+from torch import Tensor, nn
 
 from ._adoption.accelerator import STATE, Adopting, agreed_stamp, write_stamp
 from ._adoption.cursor import Cursor
-from ._adoption.run import Run, check_saved, split_options
-from ._adoption.untrained import load_untrained, trained_names
+from ._adoption.run import Run, split_options
+from ._adoption.saved import check_saved, saved_names
+from ._adoption.untrained import load_untrained
 from ._errors import CheckpointError, UsageError
 
 __all__ = ["Accelerator"]
 
 _OPTIMIZER_FILE = "optimizer.bin"
+_PLACES_FILE = "data_places_{}.pt"
 
 
 class Accelerator(Adopting):
@@ -40,25 +43,27 @@ class Accelerator(Adopting):
     @property
     def completed_steps(self) -> int:
         """Calls of `optimizer.step()` that were due, skipped ones included."""
-        self._asked = True
+        self._send_loaders()
         return self._completed
 
     @property
     def epoch(self) -> int:
         """The epoch at which the loop starts: 0, unless a job or a checkpoint was resumed."""
-        self._asked = True
+        self._send_loaders()
         return int(next((place["epoch"] for place in self._places.values()), 0))
 
     def prepare(self, *args: Any, device_placement: list[bool] | None = None) -> Any:
         before = self.run
         prepared = super().prepare(*args, device_placement=device_placement)
-        self._cursors += map(Cursor, self._dataloaders[len(self._cursors) :])
+        known = len(self._cursors)
+        self._cursors += map(Cursor, self._dataloaders[known:])
         if self.run and not before and (point := self.run.replay):
             position = point.parts["position"]
             self._completed, self._asked = point.step - 1, False
             self._places = position["windows"]
             self.step = self._passes_before = position["passes"]
-        self._send_loaders()
+        if self._asked:
+            self._send_loaders(known)
         return prepared
 
     def free_memory(self, *objects: Any) -> Any:
@@ -69,14 +74,22 @@ class Accelerator(Adopting):
         rest = super().skip_first_batches(dataloader, num_batches)
         for loader, cursor in zip(self._dataloaders, self._cursors, strict=False):
             if loader is dataloader:
-                cursor.due = None
                 cursor.follow(rest, num_batches)
         return rest
 
-    def _send_loaders(self) -> None:
+    def backward(self, loss: Tensor, **kwargs: Any) -> None:
+        for cursor in self._cursors:
+            cursor.note_backward()
+        super().backward(loss, **kwargs)
+
+    def _send_loaders(self, first: int | None = None) -> None:
+        """Only for a loop that has asked where it stands. Any other finds its own place."""
+        if first is None and self._asked:
+            return
+        self._asked = True
         for index, cursor in enumerate(self._cursors):
-            if index in self._places:
-                cursor.due = self._places[index]
+            if index >= (first or 0):
+                cursor.due = self._places.get(index)
 
     def _step(self, run: Run) -> None:
         if run.replay and not self._asked:
@@ -89,42 +102,44 @@ class Accelerator(Adopting):
             run.track_stateful(f"scheduler {index}", scheduler)
         for index, custom in enumerate(self._custom_objects):
             run.track_stateful(f"registered object {index}", custom)
+        for cursor in self._cursors:
+            cursor.note_backward()
         run.step(self._completed + 1, self._position)
         self._completed, self._passes_before, self._places = self._completed + 1, self.step, {}
         for cursor in self._cursors:
-            cursor.window = cursor.due = None
+            cursor.note_step()
 
     def _position(self) -> dict[str, Any]:
-        running = {index: cursor for index, cursor in enumerate(self._cursors) if cursor.after}
-        return {
-            "passes": self._passes_before,
-            "windows": {index: cursor.window for index, cursor in running.items() if cursor.window},
-            "after": {index: cursor.after for index, cursor in running.items()},
-        }
+        windows = {index: c.window for index, c in enumerate(self._cursors) if c.window}
+        return {"passes": self._passes_before, "windows": windows}
 
     def save_state(self, output_dir: Any = None, *args: Any, **kwargs: Any) -> Path:
-        """As Accelerate's. The servers' state goes straight to a folder within."""
-        run, optimizers = self._needed_run(), self._optimizers
+        """As Accelerate's, and of the last step. The servers' state goes to a folder within."""
+        run, optimizers, passes = self._needed_run(), self._optimizers, self.step
         run.optimizer.synchronize()
-        self._optimizers = []
+        # Gradients that are being accumulated are not saved, so their passes will be run again.
+        self._optimizers, self.step = [], self._passes_before
         try:
             folder = Path(super().save_state(output_dir, *args, **kwargs))
         finally:
-            self._optimizers = optimizers
+            self._optimizers, self.step = optimizers, passes
+        places = {index: c.next_step for index, c in enumerate(self._cursors) if c.next_step}
+        folder.mkdir(parents=True, exist_ok=True)
+        torch.save(self._places | places, folder / _PLACES_FILE.format(self.process_index))
         if self.is_main_process:
             write_stamp(folder / _OPTIMIZER_FILE, run.stamp)
         run.save(folder / STATE).wait()
         return folder
 
     def load_state(self, input_dir: Any = None, *args: Any, **kwargs: Any) -> None:
-        """As Accelerate's. It rewinds the job, and has the prepared loaders go on from there."""
+        """As Accelerate's. It rewinds the job, and reading `epoch` then rewinds the loaders."""
         run, optimizers = self._needed_run(), self._optimizers
         folder = Path(input_dir).expanduser() if input_dir is not None else self._newest()
         stamp = agreed_stamp(folder / _OPTIMIZER_FILE)
         if stamp is None and not (folder / STATE).is_dir():  # Accelerate's own checkpoint.
             super().load_state(folder, *args, **kwargs)
-            run.replay, self._places = None, {}
-            self._completed = run.applied_steps
+            run.replay = None
+            self._rewind(run.applied_steps, {})
             return
         check_saved(folder / STATE, stamp or "")
         run.optimizer.synchronize()
@@ -136,16 +151,23 @@ class Accelerator(Adopting):
             self._optimizers = optimizers
             hook.remove()
         run.load(folder / STATE)
-        point = run.point
-        self._completed, self._passes_before = point.step if point else 0, self.step
-        self._places = point.parts["position"].get("after", {}) if point else {}
-        self._send_loaders()
+        # A rank that is new takes the first one's places.
+        files = (folder / _PLACES_FILE.format(rank) for rank in (self.process_index, 0))
+        file = next(filter(Path.is_file, files), None)
+        places = torch.load(file, weights_only=True) if file else {}
+        self._rewind(run.point.step if run.point else 0, places)
+
+    def _rewind(self, completed: int, places: dict[int, Any]) -> None:
+        self._completed, self._passes_before = completed, self.step
+        self._places, self._asked = places, False
+        for cursor in self._cursors:
+            cursor.rewind()
 
     def _load_models(self, models: list[nn.Module], folder: str) -> None:
         """Accelerate would read whole files, only for the masters to replace most of them."""
         path = Path(folder, "model.safetensors")
         if models == self._models and len(models) == 1 and path.is_file():
-            load_untrained(models[0], path, trained_names(models[0]))
+            load_untrained(models[0], path, saved_names(Path(folder, STATE)))
             models.clear()
 
     def _newest(self) -> Path:

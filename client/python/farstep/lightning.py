@@ -19,8 +19,8 @@ from ._adoption.host_memory import check_room
 from ._adoption.lightning_loop import Loop
 from ._adoption.order import Order, order_of
 from ._adoption.rendezvous import Rendezvous, open_store
-from ._adoption.run import FP16_SCALE, Run, check_saved, split_options
-from ._adoption.untrained import trained_names
+from ._adoption.run import FP16_SCALE, Run, split_options
+from ._adoption.saved import check_saved
 from ._errors import CheckpointError, Error, OutOfMemoryError, UsageError
 from ._optimizer import Adam
 from ._settings import count, number, parse_folder, parse_servers
@@ -62,7 +62,7 @@ class FarstepStrategy(DDPStrategy):
     def farstep(self) -> Adam:
         """Farstep's optimizer, from the start of `fit` until the next one."""
         if self._run is None:
-            raise UsageError("there is no optimizer before trainer.fit()")
+            raise UsageError("there is no optimizer outside the processes that run trainer.fit()")
         return self._run.optimizer
 
     # Starting
@@ -78,7 +78,8 @@ class FarstepStrategy(DDPStrategy):
         assert module is not None
         loaded = any(not param.is_meta for param in module.parameters())
         later = self._model_size if not loaded else None
-        embedded = fitting and not parse_servers(self._options.get("servers"))
+        elsewhere = parse_servers(self._options.get("servers")) or self._options.get("spill")
+        embedded = fitting and not elsewhere
         check_room(module, self.num_processes if later else starting, later, embedded)
 
     def setup_distributed(self) -> None:
@@ -242,7 +243,7 @@ class FarstepStrategy(DDPStrategy):
         loops = [self._loop.for_checkpoint()] * self.world_size
         if dist.is_initialized():
             dist.all_gather_object(loops, loops[0])
-        trained = sorted(trained_names(self._run.model))
+        trained = sorted(self._run.trained_names())
         return {_STAMP: self._run.stamp, "loops": loops, "trained": trained}
 
     def save_checkpoint(

@@ -18,15 +18,23 @@ from transformers.trainer_utils import rotate_checkpoints
 from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
 
 from ._adoption.accelerator import STATE, Adopting, agreed_stamp, write_stamp
+from ._adoption.outsiders import outsiders
 from ._adoption.point import Part, Point
-from ._adoption.run import Run, check_saved, from_first_rank, live_point, split_options
+from ._adoption.run import Run, live_point, split_options
+from ._adoption.saved import from_first_rank, saved_names
 from ._adoption.trainer_deepspeed import KeepsDeepSpeedOut, read_config
-from ._adoption.trainer_saves import Background, list_checkpoints
-from ._adoption.untrained import load_untrained, trained_names
-from ._deepspeed.engine import wind_forward
-from ._deepspeed.schedule import Scheduler
-from ._errors import CheckpointError, UsageError
+from ._adoption.trainer_saves import (
+    Background,
+    check_checkpoint,
+    list_checkpoints,
+    newest_checkpoint,
+)
+from ._adoption.untrained import load_untrained
+from ._deepspeed.config import Config
+from ._deepspeed.schedule import Scheduler, wind_forward
+from ._errors import CheckpointError, UsageError, warn
 from ._optimizer import Adam
+from ._settings import parse_servers
 
 __all__ = ["Seq2SeqTrainer", "Seq2SeqTrainingArguments", "Trainer", "TrainingArguments"]
 
@@ -86,7 +94,7 @@ class Trainer(_Base):  # type: ignore[misc]
         if args.n_gpu > 1:
             raise UsageError(f"one process has {args.n_gpu} GPUs; launch one each, with torchrun")
         if getattr(args, "farstep_deepspeed", None):
-            config = read_config(args)
+            config = self._config()
             self._options = {**config.options, **self._options}
             if config.shard and not args.fsdp and "device_memory" not in self._options:
                 args.fsdp = True
@@ -96,6 +104,9 @@ class Trainer(_Base):  # type: ignore[misc]
         self.accelerator.shard_on_cpu(self._fsdp_plugin)
         self.accelerator.set_up(_NAME, self._options, self._step)
         self.is_fsdp_enabled: bool = self.accelerator.is_fsdp2
+
+    def _config(self, steps: int | None = None) -> Config:
+        return read_config(self.args, steps, bool(parse_servers(self._options.get("servers"))))
 
     def _build_accelerator_args(self, **kwargs: Any) -> Any:
         self._fsdp_plugin = kwargs.get("fsdp_plugin")
@@ -109,13 +120,13 @@ class Trainer(_Base):  # type: ignore[misc]
             trainable = [
                 param for param in (model or self.model).parameters() if param.requires_grad
             ]
-            if adam := read_config(self.args).adam:
+            if adam := self._config().adam:
                 self.optimizer: Any = torch.optim.Adam(trainable, **adam)
         return super().create_optimizer(model)
 
     def create_scheduler(self, num_training_steps: int, optimizer: Any = None) -> Any:
         if self.lr_scheduler is None and getattr(self.args, "farstep_deepspeed", None):
-            config = read_config(self.args, num_training_steps)
+            config = self._config(num_training_steps)
             if self.is_world_process_zero():
                 config.log()
             if config.schedule:
@@ -125,14 +136,21 @@ class Trainer(_Base):  # type: ignore[misc]
 
     def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
         """From a checkpoint, that rewinds the job. Otherwise `resume=` goes on with a live one."""
-        checkpoint = resume_from_checkpoint or None
-        if checkpoint is True:
-            checkpoint = from_first_rank(self._newest_checkpoint)
-        if checkpoint:
-            self._check(Path(checkpoint))
-        elif self.accelerator.run is None and self._options.get("resume"):
+        checkpoint, output_dir = resume_from_checkpoint or None, Path(self.args.output_dir)
+        if not checkpoint and self.accelerator.run is None and self._options.get("resume"):
             self._live = live_point(_NAME, self._options)
-            self._options["resume"] = self._live is not None
+            # Starting afresh would let save_total_limit remove the work that has been saved.
+            if not self._live and from_first_rank(
+                lambda: any(list_checkpoints(output_dir).values())
+            ):
+                _log.warning("There is no live job; resuming from a checkpoint in %s.", output_dir)
+                checkpoint = True
+            else:
+                self._options["resume"] = self._live is not None
+        if checkpoint is True:
+            checkpoint = from_first_rank(partial(newest_checkpoint, output_dir))
+        if checkpoint:
+            check_checkpoint(Path(checkpoint))
         self.accelerator.rewinding = bool(checkpoint)
         try:
             with tempfile.TemporaryDirectory() as scratch:
@@ -160,6 +178,13 @@ class Trainer(_Base):  # type: ignore[misc]
         return None if self._live else self.accelerator.clip_grad_norm_(params, limit)
 
     def _step(self, run: Run) -> None:
+        if run.optimizer.last_step is None:
+            unseen = outsiders(run.model, run.optimizer)
+            if name := next((name for name, p in unseen.items() if p.grad is not None), None):
+                warn(
+                    f"tensor {name!r} has a gradient but is not in the optimizer, so grad_norm and "
+                    "max_grad_norm leave it out; call requires_grad_(False) on all such tensors"
+                )
         run.track_stateful("scheduler", self.lr_scheduler)
         run.track("counters", Part(self._counters, self._put_counters))
         for index, callback in enumerate(self.callback_handler.callbacks):
@@ -264,32 +289,6 @@ class Trainer(_Base):  # type: ignore[misc]
             self._background.start(save, rotate)
             self.args.save_total_limit = None  # Until `_save_checkpoint` returns.
 
-    def _newest_checkpoint(self) -> Path:
-        for folder, whole in list_checkpoints(Path(self.args.output_dir)).items():
-            if whole:
-                return folder
-            _log.warning("%s is not whole, and is passed over.", folder)
-        raise CheckpointError(f"there is no whole checkpoint in {self.args.output_dir}")
-
-    def _check(self, folder: Path) -> None:
-        """Before anything is loaded, and so before a live job is lost."""
-        stamp = agreed_stamp(folder / OPTIMIZER_NAME)
-        if stamp is not None or from_first_rank((folder / STATE).is_dir):
-            check_saved(folder / STATE, stamp or "")
-        elif not from_first_rank(lambda: any(folder.glob("optimizer*"))):
-            raise CheckpointError(
-                f"{folder} has no optimizer's state. If it is DeepSpeed's, run `farstep checkpoint "
-                f"import {folder} {folder / STATE}`; for the weights alone, use from_pretrained"
-            )
-        if not (folder / SCHEDULER_NAME).is_file() and (stamp or not (folder / STATE).is_dir()):
-            raise CheckpointError(f"{folder} has no {SCHEDULER_NAME}; resume from another")
-        step = TrainerState.load_from_json(str(folder / TRAINER_STATE_NAME)).global_step
-        if stamp and not stamp.startswith(f"step {step} "):
-            raise CheckpointError(
-                f"{folder} mixes two points in time: {TRAINER_STATE_NAME} is of step {step}, and "
-                f"the optimizer's state is of {stamp}; resume from another checkpoint"
-            )
-
     def _load_from_checkpoint(self, resume_from_checkpoint: str, model: Any = None) -> None:
         if self._live:
             return
@@ -298,7 +297,7 @@ class Trainer(_Base):  # type: ignore[misc]
         ours = agreed_stamp(folder / OPTIMIZER_NAME) is not None
         imported = not ours and (folder / STATE).is_dir()
         if (ours or imported) and (file := next(filter(Path.is_file, files), None)):
-            load_untrained(module, file, trained_names(module))
+            load_untrained(module, file, saved_names(folder / STATE))
         elif not imported:
             super()._load_from_checkpoint(resume_from_checkpoint, model)
 

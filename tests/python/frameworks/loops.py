@@ -37,6 +37,7 @@ class Plan:
     options: dict = field(default_factory=dict)
     arguments: dict = field(default_factory=dict)  # The framework's own.
     build: object = None
+    left_out: tuple = ()  # Trainable tensors that the optimizer is not given.
 
 
 @dataclass
@@ -129,6 +130,7 @@ def warm_up_and_decay(optimizer, every=1):
 
 def adamw(plan, model):
     trainable = [(name, p) for name, p in model.named_parameters() if p.requires_grad]
+    trainable = [entry for entry in trainable if entry[0] not in plan.left_out]
     if plan.kind == "plain":
         return farstep.AdamW(trainable, lr=LR, weight_decay=DECAY, **plan.options)
     return torch.optim.AdamW([p for _, p in trainable], lr=LR, weight_decay=DECAY)
@@ -203,6 +205,8 @@ def _with_trainer(plan, record):
             {"params": [e for e in named if e[0] not in decaying], "weight_decay": 0},
         ]
         extra = {"optimizers": (farstep.AdamW(groups, lr=LR, **plan.options), None)}
+    if plan.left_out:
+        extra = {**extra, "optimizers": (adamw(plan, record.model), None)}
     data = {"train_dataset": samples(), "eval_dataset": samples()[:4]}
     trainer = record.driver = library.Trainer(record.model, arguments, **data, **extra)
     trainer.train(plan.checkpoint)

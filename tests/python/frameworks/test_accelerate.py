@@ -113,3 +113,30 @@ def two_models_with_statistics():
 
 def test_replicas_of_two_models_agree_on_weights_and_buffers(rank_servers):
     spawn(two_models_with_statistics, 2, rank_servers)
+
+
+def has_parameters_outside_the_optimizer():
+    torch.manual_seed(world()[0])
+    accelerator = Accelerator(cpu=True)
+    model, teacher = nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 1)), nn.Linear(2, 1)
+    optimizer = torch.optim.AdamW(model[1].parameters())
+    model, teacher, optimizer = accelerator.prepare(model, teacher, optimizer)
+    first, second = accelerator.gather(teacher.weight.detach())
+    assert torch.equal(first, second)
+    with pytest.raises(farstep.UsageError, match="nothing averages that over the ranks"):
+        accelerator.backward(teacher(torch.ones(2)).sum())
+    with pytest.raises(farstep.UsageError, match=r"tensor '0\.\w+' has a gradient"):
+        accelerator.backward(model[0](torch.ones(2)).sum())
+
+    model.zero_grad()
+    optimizer.add_param_group({"params": model[0].parameters(), "lr": 0.1})
+    assert optimizer.param_groups[1]["param_names"] == ["0.weight", "0.bias"]
+    accelerator.backward(model(torch.randn(2)).sum())
+    optimizer.step()
+    assert accelerator.farstep.read_state(model[0].weight)["step"] == 1
+    first, second = accelerator.gather(model[0].weight.detach()[None])
+    assert torch.equal(first, second)
+
+
+def test_replicas_cannot_drift_outside_the_optimizer(rank_servers):
+    spawn(has_parameters_outside_the_optimizer, 2, rank_servers)

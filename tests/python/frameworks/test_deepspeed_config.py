@@ -201,3 +201,17 @@ def test_the_schedules_are_deepspeeds(kind, params, shape, warmup, monkeypatch):
         ours.step()
         for scheduler in schedulers:
             scheduler.step()
+
+
+def test_nvme_path_is_an_embedded_servers_disk():
+    def offload(**block):
+        return {"zero_optimization": {"stage": 2, "offload_optimizer": block}}
+
+    config = offload(device="nvme", nvme_path="/nvme")
+    assert read(config).options["spill"] == "/nvme"
+    served = Config(config, {}, 1, remote=True)
+    assert "spill" not in served.options
+    assert "--spill-dir" in served.report[-1].note
+    assert "spill" not in read(offload(device="cpu", nvme_path="/nvme")).options
+    assert "nvme_path: it is missing" in refusal(offload(device="nvme"))
+    assert "the path of a folder" in refusal(offload(device="nvme", nvme_path=7))

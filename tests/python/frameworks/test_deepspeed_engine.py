@@ -1,13 +1,14 @@
 """The same config, model and data, through DeepSpeed and through Farstep."""
 
 import os
+import shutil
 import uuid
 from dataclasses import replace
 
 import pytest
 import torch
 import torch.distributed as dist
-from loops import CLIP, DECAY, LR, PASSES, Plan, samples, spawn, tiny_gpt, train, world
+from loops import CLIP, DECAY, LR, PASSES, Plan, samples, spawn, tiny_gpt, train, whole, world
 from torch.utils.data import default_collate
 
 import farstep
@@ -179,3 +180,69 @@ def follows_the_config(plan):
 @pytest.mark.parametrize("ranks", [1, 2])
 def test_the_trainer_fills_in_auto(ranks, rank_servers, tmp_path):
     spawn(follows_the_config, ranks, rank_servers, plan=Plan("trainer", tmp_path))
+
+
+def keeps_deepspeeds_habits(stage, folder):
+    def start():
+        model = tiny_gpt()
+        model.spare = torch.nn.Parameter(torch.ones(1))
+        own = [p for p in model.transformer.parameters() if p.requires_grad]
+        return farstep.from_deepspeed_config(model, config_of(stage), model_parameters=own)
+
+    expected, engine = go_on(start()), start()
+
+    def clear(*_):
+        engine.zero_grad()
+        engine.optimizer.zero_grad()
+
+    engine.register_forward_pre_hook(clear)
+    assert go_on(engine) == expected
+    assert (engine.was_step_applied(), engine.train_batch_size()) == (True, 4 * engine.world_size)
+
+    engine.save_16bit_model(folder)
+    saved = torch.load(folder / "pytorch_model.bin", weights_only=True)
+    wanted = {name: whole(tensor) for name, tensor in engine.module.state_dict().items()}
+    torch.testing.assert_close(saved, wanted, rtol=0, atol=0)
+    if stage < 3:
+        engine.save_checkpoint(folder)
+        engine.spare.data.zero_()
+        engine.load_checkpoint(folder)
+        assert engine.spare == 1
+
+    engine(**default_collate(samples()[:2])).loss.backward()
+    with pytest.raises(farstep.UsageError, match=r"must follow engine\.backward"):
+        engine.step()
+
+
+@pytest.mark.parametrize(("ranks", "stage"), [(1, 2), (2, 3)])
+def test_zero_grad_between_passes_and_other_habits(ranks, stage, rank_servers, tmp_path):
+    spawn(keeps_deepspeeds_habits, ranks, rank_servers, stage=stage, folder=tmp_path)
+
+
+def takes_the_trainers_checkpoint_over(plan):
+    config = {key: AUTO[key] for key in ("optimizer", "gradient_accumulation_steps")}
+    config["zero_optimization"] = {"stage": 2}
+    rates = train(replace(plan, arguments={"deepspeed": config}, save_every=4)).rates
+
+    # What DeepSpeed leaves there in place of the optimizer's and the scheduler's files.
+    model, checkpoint = tiny_gpt(), plan.folder / "checkpoint-4"
+    trainable = [p for p in model.parameters() if p.requires_grad]
+    theirs, *_ = deepspeed_module().initialize(
+        model=model, model_parameters=trainable, config=config_of(2)
+    )
+    go_on(theirs, 4)
+    theirs.save_checkpoint(checkpoint)
+    for folder in (checkpoint / "farstep", plan.folder / "checkpoint-8"):
+        shutil.rmtree(folder)
+    for name in ("optimizer.pt", "scheduler.pt"):
+        (checkpoint / name).unlink()
+
+    plan = replace(plan, arguments={"deepspeed": config}, checkpoint=True)
+    with pytest.raises(farstep.CheckpointError, match="farstep checkpoint import"):
+        train(plan)
+    assert command.main([str(checkpoint), str(checkpoint / "farstep")]) == 0
+    assert train(plan).rates == pytest.approx(rates[4:])
+
+
+def test_the_trainers_own_schedule_goes_on_after_an_import(rank_servers, tmp_path):
+    spawn(takes_the_trainers_checkpoint_over, 1, rank_servers, plan=Plan("trainer", tmp_path))

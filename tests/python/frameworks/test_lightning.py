@@ -1,6 +1,7 @@
 """What is particular to the Lightning strategy."""
 
 import os
+import shutil
 import socket
 import uuid
 from dataclasses import replace
@@ -9,7 +10,7 @@ import lightning
 import pytest
 import torch
 import torch.distributed as dist
-from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.callbacks import LambdaCallback, ModelCheckpoint, WeightAveraging
 from loops import Plan, lightning_module, samples, spawn, tiny_gpt, train
 from torch.utils.data import DataLoader
 
@@ -174,3 +175,43 @@ def refuses(plan):
 
 def test_what_the_servers_cannot_do_is_refused(rank_servers, tmp_path):
     spawn(refuses, 1, rank_servers, plan=Plan("lightning", tmp_path))
+
+
+class Unsized(torch.utils.data.IterableDataset):
+    def __iter__(self):
+        return iter(samples()[:6])
+
+
+def resumes_without_a_length(folder):
+    def steps_taken(checkpoint=None, **saving):
+        taken = []
+        counter = LambdaCallback(
+            on_train_batch_end=lambda t, *_: taken.append((t.current_epoch, t.global_step))
+        )
+        saver = ModelCheckpoint(folder, "{step}", save_top_k=-1, **saving)
+        options = {"enable_checkpointing": True, "max_steps": -1, "max_epochs": 3}
+        trainer = lightning.Trainer(
+            strategy=FarstepStrategy(), callbacks=[counter, saver], **QUIET | options
+        )
+        trainer.fit(module(), DataLoader(Unsized(), 2), ckpt_path=checkpoint)
+        return taken
+
+    for saving in ({"every_n_train_steps": 1}, {"every_n_epochs": 1}):
+        shutil.rmtree(folder, ignore_errors=True)
+        oracle = steps_taken(**saving)
+        for step in (2, 3) if "every_n_train_steps" in saving else (3,):
+            assert steps_taken(folder / f"step={step}.ckpt", **saving) == oracle[step:], saving
+
+
+def test_a_loader_without_a_length_loses_no_epoch(rank_servers, tmp_path):
+    spawn(resumes_without_a_length, 1, rank_servers, folder=tmp_path / "run")
+
+
+def averages_weights(job):
+    with pytest.warns(farstep.FarstepWarning, match="what WeightAveraging keeps"):
+        trainer = fit(FarstepStrategy(job=job), callbacks=[WeightAveraging()])
+    trainer.strategy.farstep.close(delete=True)
+
+
+def test_what_a_live_resume_would_lack_is_named(rank_servers):
+    spawn(averages_weights, 1, rank_servers, job=uuid.uuid4().hex)

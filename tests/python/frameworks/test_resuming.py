@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import pytest
 import torch
-from loops import FRAMEWORKS, Plan, checkpoint_of, spawn, train, world
+from loops import FRAMEWORKS, Plan, checkpoint_of, spawn, tiny_gpt, train, world
 
 import farstep
 
@@ -152,3 +152,20 @@ def plain_is_not_half_resumed(plan):
 def test_a_plain_optimizer_is_never_half_resumed(framework, rank_servers, tmp_path):
     plan = named(Plan(framework, tmp_path, kind="plain", save_every=3))
     spawn(plain_is_not_half_resumed, 1, rank_servers, plan=plan)
+
+
+def restores_what_the_optimizer_lacks(plan):
+    def build(value):
+        model = tiny_gpt()
+        model.spare = torch.nn.Parameter(torch.tensor(value))
+        return model
+
+    train(replace(plan, build=lambda _: build(1.0)))
+    checkpoint = checkpoint_of(plan.framework, plan.folder, 2)
+    assert train(replace(plan, build=lambda _: build(2.0), checkpoint=checkpoint)).model.spare == 1
+
+
+@each_framework
+def test_a_trainable_tensor_outside_the_optimizer_is_restored(framework, rank_servers, tmp_path):
+    plan = Plan(framework, tmp_path, save_every=2, steps=3, left_out=("spare",))
+    spawn(restores_what_the_optimizer_lacks, 1, rank_servers, plan=plan)

@@ -1,10 +1,11 @@
 """`device_memory=` in each integration, against the same run with the whole model."""
 
+import os
 from dataclasses import replace
 
 import pytest
 import torch
-from loops import FRAMEWORKS, Plan, checkpoint_of, samples, spawn, tiny_gpt, train
+from loops import FRAMEWORKS, PASSES, Plan, checkpoint_of, samples, spawn, tiny_gpt, train, world
 from test_deepspeed_engine import config_of, go_on
 
 import farstep
@@ -73,3 +74,36 @@ def offloads_parameters(folder):
 
 def test_deepspeeds_offload_param_streams(rank_servers, tmp_path):
     spawn(offloads_parameters, 2, rank_servers, folder=tmp_path)
+
+
+def offloads_everything(folder):
+    def start(**options):
+        torch.manual_seed(0)
+        model = torch.nn.Sequential(*(torch.nn.Linear(512, 512) for _ in range(12)))
+        model[3].requires_grad_(False)
+        return farstep.from_deepspeed_config(model, config, **options)
+
+    def trained(engine):
+        for index in range(3 * PASSES):
+            torch.manual_seed(index + 100 * world()[0])
+            engine.backward(engine(torch.randn(2, 512).bfloat16()).square().sum())
+            engine.step()
+        return engine.optimizer.state_dict()["state"]
+
+    os.environ.pop("FARSTEP_SERVERS")
+    config = config_of(2, bf16={"enabled": True})
+    expected = trained(start())
+    nvme = {"device": "nvme", "nvme_path": str(folder / "nvme")}
+    zero = {"offload_optimizer": nvme, "offload_param": nvme, "stage3_max_live_parameters": 0}
+    config["zero_optimization"] = {"stage": 3, "stage3_prefetch_bucket_size": 0, **zero}
+    # The state has 46 MB, so the second cannot do without its disk.
+    for options in ({}, {"spill": farstep.Spill(folder / "small", "28MiB")}):
+        engine = start(**options)
+        assert all(isinstance(param, Streamed) for param in engine.parameters())
+        torch.testing.assert_close(trained(engine), expected, rtol=0, atol=0)
+    assert sorted(path.name for path in folder.iterdir()) == ["nvme", "small"]
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_streaming_and_spilling_together_are_bit_identical(ranks, rank_servers, tmp_path):
+    spawn(offloads_everything, ranks, rank_servers, folder=tmp_path)

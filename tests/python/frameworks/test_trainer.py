@@ -143,3 +143,38 @@ def refuses(folder, dead):
 
 def test_a_refusal_leaves_the_model_as_it_was(rank_servers, dead_address, tmp_path):
     spawn(refuses, 1, rank_servers, folder=tmp_path, dead=dead_address)
+
+
+def outlives_its_job(plan):
+    train(replace(plan, steps=5)).optimizer.close(delete=True)
+    record = train(plan)
+    assert [report.step for report in record.reports] == [6, 7, 8]
+    record.optimizer.close(delete=True)
+
+
+def test_without_a_live_job_auto_resumes_from_a_checkpoint(rank_servers, tmp_path):
+    options = {"job": uuid.uuid4().hex, "resume": "auto"}
+    plan = Plan("trainer", tmp_path, save_every=2, options=options)
+    spawn(outlives_its_job, 2, rank_servers, plan=plan)
+
+
+def leaves_out_a_gradient(plan):
+    with pytest.warns(farstep.FarstepWarning, match="'transformer.ln_f.bias' has a gradient"):
+        train(plan)
+
+
+def test_a_gradient_that_the_norm_lacks_is_named(rank_servers, tmp_path):
+    plan = Plan("trainer", tmp_path, steps=1, left_out=("transformer.ln_f.bias",))
+    spawn(leaves_out_a_gradient, 1, rank_servers, plan=plan)
+
+
+def parses_and_copies(folder):
+    parser = transformers.HfArgumentParser(farstep.transformers.TrainingArguments)
+    flags = ["--output_dir", str(folder), "--use_cpu", "--deepspeed", "ds.json"]
+    (parsed,) = parser.parse_args_into_dataclasses(flags)
+    for each in (parsed, replace(parsed, max_steps=3)):
+        assert (each.deepspeed, each.farstep_deepspeed) == (None, "ds.json")
+
+
+def test_a_deepspeed_config_comes_through_the_parser_and_a_copy(rank_servers, tmp_path):
+    spawn(parses_and_copies, 1, rank_servers, folder=tmp_path)

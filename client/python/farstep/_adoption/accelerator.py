@@ -16,7 +16,9 @@ from torch.optim import Optimizer
 from .._errors import CheckpointError, UsageError
 from .._optimizer import Adam
 from .._scaler import GradScaler
-from .run import FP16_SCALE, Run, from_first_rank
+from .originals import broadcast
+from .run import FP16_SCALE, Run
+from .saved import from_first_rank
 from .takeover import is_decoupled
 
 # Within a checkpoint, the folder with the job's state.
@@ -93,6 +95,7 @@ class Adopting(accelerate.Accelerator):  # type: ignore[misc]
         self._framework, self.farstep_options, self._take_step = framework, options, take_step
         self.rewinding = False  # A checkpoint will be loaded before the next step.
         self._placed_later = False
+        self._unwrapped: list[nn.Module] = []  # Prepared models that DDP would have wrapped.
         self._dtype = _DTYPES.get(self.mixed_precision)
         foreign = self.distributed_type in (DistributedType.DEEPSPEED, DistributedType.MEGATRON_LM)
         if foreign or self.mixed_precision not in _DTYPES:
@@ -154,6 +157,11 @@ class Adopting(accelerate.Accelerator):  # type: ignore[misc]
             placed_later, self._placed_later = self._placed_later, False
         if fresh:
             self._adopt(self._optimizers[0], placed_later)
+        while self.run and self._unwrapped:
+            model = self._unwrapped.pop(0)
+            if not any(model is each for each in self.run.model.modules()):
+                broadcast([*model.parameters(), *model.buffers()])
+                self.run.guard(model)
         return prepared
 
     def prepare_model(
@@ -161,7 +169,10 @@ class Adopting(accelerate.Accelerator):  # type: ignore[misc]
     ) -> Any:
         # For evaluation it does all the same, except to wrap in DDP.
         placement = False if self._placed_later else device_placement
-        return super().prepare_model(model, placement, evaluation_mode=True)
+        model = super().prepare_model(model, placement, evaluation_mode=True)
+        if not evaluation_mode and any(param.requires_grad for param in model.parameters()):
+            self._unwrapped.append(model)
+        return model
 
     def prepare_optimizer(self, optimizer: Optimizer, device_placement: bool | None = None) -> Any:
         if not isinstance(optimizer, _Optimizer):

@@ -1,23 +1,35 @@
 """Where one of Accelerate's data loaders stands, and how it gets back there."""
 
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from accelerate import skip_first_batches
 
-from .order import Order, order_of, set_order
+from .order import order_of, set_order
 
-# "epoch", the "batches" of it that have been taken, and its "order".
+# "epoch", the "batches" of it that have been taken, its "order", and the loader's "iteration".
 Place = dict[str, Any]
 
 
+@dataclass
+class _Loop:
+    place: Place
+    unstepped: Place | None = None  # Before the first batch since the last step.
+    at_end: bool = False
+    left: bool = False
+
+
 class Cursor:
+    """An epoch is a loop over the loader that trains. One that only looks or evaluates is none."""
+
     def __init__(self, loader: Any) -> None:
         self._loader = loader
-        self._place: Place | None = None  # While a loop is taking batches.
-        self.window: Place | None = None  # Before the first batch since the last step.
-        self.due: Place | None = None  # Where the next loop starts.
+        self._loop: _Loop | None = None  # That gave the latest batch.
+        self._training: _Loop | None = None
+        self.window: Place | None = None  # Before the first batch of the coming step.
+        self.due: Place | None = None  # Where the next epoch starts.
         self.follow(loader, skipped=0)
 
     def follow(self, loader: Any, skipped: int) -> None:
@@ -31,33 +43,55 @@ class Cursor:
         # A prepared loader hides its class behind a property.
         vars(object)["__class__"].__set__(loader, followed)
 
+    def note_backward(self) -> None:
+        if self._loop and not self._loop.left:
+            self._training, self.due = self._loop, None
+        if self._training and not self._training.left:
+            self.window = self.window or self._training.unstepped
+
+    def note_step(self) -> None:
+        self.window = self.due = None
+        if self._training:
+            self._training.unstepped = None
+
+    def rewind(self) -> None:
+        self._loop = self._training = self.window = self.due = None
+
     @property
-    def after(self) -> Place | None:
-        """Where the batch after the latest comes from."""
-        if self._place and self._source.end_of_dataloader:
-            order = order_of([self._loader], shared=False)
-            return {"epoch": self._place["epoch"] + 1, "batches": 0, "order": order}
-        return self._place and dict(self._place)
+    def next_step(self) -> Place | None:
+        """Where the data of the coming step begins. None if the loader has trained nothing."""
+        loop = self._training
+        if loop is None or self.window:
+            return self.window or self.due
+        if not loop.left and (loop.unstepped or not loop.at_end):
+            return loop.unstepped or dict(loop.place)
+        return {
+            "epoch": loop.place["epoch"] + 1,
+            "iteration": self._loader.iteration if loop.left else loop.place["iteration"] + 1,
+            "batches": 0,
+            "order": order_of([self._loader], shared=False),
+        }
 
     def _iterate(self, start: Callable[[], Iterator[Any]], skipped: int) -> Iterator[Any]:
-        loader, (due, self.due) = self._loader, (self.due, None)
+        loader, due = self._loader, self.due if torch.is_grad_enabled() else None
         now = torch.get_rng_state()
-        if due and not skipped:
-            loader.set_epoch(due["epoch"])
+        if due:
+            loader.set_epoch(due["iteration"])
             set_order([loader], due["order"])
-            if skipped := due["batches"]:
+            if not skipped and (skipped := due["batches"]):
                 start = skip_first_batches(loader, skipped).__iter__
-        order: Order = order_of([loader])
-        place = {"epoch": loader.iteration, "batches": skipped, "order": order}
+        following = self._training.place["epoch"] + 1 if self._training else 0
+        place = {"epoch": due["epoch"] if due else following, "iteration": loader.iteration}
+        loop = _Loop({**place, "batches": skipped, "order": order_of([loader])})
         try:
             for batch in start():
-                if due and "torch" in due["order"] and place["batches"] == skipped:
+                if due and "torch" in due["order"] and loop.place["batches"] == skipped:
                     torch.set_rng_state(now)  # The order has been drawn.
-                self._source = loader.gradient_state.active_dataloader
-                self.window = self.window or dict(place)
-                place["batches"] += 1
-                self._place = place
+                loop.unstepped = loop.unstepped or dict(loop.place)
+                loop.place["batches"] += 1
+                self._loop = loop
+                loop.at_end = loader.gradient_state.end_of_dataloader
                 yield batch
-            loader.iteration = place["epoch"] + 1
+            loader.iteration = max(loader.iteration, place["iteration"] + 1)
         finally:
-            self._place = None
+            loop.left = True

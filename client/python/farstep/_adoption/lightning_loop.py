@@ -7,7 +7,9 @@ from functools import partial
 from typing import Any
 
 from lightning.fabric.utilities.types import _Stateful
+from lightning.pytorch.utilities.model_helpers import is_overridden
 
+from .._errors import warn
 from .order import Order, order_of, set_order
 from .point import random_state, set_random_state
 from .run import Run
@@ -33,6 +35,12 @@ class Loop:
             run.track_stateful("state of the data module", trainer.datamodule)
         for callback in trainer.callbacks:
             run.track_stateful(f"state of {callback.state_key}", callback)
+        for owner in (trainer.lightning_module, *trainer.callbacks):
+            if run.optimizer._settings.job and is_overridden("on_save_checkpoint", owner):
+                warn(
+                    f"a resume of the live job will lack what {type(owner).__name__} keeps with "
+                    "on_save_checkpoint; pass ckpt_path= to bring that back"
+                )
 
     def note_batch(self) -> None:
         """At its start, when it has been counted as ready."""
@@ -101,7 +109,9 @@ class Loop:
         if "batches" in resumed:
             self._put_progress(resumed["batches"])
         taken = self._batches.batch_progress.current.ready
-        between_epochs = not 0 < taken < self._trainer.num_training_batches
+        # A loader without a length tells of its end only through the last batch.
+        ended = self._batches.batch_progress.is_last_batch
+        between_epochs = ended or not 0 < taken < self._trainer.num_training_batches
         if "random" in resumed and between_epochs:
             set_random_state(self._run.device, resumed["random"])
             set_order(loaders, resumed["own"])

@@ -1,6 +1,6 @@
 """Gives a model 16-bit weights on its device, and the masters the values that it had before."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
 
@@ -79,7 +79,7 @@ class Originals:
                 if session and tensor and value.dtype is not weight.dtype:
                     _write_masters(session, tensor, value)
                 self._values.pop(id(param), None)
-            broadcast_buffers(self._model)
+            broadcast(self._model.buffers())
         if session:
             session.channel.drain()
 
@@ -133,11 +133,11 @@ def _has_replicas() -> bool:
     return dist.is_initialized() and dist.get_world_size() > 1
 
 
-def broadcast_buffers(model: nn.Module) -> None:
-    buffers = [b for b in model.buffers() if not is_dtensor(b) and not b.is_meta]
-    if buffers and _has_replicas() and dist.group.WORLD:
-        # Through .data, since a graph may still need them.
-        dist._broadcast_coalesced(dist.group.WORLD, [b.data for b in buffers], _WINDOW, 0)
+def broadcast(tensors: Iterable[Tensor]) -> None:
+    # Through .data, since a graph may still need them.
+    values = [t.data for t in tensors if not is_dtensor(t) and not t.is_meta]
+    if values and _has_replicas() and dist.group.WORLD:
+        dist._broadcast_coalesced(dist.group.WORLD, values, _WINDOW, 0)
 
 
 class BufferSync:
@@ -148,5 +148,5 @@ class BufferSync:
 
     def __call__(self, model: nn.Module) -> None:
         if self._due and not in_backward():
-            broadcast_buffers(model)
+            broadcast(model.buffers())
         self._due = torch.is_grad_enabled()

@@ -6,15 +6,13 @@ trainer died. So a resumed framework starts one step early, and repeats the comm
 that changes nothing on the servers and puts its own state back. From there its own code goes on.
 """
 
-import base64
-import json
 import secrets
 from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -22,23 +20,23 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from .._checkpoints import PendingSave
-from .._errors import CheckpointError, UsageError, warn
+from .._errors import UsageError, warn
 from .._gates import Hook, roots_of
-from .._keepsake import Keepsake
 from .._optimizer import Adam
 from .._overlap import DELAY_REFUSED, overlap
 from .._pretrained import Pretrained
 from .._scaler import GradScaler
-from .._settings import LossScale
+from .._settings import LossScale, parse_size
 from .._shards import is_dtensor
 from .._streaming import start as streaming
 from .._streaming.arena import check_budget
 from .._streaming.hollow import Hollow
-from .originals import BufferSync, Originals, broadcast_buffers, cast_plan
+from .originals import BufferSync, Originals, broadcast, cast_plan
+from .outsiders import refuse_gradients
 from .point import Part, Point, pack, random_state, set_random_state, why_unfit
+from .saved import from_first_rank
 from .takeover import is_decoupled, plain_name, take_over
-
-_T = TypeVar("_T")
+from .untrained import tensors_of
 
 _JOB_OPTIONS = ("servers", "job", "resume", "checkpoint", "credentials", "loss_scale", "max_skips")
 _LINK_OPTIONS = ("timeout", "pin_memory", "transport", "delta")
@@ -49,28 +47,11 @@ FP16_SCALE = LossScale(minimum=2.0**-24)
 
 def split_options(arguments: dict[str, Any]) -> dict[str, Any]:
     """Takes Farstep's options out of a framework's keyword arguments."""
-    names = (*_JOB_OPTIONS, *_LINK_OPTIONS, *_OWN_OPTIONS, "init_from", "timeline")
+    names = (*_JOB_OPTIONS, *_LINK_OPTIONS, *_OWN_OPTIONS, "init_from", "timeline", "spill")
     options = {name: arguments.pop(name) for name in names if name in arguments}
     if (place := options.get("accumulate_on", "servers")) not in ("servers", "trainer"):
         raise UsageError(f'accumulate_on must be "servers" or "trainer", not {place!r}')
     return options
-
-
-def from_first_rank(find: Callable[[], _T]) -> _T:
-    """Collective. Every rank gets the value, or the error, of the one whose files count."""
-    if not dist.is_initialized():
-        return find()
-    outcome: list[Any] = [None]
-    if dist.get_rank() == 0:
-        try:
-            outcome[0] = find()
-        except Exception as error:
-            outcome[0] = error
-    dist.broadcast_object_list(outcome, 0)
-    if isinstance(outcome[0], Exception):
-        raise outcome[0]
-    value: _T = outcome[0]
-    return value
 
 
 def live_point(framework: str, options: dict[str, Any]) -> Point | None:
@@ -94,34 +75,6 @@ def _own_point(framework: str, optimizer: Adam) -> Point:
             "it stands; resume from a checkpoint, or remove it with `farstep job rm`"
         )
     return point
-
-
-def saved_stamp(folder: Path) -> str | None:
-    """Of a checkpoint of Farstep's. Empty if no framework made it, and None if it is not whole."""
-    path = folder / "manifest.json"
-    try:
-        states = json.loads(path.read_bytes()).get("rank_states") or [""]
-        point = Point.decode(Keepsake.decode(base64.b64decode(states[0])).user_state)
-    except FileNotFoundError:
-        return None
-    except (OSError, ValueError, AttributeError, TypeError) as error:
-        raise CheckpointError(f"{path} cannot be read, or is damaged: {error}") from None
-    return point.stamp if point else ""
-
-
-def check_saved(folder: Path, stamp: str) -> None:
-    """Collective. `stamp` is what `Run.stamp` was when the framework's own files were written."""
-    found = from_first_rank(partial(saved_stamp, folder))
-    if found is None:
-        raise CheckpointError(
-            f"the optimizer's state in {folder} is missing, or its save never finished; resume "
-            "from an earlier checkpoint"
-        )
-    if found != stamp:
-        raise CheckpointError(
-            f"this checkpoint mixes two points in time: the optimizer's state in {folder} is of "
-            f"{found or 'no step'}, and the rest is of {stamp or 'no step'}; resume from another"
-        )
 
 
 class Run:
@@ -175,6 +128,7 @@ class Run:
         for each in roots_of(root) if sync_buffers else ():
             if not any(map(is_dtensor, each.parameters())):
                 self._undo.enter_context(each.register_forward_pre_hook(Hook(BufferSync())))
+        self.guard(model)
         scaler = GradScaler(self.optimizer)
         self.scaler = scaler if scaler.is_enabled() else None
         self.skipped = False
@@ -192,6 +146,15 @@ class Run:
         self.replay: Point | None = None
         if self.optimizer.resumed and not rewinding:
             self.replay = _own_point(framework, self.optimizer)
+
+    def guard(self, model: nn.Module) -> None:
+        """For any model that DDP would have wrapped."""
+        refuse_gradients(model, self.optimizer, self._undo)
+
+    def trained_names(self) -> set[str]:
+        """The keys of the state dict that the job's masters cover, with all names of tied ones."""
+        roster = self.optimizer._open_session().roster
+        return {name for name, tensor in tensors_of(self.model).items() if roster.find(tensor)}
 
     def track(self, name: str, part: Part) -> None:
         self._parts[name] = part
@@ -336,7 +299,7 @@ def _stream(
 ) -> Adam:
     if "delay_after" in own:
         raise UsageError(DELAY_REFUSED)
-    budget = streaming.parse_size(own["device_memory"])
+    budget = parse_size("device_memory", own["device_memory"])
     least, reason = streaming.least_budget(model, budget, dtypes)
     if isinstance(own["device_memory"], streaming.Roughly):
         budget = max(budget, 2 * least)
@@ -344,7 +307,7 @@ def _stream(
     hollow = Hollow(model, device or next(model.parameters()).device)
     with hollow.emptied(dtypes, files):
         served = take_over(optimizer, model, {**options, "init_from": hollow})
-        broadcast_buffers(model)
+        broadcast(model.buffers())
         overlap(root, served, gradient_memory=own.get("gradient_memory"))
         streaming.start(hollow, root, served, budget, own.get("gather", True))
     return served

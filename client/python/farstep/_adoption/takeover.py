@@ -5,6 +5,7 @@ Schedulers, wrappers and the script itself already refer to that object.
 
 import weakref
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -51,12 +52,8 @@ def take_over(optimizer: Optimizer, model: nn.Module, options: dict[str, Any]) -
     """Collective. After an exception the optimizer is PyTorch's still."""
     kind: Any = AdamW if is_decoupled(optimizer) else Adam
     earlier = optimizer.state_dict() if optimizer.state else None
-    names = parameter_names(model)
     for index, group in enumerate(optimizer.param_groups):
-        group["param_names"] = [
-            names.get(id(param), f"group {index}, parameter {place}")
-            for place, param in enumerate(group["params"])
-        ]
+        _name(group, index, model)
         group.pop("capturable", None)
     defaults = {key: optimizer.defaults[key] for key in ("lr", "betas", "eps", "weight_decay")}
 
@@ -72,10 +69,28 @@ def take_over(optimizer: Optimizer, model: nn.Module, options: dict[str, Any]) -
     vars(optimizer).update({key: old[key] for key in old if key.endswith("_hooks")})
     if "step" in old:
         vars(optimizer)["step"] = _step_for_schedulers(optimizer)
+    vars(optimizer)["add_param_group"] = partial(_add_group, weakref.ref(optimizer), model)
     optimizer.register_load_state_dict_pre_hook(_keep_masters)
     if earlier:
         optimizer.load_state_dict(earlier)
     return optimizer
+
+
+def _name(group: dict[str, Any], index: int, model: nn.Module) -> None:
+    names = parameter_names(model)
+    group["param_names"] = [
+        names.get(id(param), f"group {index}, parameter {place}")
+        for place, param in enumerate(group["params"])
+    ]
+
+
+def _add_group(reference: Any, model: nn.Module, param_group: dict[str, Any]) -> None:
+    """PyTorch wants names in all groups or in none, and the script knows of none."""
+    optimizer, given = reference(), param_group["params"]
+    entries = [given] if isinstance(given, torch.Tensor) else given
+    param_group["params"] = [each[1] if isinstance(each, tuple) else each for each in entries]
+    _name(param_group, len(optimizer.param_groups), model)
+    type(optimizer).add_param_group(optimizer, param_group)
 
 
 def _step_for_schedulers(optimizer: Adam) -> Callable[..., Any]:

@@ -1,11 +1,12 @@
 """A DeepSpeed config under the Trainer, whose arguments give "auto" its values."""
 
+from dataclasses import dataclass, field
 from typing import Any
 
 from .._deepspeed.config import Config
 
 
-def read_config(args: Any, steps: int | None = None) -> Config:
+def read_config(args: Any, steps: int | None, remote: bool) -> Config:
     """`steps` is the length of the training, which is not known at first."""
     micro, passes = args.per_device_train_batch_size, args.gradient_accumulation_steps
     arguments = {
@@ -28,14 +29,22 @@ def read_config(args: Any, steps: int | None = None) -> Config:
     auto = {key: value for key, (_, value) in arguments.items()}
     bound = {key: f"the Trainer's {name}" for key, (name, _) in arguments.items()}
     unknown = {"total_num_steps": 1, "warmup_num_steps": 1}
-    return Config(args.farstep_deepspeed, unknown | auto, args.world_size, bound=bound)
+    return Config(
+        args.farstep_deepspeed, unknown | auto, args.world_size, bound=bound, remote=remote
+    )
 
 
+@dataclass
 class KeepsDeepSpeedOut:
     """Comes before TrainingArguments, which would start DeepSpeed on seeing its config."""
 
-    deepspeed: Any
+    # A field, so that a copy of the arguments has it too.
+    farstep_deepspeed: dict[str, Any] | str | None = field(
+        default=None, metadata={"help": "Set from --deepspeed."}
+    )
 
     def __post_init__(self) -> None:
-        self.farstep_deepspeed, self.deepspeed = self.deepspeed, None
+        fields = vars(self)
+        self.farstep_deepspeed = fields["deepspeed"] or self.farstep_deepspeed
+        fields["deepspeed"] = None
         super().__post_init__()  # type: ignore[misc]

@@ -1,15 +1,19 @@
 """The Trainer's checkpoints, in which the job's state is a folder that is written later."""
 
+import logging
 import re
 from collections.abc import Callable
 from pathlib import Path
 
-from transformers.trainer import OPTIMIZER_NAME, TRAINER_STATE_NAME
+from transformers.trainer import OPTIMIZER_NAME, SCHEDULER_NAME, TRAINER_STATE_NAME
+from transformers.trainer_callback import TrainerState
 
 from .._checkpoints import PendingSave
 from .._errors import CheckpointError
-from .accelerator import STATE, read_stamp
-from .run import saved_stamp
+from .accelerator import STATE, agreed_stamp, read_stamp
+from .saved import check_saved, from_first_rank, saved_stamp
+
+_log = logging.getLogger("farstep")
 
 
 def _is_whole(folder: Path) -> bool:
@@ -27,6 +31,35 @@ def list_checkpoints(output_dir: Path) -> dict[Path, bool]:
     names = (re.fullmatch(r"checkpoint-(\d+)", path.name) for path in output_dir.glob("*"))
     steps = sorted(((int(name[1]), name[0]) for name in names if name), reverse=True)
     return {output_dir / name: _is_whole(output_dir / name) for _, name in steps}
+
+
+def newest_checkpoint(output_dir: Path) -> Path:
+    for folder, whole in list_checkpoints(output_dir).items():
+        # Of one that DeepSpeed has written, the check says what to do.
+        if whole or any(folder.glob("global_step*")):
+            return folder
+        _log.warning("%s is not whole, and is passed over.", folder)
+    raise CheckpointError(f"there is no whole checkpoint in {output_dir}")
+
+
+def check_checkpoint(folder: Path) -> None:
+    """Collective. Before anything is loaded, and so before a live job is lost."""
+    stamp = agreed_stamp(folder / OPTIMIZER_NAME)
+    if stamp is not None or from_first_rank((folder / STATE).is_dir):
+        check_saved(folder / STATE, stamp or "")
+    elif not from_first_rank(lambda: any(folder.glob("optimizer*"))):
+        raise CheckpointError(
+            f"{folder} has no optimizer's state. If it is DeepSpeed's, run `farstep checkpoint "
+            f"import {folder} {folder / STATE}`; for the weights alone, use from_pretrained"
+        )
+    if not (folder / SCHEDULER_NAME).is_file() and (stamp or not (folder / STATE).is_dir()):
+        raise CheckpointError(f"{folder} has no {SCHEDULER_NAME}; resume from another")
+    step = TrainerState.load_from_json(str(folder / TRAINER_STATE_NAME)).global_step
+    if stamp and not stamp.startswith(f"step {step} "):
+        raise CheckpointError(
+            f"{folder} mixes two points in time: {TRAINER_STATE_NAME} is of step {step}, and "
+            f"the optimizer's state is of {stamp}; resume from another checkpoint"
+        )
 
 
 class Background:

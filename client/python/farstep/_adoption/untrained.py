@@ -1,4 +1,4 @@
-"""What a checkpoint of the job lacks: the model's buffers and frozen tensors."""
+"""What a checkpoint of the job lacks: buffers, and the parameters that it does not train."""
 
 from collections import defaultdict
 from pathlib import Path
@@ -18,32 +18,34 @@ from .._transformers import as_in_memory
 from .takeover import plain_name
 
 
-def _tensors(model: nn.Module) -> dict[str, Tensor]:
+def tensors_of(model: nn.Module) -> dict[str, Tensor]:
     named = model.state_dict(keep_vars=True).items()
     return {plain_name(name): value for name, value in named if isinstance(value, Tensor)}
 
 
-def trained_names(model: nn.Module) -> set[str]:
-    """The keys of the state dict that the job's masters cover, with all names of tied ones."""
-    return {name for name, tensor in _tensors(model).items() if tensor.requires_grad}
-
-
-def save_untrained(model: nn.Module, path: Path) -> None:
-    """Collective. The first rank writes."""
+def gather(tensors: dict[str, Any]) -> dict[str, Tensor]:
+    """Collective. Whole and on the CPU for the first rank, and empty for the others."""
     leading = not dist.is_initialized() or dist.get_rank() == 0
-    untrained = {id(t): (name, t) for name, t in _tensors(model).items() if not t.requires_grad}
-    values: dict[str, Any] = dict(untrained.values())
-    for name, tensor in values.items():
+    values: dict[int, Tensor] = {}
+    for key, tensor in {id(tensor): tensor for tensor in tensors.values()}.items():
         streamed = isinstance(tensor, Streamed)  # A view would keep its layer on the device.
         whole = tensor.full_tensor() if is_dtensor(tensor) else tensor
-        values[name] = whole.detach().to("cpu", copy=streamed).contiguous() if leading else None
-    if leading:
+        if leading:
+            values[key] = whole.detach().to("cpu", copy=streamed).contiguous()
+    return {name: values[id(tensor)] for name, tensor in tensors.items() if leading}
+
+
+def save_untrained(model: nn.Module, path: Path, trained: set[str]) -> None:
+    """Collective. The first rank writes."""
+    untrained = {id(t): (name, t) for name, t in tensors_of(model).items() if name not in trained}
+    values = gather(dict(untrained.values()))
+    if not dist.is_initialized() or dist.get_rank() == 0:
         save_file(values, path)
 
 
 def load_untrained(model: nn.Module, path: Path, saved: set[str]) -> None:
     """Reads from safetensors, piece by piece, all but the `saved`, which the job will provide."""
-    targets = _tensors(model)
+    targets = tensors_of(model)
     sources = as_in_memory(model, open_sources(path), targets)
     sources = {plain_name(name): source for name, source in sources.items()}
     aliases: dict[int, list[str]] = defaultdict(list)

@@ -15,6 +15,7 @@ from .reader import Reader, flag, number, numbers, one_of, whole
 from .schedule import KINDS, Schedule
 
 _log = logging.getLogger("farstep")
+_PLACE = one_of("cpu", "nvme", "none")
 
 
 def _betas(value: Any) -> tuple[float, float]:
@@ -23,8 +24,17 @@ def _betas(value: Any) -> tuple[float, float]:
     return betas[0], betas[1]
 
 
+def _folder(value: Any) -> str:
+    if not isinstance(value, str) or not value:
+        raise ValueError("the path of a folder")
+    return value
+
+
 class Config:
-    """`native` is the model's dtype, which an "auto" precision keeps unless `auto` has another."""
+    """`native` is the model's dtype, which an "auto" precision keeps unless `auto` has another.
+
+    `remote` says that the job has servers, and no embedded one.
+    """
 
     def __init__(
         self,
@@ -34,11 +44,13 @@ class Config:
         *,
         bound: Mapping[str, str] | None = None,
         native: torch.dtype | None = None,
+        remote: bool = False,
     ) -> None:
         reader = Reader(source, auto, bound or {})
         self.options: dict[str, Any] = {}  # Farstep's own.
         self._read_precision(reader, native)
         self._read_zero(reader, ranks)
+        self._read_nvme(reader, remote)
         self._read_batches(reader, ranks)
         self.max_grad_norm = reader.take("gradient_clipping", number, 1.0)
         # torch.optim.Adam's arguments, or None without an optimizer block.
@@ -101,8 +113,7 @@ class Config:
         if stage > 3:
             reader.refuse(f"{ZERO}stage", "it must be 0, 1, 2 or 3")
         self.options["accumulate_on"] = "servers" if stage >= 2 else "trainer"
-        place = one_of("cpu", "nvme", "none")
-        streams = reader.take(f"{ZERO}offload_param.device", place, "none") != "none"
+        streams = reader.take(f"{ZERO}offload_param.device", _PLACE, "none") != "none"
         streams = (reader.take(f"{ZERO}cpu_offload_param", flag, False) or streams) and stage == 3
         if streams:
             live = reader.take(f"{ZERO}stage3_max_live_parameters", number, 1e9)
@@ -113,8 +124,22 @@ class Config:
         self.shard = stage == 3 and ranks > 1 and not streams
         served = "the state is on the servers in any case"
         reader.take(f"{ZERO}cpu_offload", flag, False, note=served)
-        reader.take(f"{ZERO}offload_optimizer.device", one_of("cpu", "none"), "none", note=served)
         self.options["pin_memory"] = reader.take(f"{ZERO}offload_optimizer.pin_memory", flag, True)
+
+    def _read_nvme(self, reader: Reader, remote: bool) -> None:
+        """Streamed weights come from the server too, so one folder serves both kinds of offload."""
+        for block in (f"{ZERO}offload_optimizer.", f"{ZERO}offload_param."):
+            path = f"{block}nvme_path"
+            if reader.take(f"{block}device", _PLACE, "none") != "nvme":
+                reader.pass_over(path, "the device is not nvme")
+            elif remote:
+                reader.pass_over(path, "the servers use the disk of their own --spill-dir")
+            elif "spill" in self.options:
+                reader.pass_over(path, "the weights share offload_optimizer's folder")
+            elif reader.has(path):
+                self.options["spill"] = reader.take(path, _folder, "", auto=...)
+            else:
+                reader.refuse(path, "it is missing, and the device is nvme")
 
     def _read_batches(self, reader: Reader, ranks: int) -> None:
         """Any two of the three give the third."""

@@ -13,13 +13,15 @@ from torch.optim import Optimizer
 from torch.utils._pytree import tree_map_only
 
 from .._adoption.point import pack, random_state, set_random_state, unpack
-from .._adoption.run import Run, check_saved, from_first_rank, split_options
-from .._adoption.untrained import load_untrained, save_untrained, trained_names
-from .._errors import CheckpointError, UsageError, warn
+from .._adoption.run import Run, split_options
+from .._adoption.saved import check_saved, from_first_rank, saved_names
+from .._adoption.untrained import gather, load_untrained, save_untrained, tensors_of
+from .._errors import CheckpointError, UsageError
 from .._pretrained import FilePath
+from .._settings import parse_servers
 from .config import Config
 from .file import Source
-from .schedule import Scheduler
+from .schedule import Scheduler, wind_forward
 
 _STATE, _OWN, _UNTRAINED = "farstep", "engine.pt", "untrained.safetensors"
 
@@ -51,7 +53,8 @@ def from_deepspeed_config(
         dist.get_world_size() if dist.is_initialized() else int(os.environ.get("WORLD_SIZE", "1"))
     )
     native = next((param.dtype for param in model.parameters()), None)
-    settings = Config(config, auto or {}, ranks, native=native)
+    remote = bool(parse_servers(own.get("servers")))
+    settings = Config(config, auto or {}, ranks, native=native, remote=remote)
     if optimizer is None and settings.lr is None:
         raise UsageError(
             "the config has no optimizer block, and no rate; pass optimizer=, or auto={'lr': ...}"
@@ -105,7 +108,8 @@ def _shard(model: nn.Module, optimizer: Optimizer, device: torch.device) -> None
 class Engine(nn.Module):
     """Calls the model, and has the model's attributes.
 
-    module, optimizer, lr_scheduler, device, global_steps, skipped_steps: As DeepSpeed's.
+    module, optimizer, lr_scheduler, device, global_steps, skipped_steps, local_rank, global_rank,
+        world_size: As DeepSpeed's.
     report: For each key of the config, its `key`, `value`, `verdict` and `note`.
     """
 
@@ -129,6 +133,11 @@ class Engine(nn.Module):
         )
         self.optimizer = run.optimizer
         self.global_steps = self._passes = 0
+        self._backed = False  # Since the last call of `step`.
+        self._sent: list[tuple[Tensor, Tensor]] = []  # Each parameter, and its p.grad.
+        self.local_rank = int(os.environ.get("LOCAL_RANK", "0"))
+        self.global_rank = dist.get_rank() if dist.is_initialized() else 0
+        self.world_size = dist.get_world_size() if dist.is_initialized() else 1
         if self.lr_scheduler:
             run.track_stateful("scheduler", self.lr_scheduler)
         if run.replay:
@@ -154,6 +163,12 @@ class Engine(nn.Module):
     ) -> Tensor:
         """Divides the loss by the accumulation steps, and returns that."""
         loss = loss / self._config.passes if scale_wrt_gas else loss
+        # From stage 2 on, DeepSpeed's sums are out of zero_grad()'s reach.
+        while self._sent:
+            param, gradient = self._sent.pop()
+            if param.grad is None:
+                param.grad = gradient
+        self._backed = True
         with ExitStack() as stack:
             if not self.is_gradient_accumulation_boundary():
                 stack.enter_context(self._run.accumulating())
@@ -162,10 +177,17 @@ class Engine(nn.Module):
 
     def step(self) -> None:
         """Follows every backward pass, and steps the optimizer and the scheduler when it is due."""
+        if not self._backed:
+            raise UsageError(
+                "engine.step() must follow engine.backward(loss), which scales the loss; call that "
+                "in place of loss.backward()"
+            )
         due = self.is_gradient_accumulation_boundary()
-        self._passes = 0 if due else self._passes + 1
+        self._passes, self._backed = 0 if due else self._passes + 1, False
         if due:
             self._take_step()
+        elif self._config.options["accumulate_on"] == "servers":
+            self._sent = [(p, p.grad) for p in self.module.parameters() if p.grad is not None]
 
     def _take_step(self) -> None:
         self.optimizer.max_grad_norm = self._config.max_grad_norm or None
@@ -183,6 +205,19 @@ class Engine(nn.Module):
 
     def train_micro_batch_size_per_gpu(self) -> int | None:
         return self._config.micro_batch
+
+    def train_batch_size(self) -> int | None:
+        micro = self._config.micro_batch
+        return micro and micro * self._config.passes * self.world_size
+
+    def fp16_enabled(self) -> bool:
+        return self._config.dtype is torch.float16
+
+    def bfloat16_enabled(self) -> bool:
+        return self._config.dtype is torch.bfloat16
+
+    def was_step_applied(self) -> bool:
+        return self.global_steps > 0 and not self._passes and not self._run.skipped
 
     def get_lr(self) -> list[float]:
         return [group["lr"] for group in self.optimizer.param_groups]
@@ -221,13 +256,27 @@ class Engine(nn.Module):
                 "torch.load(weights_only=True) reads, such as tensors, numbers, text and dicts"
             ) from error
         self._run.save(folder / _STATE).wait()
-        save_untrained(self.module, folder / _UNTRAINED)
+        save_untrained(self.module, folder / _UNTRAINED, self._run.trained_names())
 
         def publish() -> None:
             _replace(folder / _OWN, lambda path: torch.save(own, path))
             _replace(folder.parent / "latest", lambda path: path.write_text(name))
 
         from_first_rank(publish)
+
+    def save_16bit_model(
+        self, save_dir: FilePath, save_filename: str = "pytorch_model.bin"
+    ) -> bool:
+        """Collective. The first rank gathers the whole state dict in its host's memory."""
+        path = Path(save_dir).expanduser() / save_filename
+        whole = gather(tensors_of(self.module))
+
+        def write() -> bool:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            _replace(path, lambda draft: torch.save(whole, draft))
+            return True
+
+        return from_first_rank(write)
 
     def load_checkpoint(
         self, load_dir: FilePath, tag: object = None
@@ -239,18 +288,18 @@ class Engine(nn.Module):
         folder = from_first_rank(lambda: _find(Path(load_dir).expanduser(), tag))
         if folder is None:
             return None, None
-        self._passes = 0
+        self._passes, self._sent = 0, []
         self.optimizer.zero_grad()
         if from_first_rank((folder / "manifest.json").exists):
             return str(folder), self._load_imported(folder)
         own = from_first_rank(lambda: torch.load(folder / _OWN, "cpu", weights_only=True))
         check_saved(folder / _STATE, own["stamp"])
         self._run.load(folder / _STATE)
-        load_untrained(self.module, folder / _UNTRAINED, trained_names(self.module))
+        load_untrained(self.module, folder / _UNTRAINED, saved_names(folder / _STATE))
         self.global_steps = own["global_steps"]
         if self.lr_scheduler and own["scheduler"]:
             self.lr_scheduler.load_state_dict(own["scheduler"])
-        for state in own["generators"][dist.get_rank() if dist.is_initialized() else 0 :][:1]:
+        for state in own["generators"][self.global_rank :][:1]:
             set_random_state(self.device, state)
         return str(folder), own["client_state"]
 
@@ -260,14 +309,6 @@ class Engine(nn.Module):
         if self.lr_scheduler:
             wind_forward(self.lr_scheduler, self.global_steps)
         return {}
-
-
-def wind_forward(scheduler: Any, applied: int) -> None:
-    """For a checkpoint that has no state of the scheduler's."""
-    if not isinstance(scheduler, Scheduler):
-        warn(f"the checkpoint has no scheduler; put yours where {applied} steps have left it")
-        return
-    scheduler.load_state_dict({"last_epoch": applied})
 
 
 def _replace(path: Path, write: Callable[[Path], object]) -> None:

@@ -61,9 +61,9 @@ NOT_NEEDED: dict[str, str] = {
     **_each(
         "",
         f"""{_OFFLOAD}buffer_count {_OFFLOAD}pipeline* {_OFFLOAD}fast_init {_OFFLOAD}ratio
-        {_OFFLOAD}cpuadam_cores_perc {_OFFLOAD}super_offload {_OFFLOAD}nvme_path aio.*
+        {_OFFLOAD}cpuadam_cores_perc {_OFFLOAD}super_offload aio.*
         {ZERO}offload_param.buffer_* {ZERO}offload_param.max_in_cpu {ZERO}offload_param.pin_memory
-        {ZERO}offload_param.nvme_path zero_allow_untested_optimizer zero_force_ds_cpu_optimizer
+        zero_allow_untested_optimizer zero_force_ds_cpu_optimizer
         optimizer.legacy_fusion optimizer.params.foreach optimizer.params.fused
         optimizer.params.set_grad_none""",
         "the servers hold all of the state, and have one kernel",

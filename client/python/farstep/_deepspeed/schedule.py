@@ -1,14 +1,15 @@
 """DeepSpeed's WarmupLR, WarmupDecayLR and WarmupCosineLR, as one PyTorch scheduler."""
 
 import math
+import warnings
 from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor
 from torch.optim import Optimizer
-from torch.optim.lr_scheduler import LRScheduler
+from torch.optim.lr_scheduler import LambdaLR, LRScheduler
 
-from .._errors import UsageError
+from .._errors import UsageError, warn
 
 KINDS = ("WarmupLR", "WarmupDecayLR", "WarmupCosineLR")
 
@@ -64,3 +65,17 @@ class Scheduler(LRScheduler):
         for group, rate in zip(self.optimizer.param_groups, self.get_lr(), strict=True):
             group["lr"] = rate
             self._last_lr.append(rate)
+
+
+def wind_forward(scheduler: Any, applied: int) -> None:
+    """For a checkpoint that has no state of the scheduler's, but has just set the rates."""
+    scheduler = getattr(scheduler, "scheduler", scheduler)  # Accelerate's wrapper.
+    if isinstance(scheduler, Scheduler):
+        scheduler.load_state_dict({"last_epoch": applied})
+    elif isinstance(scheduler, LambdaLR):
+        scheduler.last_epoch = applied - 1
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", ".*`lr_scheduler.step")
+            scheduler.step()
+    else:
+        warn(f"the checkpoint has no scheduler; put yours where {applied} steps have left it")

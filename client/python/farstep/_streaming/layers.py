@@ -43,7 +43,8 @@ class Layer:
     def lay_out(self, trained: Container[int], shares: int, dtypes: Mapping[int, Any]) -> None:
         """Each half divides evenly among so many ranks, and into the three parts of a Vault."""
         for frozen in (False, True):
-            offsets, size = [], 0
+            offsets: list[tuple[Tensor, int]] = []
+            size = 0
             for param in self.params:
                 if (id(param) not in trained) == frozen:
                     offsets.append((param, size))

@@ -1,6 +1,5 @@
 """`stream_weights`, which empties a model and starts its Streamer."""
 
-import re
 from contextlib import ExitStack
 
 import torch
@@ -12,7 +11,7 @@ from .._optimizer import Adam
 from .._overlap import DELAY_REFUSED, Overlap, overlap
 from .._pretrained import FilePath, Pretrained, parse_init_from
 from .._roster import listed
-from .._settings import count
+from .._settings import parse_size
 from .arena import Arena, check_budget, needs
 from .hollow import Hollow
 from .layers import find_layers
@@ -49,7 +48,8 @@ def stream_weights(
     """
     if not isinstance(model, nn.Module) or not isinstance(optimizer, Adam):
         raise UsageError("stream_weights() takes a torch.nn.Module and a farstep.Adam or AdamW")
-    budget, files = parse_size(device_memory), parse_init_from(init_from, model.parameters())
+    budget = parse_size("device_memory", device_memory)
+    files = parse_init_from(init_from, model.parameters())
     params = list(model.parameters())
     own = {id(param) for _, param, _ in listed(optimizer.param_groups)}
     if not any(id(param) in own for param in params):
@@ -79,18 +79,6 @@ def stream_weights(
             optimizer._origin = hollow
             optimizer._reopen(())
         start(hollow, model, optimizer, budget, gather)
-
-
-def parse_size(size: int | str) -> int:
-    if not isinstance(size, str):
-        return count(
-            "device_memory", int(size) if isinstance(size, float) and size < 2**53 else size, 1
-        )
-    parts = re.fullmatch(r"(\d+\.?\d*) ?(?:([kmgt])(i?)b?|b?)", size.strip().lower())
-    if not parts:
-        raise UsageError(f'device_memory must be bytes, or a size such as "20GiB", not {size!r}')
-    unit = (1024 if parts[3] else 1000) ** ("_kmgt".index(parts[2] or "_"))
-    return count("device_memory", int(float(parts[1]) * unit), 1)
 
 
 def least_budget(model: nn.Module, budget: int, dtypes: dict[int, torch.dtype]) -> tuple[int, str]:

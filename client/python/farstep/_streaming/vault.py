@@ -29,7 +29,7 @@ class Vault:
         settings = replace(
             session.settings, job="", resume=_native.Resume.NO, checkpoints=no_series
         )
-        job, self._embedded = open_job(settings, Ranks(settings, ()))
+        job, self._embedded = open_job(settings, Ranks(settings, ()), session.embedded)
         self._channel = Channel(job, Timeline(None, 0, 1))
         self._channel.reserve([device])
         stage = session.ranks.stage[0]

@@ -1,0 +1,40 @@
+"""Trainable parameters that are not the optimizer's, whose gradients DDP would have averaged."""
+
+import weakref
+from contextlib import ExitStack
+from functools import partial
+
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from .._errors import UsageError
+from .._shards import is_dtensor
+
+
+def outsiders(model: nn.Module, optimizer: Optimizer) -> dict[str, Tensor]:
+    own = {id(param) for group in optimizer.param_groups for param in group["params"]}
+    return {n: p for n, p in model.named_parameters() if p.requires_grad and id(p) not in own}
+
+
+def refuse_gradients(model: nn.Module, optimizer: Optimizer, undo: ExitStack) -> None:
+    """With several ranks, whatever else used those gradients would drive the replicas apart."""
+    if not dist.is_initialized() or dist.get_world_size() == 1:
+        return
+    reference = weakref.ref(optimizer)
+    joined: set[str] = set()
+
+    def check(name: str, param: Tensor) -> None:
+        groups = getattr(reference(), "param_groups", ())
+        if name not in joined and not any(
+            param is own for group in groups for own in group["params"]
+        ):
+            raise UsageError(
+                f"tensor {name!r} has a gradient but is not in the optimizer, so nothing averages "
+                "that over the ranks; add it to the optimizer, or call requires_grad_(False)"
+            )
+        joined.add(name)
+
+    for name, param in outsiders(model, optimizer).items():
+        if not is_dtensor(param):
+            undo.enter_context(param.register_post_accumulate_grad_hook(partial(check, name)))
