@@ -36,10 +36,15 @@ int64_t ElementBytes(const Scenario& scenario) { return scenario.fp32 ? 4 : 2; }
 int RanksPerNode(const Scenario& scenario) { return std::max(scenario.gpus, 1); }
 // The nodes that push each gradient and pull each weight.
 int Replicas(const Scenario& scenario) { return scenario.sharded ? 1 : scenario.nodes; }
+// How often a step with overlap pushes each gradient.
+int Pushes(const Scenario& scenario) {
+  return scenario.accumulate_on_trainer ? 1 : scenario.micro_batches;
+}
 
 absl::StatusOr<Estimate::Servers> SizeServers(const Scenario& scenario, int64_t trainable) {
   Estimate::Servers servers;
-  servers.bytes_per_parameter = scenario.fp32 || Replicas(scenario) > 1 ? 16 : 14;
+  const bool summed = Replicas(scenario) > 1 || Pushes(scenario) > 1;
+  servers.bytes_per_parameter = scenario.fp32 || summed ? 16 : 14;
   // As the server's default budget.
   int64_t memory = scenario.server_memory - 256 * kMiB - scenario.server_memory / 100;
   const int64_t pool = scenario.server_spill > 0 ? SpillPoolBytes(memory) : 0;
@@ -84,8 +89,10 @@ int64_t DeviceBytes(const Scenario& scenario, int64_t trainable, bool overlap, b
   };
   const int64_t window = overlap && scenario.gpus > 0 ? kGpuWindow : kHostWindow;
   int64_t gradients = share(trainable);
-  // Micro-batches add up on the trainer, so all gradients are alive in any case.
-  if (overlap && scenario.micro_batches == 1) {
+  if (scenario.accumulate_on_trainer && scenario.micro_batches > 1) {
+    // All are alive, and under no_sync() FSDP2 does not shard them.
+    gradients = trainable * ElementBytes(scenario);
+  } else if (overlap) {
     const int64_t tensor = share(scenario.model.largest_tensor);
     // A GPU's work is queued ahead of time, so its window fills whatever the link.
     const bool one_at_a_time = link_keeps_up && scenario.gpus == 0 && tensor > 0;
@@ -111,7 +118,7 @@ Estimate::Step TimeStep(const Scenario& scenario, int64_t trainable,
   const double refresh = std::max(step.update, step.pull);
   step.total.plain = scenario.compute + step.push + refresh;
 
-  // Only the last backward pass hides the push, and only the first forward pass the pull.
+  // Only its own backward pass hides a push, and only the first forward pass the pull.
   const double pass = scenario.compute / scenario.micro_batches;
   const double backward = kBackwardShare * pass;
   const double forward = pass - backward;
@@ -121,14 +128,20 @@ Estimate::Step TimeStep(const Scenario& scenario, int64_t trainable,
   const auto pipelined = [&](double a, double b) {
     return std::max(a, b) + grain * std::min(a, b);
   };
-  const double others = scenario.compute - pass;
+  const int pushes = Pushes(scenario);
+  // All passes but the last.
+  const double others =
+      scenario.compute - pass + (pushes - 1) * (pipelined(backward, step.push) - backward);
   step.total.overlap = others + pipelined(backward, step.push) + pipelined(forward, refresh);
   // A dense pull travels beside the next push, and both have to wait for the update.
   const double both = step.push / kDuplexShare;
-  step.delayed = std::max(others + forward + pipelined(backward, both), step.update + both);
+  step.delayed = std::max(others + forward + pipelined(backward, both),
+                          step.update + (pushes - 1) * step.push + both);
 
+  const double push_wait = pushes * (step.push - backward);
+  step.waits_for_pushes = push_wait > step.pull - forward;
   if (step.push > backward || refresh > forward) {
-    const bool updating = step.update > step.pull && step.update - forward > step.push - backward;
+    const bool updating = step.update > step.pull && step.update - forward > push_wait;
     const Bottleneck update = step.update == disk ? Bottleneck::kDisk : Bottleneck::kUpdate;
     step.bottleneck = updating                       ? update
                       : server_links < trainer_links ? Bottleneck::kServerLinks
@@ -145,9 +158,13 @@ absl::StatusOr<Estimate> EstimateRun(const Scenario& scenario) {
     return Invalid("--trainable is {}, but the model has only {} parameters", estimate.trainable,
                    scenario.model.parameters);
   }
+  if (const int ranks = scenario.nodes * RanksPerNode(scenario); ranks > kMaxRanks) {
+    return Invalid("--nodes and --gpus come to {} ranks, and a job may have {}", ranks, kMaxRanks);
+  }
   FARSTEP_ASSIGN_OR_RETURN(estimate.servers, SizeServers(scenario, estimate.trainable));
   estimate.step = TimeStep(scenario, estimate.trainable, estimate.servers);
-  const bool keeps_up = estimate.step.push < kBackwardShare * scenario.compute;
+  const bool keeps_up =
+      estimate.step.push < kBackwardShare * scenario.compute / scenario.micro_batches;
   const ByMode<int64_t> device{
       DeviceBytes(scenario, estimate.trainable, /*overlap=*/false, keeps_up),
       DeviceBytes(scenario, estimate.trainable, /*overlap=*/true, keeps_up)};

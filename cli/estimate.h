@@ -27,6 +27,8 @@ struct Scenario {
   bool sharded = false;  // FSDP2 over all ranks. Otherwise each rank has the whole model.
   double compute = 0;    // Seconds of all of a step's forward and backward passes.
   int micro_batches = 1;
+  // With overlap. Without it, micro-batches always add up on the trainer.
+  bool accumulate_on_trainer = false;
   double link = 12.5e9;               // Of a trainer's node, in each direction.
   std::optional<double> server_link;  // Default: the same.
   double delta_ratio = 1;             // Dense bytes for each byte that is pulled.
@@ -65,6 +67,7 @@ struct Estimate {
     ByMode<double> total;
     double delayed = 0;
     Bottleneck bottleneck = Bottleneck::kCompute;  // With overlap.
+    bool waits_for_pushes = false;                 // For longer than for the pull.
   };
 
   int64_t trainable = 0;

@@ -215,8 +215,12 @@ void AddPlan(CLI::App& app, Invocation& invocation) {
   add("--gpus", run.gpus, "On each of them; 0 trains on the CPU", 0, 128)->capture_default_str();
   plan.add_flag("--sharded", run.sharded, "FSDP2 over all GPUs, and not a replica on each");
   add("--step-time", run.compute, "Seconds of a step's forward and backward passes", 1e-6, 1e7);
-  add("--micro-batches", run.micro_batches, "In a step, added up under no_sync()", 1, 1e6)
-      ->capture_default_str();
+  add("--micro-batches", run.micro_batches, "The passes of a step", 1, 1e6)->capture_default_str();
+  plan.add_option_function<std::string>(
+          "--accumulate-on",
+          [&](const std::string& place) { run.accumulate_on_trainer = place == "trainer"; },
+          "Where they add up; on the trainer, under no_sync() (default: servers)")
+      ->check(CLI::IsMember({"servers", "trainer"}));
   convert("--link", run.link, "Of each trainer host (default: 100Gb/s)", "SPEED", InBytesPerSecond);
   convert("--server-link", run.server_link, "Of each server (default: the same)", "SPEED",
           InBytesPerSecond);

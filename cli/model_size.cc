@@ -36,7 +36,11 @@ absl::StatusOr<std::vector<Entry>> ReadFile(const std::filesystem::path& path) {
 }
 
 absl::StatusOr<std::vector<Entry>> ReadFolder(const std::string& path) {
-  FARSTEP_ASSIGN_OR_RETURN(const BaseModel model, BaseModel::Open(path));
+  const absl::StatusOr<BaseModel> opened = BaseModel::Open(path);
+  if (!opened.ok()) {
+    return Invalid("{}; or give a count of parameters, such as 7B", MessageOf(opened.status()));
+  }
+  const BaseModel& model = *opened;
   std::vector<Entry> entries;
   std::map<std::vector<int64_t>, const BaseModel::Tensor*> first_of_shape;
   for (const auto& [name, tensor] : model.tensors()) {

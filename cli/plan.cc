@@ -20,12 +20,20 @@ struct Wording {
 const Wording& WordingOf(Bottleneck bottleneck) {
   static constexpr std::array<Wording, 5> kWordings = {{
       {"compute", "compute: the transfers hide behind it"},
-      {"trainer_link", "the trainers' links; delta pulls, faster links or longer passes help"},
+      {"trainer_link", "the trainers' links; faster links or longer passes help"},
       {"server_links", "the servers' links; more servers help"},
       {"update", "the update; more servers, or more memory bandwidth in each, help"},
       {"disk", "the servers' disks; more memory, more servers or faster disks help"},
   }};
   return kWordings[static_cast<int>(bottleneck)];
+}
+
+// What would put fewer bytes on the trainers' links, if they are the bottleneck.
+const char* Saving(const Scenario& scenario, const Estimate::Step& step) {
+  if (step.bottleneck != Bottleneck::kTrainerLink) return "";
+  if (!step.waits_for_pushes) return scenario.fp32 ? "" : ", as do delta pulls";
+  const bool repeated = scenario.micro_batches > 1 && !scenario.accumulate_on_trainer;
+  return repeated ? ", as does --accumulate-on trainer" : "";
 }
 
 std::string Counted(int count, const char* noun) {
@@ -71,6 +79,9 @@ void PrintMemory(const Scenario& scenario, const Estimate& estimate) {
 
 void PrintStep(const Scenario& scenario, const Estimate::Step& step) {
   fmt::print("push {:.3g} s, update {:.3g} s, pull {:.3g} s\n", step.push, step.update, step.pull);
+  if (scenario.micro_batches > 1 && !scenario.accumulate_on_trainer) {
+    fmt::print("With overlap, each of the {} micro-batches is pushed.\n", scenario.micro_batches);
+  }
   if (scenario.compute == 0) {
     return fmt::print(
         "Without overlap they add {:.3g} s to a step. Give --step-time to see what overlap "
@@ -86,7 +97,8 @@ void PrintStep(const Scenario& scenario, const Estimate::Step& step) {
   }
   fmt::print("\n");
   PrintTable(rows);
-  fmt::print("\nWith overlap, the bottleneck is {}.\n", WordingOf(step.bottleneck).advice);
+  fmt::print("\nWith overlap, the bottleneck is {}{}.\n", WordingOf(step.bottleneck).advice,
+             Saving(scenario, step));
 }
 
 nlohmann::ordered_json ToJson(const Scenario& scenario, const Estimate& estimate) {

@@ -34,6 +34,8 @@ def test_a_count_may_be_written_in_many_ways(count):
         (["7B", "--link=100gb/s"], "such as 100Gb/s"),
         (["7B", "--step-time=nan"], "--step-time"),
         (["7B", "--nodes=0"], "--nodes"),
+        (["7B", "--nodes=513"], "4104 ranks, and a job may have 4096"),
+        (["7B", "--accumulate-on=gpu"], "--accumulate-on"),
         (["7B", "--trainable=8B"], "only 7000000000 parameters"),
         (["7B", "--server-memory=100MB"], "raise --server-memory"),
         (["70B", "--server-count=1"], "use at least 2 servers"),
@@ -68,6 +70,42 @@ def test_replicas_on_several_nodes_cost_the_servers_memory_and_traffic():
     assert sharded["memory"]["gpu"]["plain"] == pytest.approx(280 * GB / 32, rel=0.01)
 
 
+def test_micro_batches_cost_memory_where_they_add_up():
+    common = ("7B", "--micro-batches=4")
+    single, servers = plan("7B")["memory"], plan(*common)["memory"]
+    trainer = plan(*common, "--accumulate-on=trainer")["memory"]
+    assert servers["server_state"] == pytest.approx(16 * 7 * GB, rel=0.01)
+    assert servers["gpu"] == single["gpu"]
+    assert trainer["server_state"] == single["server_state"]
+    assert trainer["gpu"]["overlap"] == pytest.approx(28 * GB, rel=0.02)
+
+
+def test_a_sharded_model_accumulates_whole_gradients_on_the_trainer():
+    common = ("70B", "--sharded", "--micro-batches=4")
+    whole = plan(*common, "--accumulate-on=trainer")["memory"]["gpu"]
+    assert whole["plain"] == whole["overlap"] == pytest.approx(140 * GB / 8 + 140 * GB, rel=0.01)
+    assert plan(*common)["memory"]["gpu"]["plain"] == pytest.approx(280 * GB / 8, rel=0.01)
+
+
+@pytest.mark.parametrize(
+    ("flags", "advice"),
+    [
+        ("", ", as do delta pulls"),
+        ("--delta-ratio=10", ""),
+        ("--fp32", ""),
+        ("--micro-batches=4", ", as does --accumulate-on trainer"),
+    ],
+)
+def test_the_advice_for_a_slow_link_fits_the_transfer_that_waits(flags, advice):
+    result = run_command("plan", "7B", "--step-time=3", "--link=10Gb/s", *flags.split())
+    assert result.stdout.endswith(f"faster links or longer passes help{advice}.\n")
+
+
+def test_a_folder_without_safetensors_asks_for_a_count(tmp_path):
+    (tmp_path / "config.json").write_text("{}")
+    assert "give a count of parameters" in run_command("plan", tmp_path).stderr
+
+
 def test_frozen_parameters_stay_on_the_trainers():
     memory = plan("7B", "--trainable=100M")["memory"]
     assert memory["server_state"] == pytest.approx(1.4 * GB, rel=0.01)
@@ -80,7 +118,9 @@ def test_frozen_parameters_stay_on_the_trainers():
         ("--step-time=30", 30, "compute"),
         ("--step-time=3", 2 + 2, "trainer_link"),
         ("--step-time=3.3 --delta-ratio=4", 3.3, "compute"),
-        ("--step-time=30 --micro-batches=20", 28.5 + 2 + 2, "trainer_link"),
+        ("--step-time=30 --micro-batches=20", 19 * 0.5 + 20 * 2 + 2, "trainer_link"),
+        ("--step-time=30 --micro-batches=20 --accumulate-on=trainer", 28.5 + 2 + 2, "trainer_link"),
+        ("--step-time=30 --micro-batches=4", 30, "compute"),
         ("--step-time=3 --server-link=40Gb/s", 4 + 4, "server_links"),
         ("--step-time=3 --update-rate=1B", 2 + 9.7, "update"),
     ],
