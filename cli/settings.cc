@@ -40,6 +40,9 @@ absl::Status Set(CLI::Option& option, const std::string& value) {
   if (!option.empty()) return absl::OkStatus();
   // An unset variable in a script must turn neither a protection off nor --insecure on.
   if (value.empty()) return Invalid("the value is empty; give one, or leave the setting out");
+  if (value.starts_with('~')) {
+    return Invalid("only a shell expands the ~ of {}; write the whole path", Quoted(value));
+  }
   try {
     option.add_result(value)->run_callback();
   } catch (const std::exception& error) {
@@ -67,6 +70,9 @@ absl::StatusOr<std::string> WithoutComment(const std::string& line) {
                      i + 1);
     }
     if (quote == 0 && (line[i] == '"' || line[i] == '\'')) {
+      if (line.substr(i, 3) == std::string(3, line[i])) {
+        return Invalid("triple quotes are not read; write the text on one line, in single quotes");
+      }
       quote = line[i];
     } else if (line[i] == quote) {
       quote = 0;

@@ -89,6 +89,9 @@ def test_a_file_from_windows_with_comments_reads_as_a_clean_one(start_server, co
         ('data-dir = "a\\tb"', "escapes are not read"),
         ("data-dir = \u201ca\u201d", "column 12 has a curly quote"),
         ('data-dir = "a', "a quote is not closed"),
+        ('\ndata-dir = """a"""', "line 2: triple quotes are not read"),
+        ("data-dir = '''\na'''", "line 1: triple quotes are not read"),
+        ('data-dir = "~/a"', "line 1: data-dir: only a shell expands the ~ of '~/a'"),
         ("threads = 1".encode("utf-16"), "is not in UTF-8"),
     ],
 )
