@@ -1,10 +1,12 @@
 #include <CLI/CLI.hpp>
 #include <algorithm>
 #include <cstdio>
+#include <cstdlib>
 #include <map>
 #include <string>
 
 #include "absl/strings/numbers.h"
+#include "absl/strings/str_join.h"
 #include "cli/commands.h"
 #include "cli/model_size.h"
 #include "cli/settings.h"
@@ -32,6 +34,7 @@ struct Invocation {
   Scenario scenario;
   MoveFlags move;
   BenchFlags bench;
+  std::string transport = "auto";
   ExportFlags exported;
   bool json = false;
   std::string job;
@@ -261,12 +264,14 @@ void AddBench(CLI::App& app, Invocation& invocation) {
                                                                {"grpc", Transport::kGrpc},
                                                                {"shm", Transport::kShm},
                                                                {"ucx", Transport::kUcx}};
+  // Not by envname: CLI11 would check the variable whichever command runs.
+  if (const char* name = std::getenv("FARSTEP_TRANSPORT"); name != nullptr && *name != 0) {
+    invocation.transport = name;
+  }
   bench
-      .add_option_function<std::string>(
-          "--transport", [&](const std::string& name) { flags.transport = kTransports.at(name); },
-          "What carries the data (default: auto)")
-      ->check(CLI::IsMember(kTransports))
-      ->envname("FARSTEP_TRANSPORT");
+      .add_option("--transport", invocation.transport,
+                  "What carries the data (default: $FARSTEP_TRANSPORT, else auto)")
+      ->check(CLI::IsMember(kTransports));
   bench
       .add_option("--size", flags.size,
                   "Of the bf16 weights; a server needs seven times as much (default: 256MiB)")
@@ -277,8 +282,12 @@ void AddBench(CLI::App& app, Invocation& invocation) {
       ->check(CLI::Range(1, 1000))
       ->capture_default_str();
   bench.add_flag("--json", invocation.json, "Print JSON");
-  bench.callback(
-      [&] { invocation.result = Bench(invocation.bench_client, flags, invocation.json); });
+  bench.callback([&] {
+    const std::string wrong = CLI::IsMember(kTransports)(invocation.transport);
+    if (!wrong.empty()) throw CLI::ValidationError("FARSTEP_TRANSPORT", wrong);
+    flags.transport = kTransports.at(invocation.transport);
+    invocation.result = Bench(invocation.bench_client, flags, invocation.json);
+  });
 }
 
 void AddJob(CLI::App& app, Invocation& invocation) {
@@ -339,10 +348,25 @@ void AddCheckpoint(CLI::App& app, Invocation& invocation) {
   command.callback([&] { invocation.result = ExportCheckpoint(invocation.checkpoint, flags); });
 }
 
+// Of a misspelt command, CLI11 says only that one is required.
+std::string Explain(const CLI::App* app, const CLI::Error& error) {
+  const CLI::App* group = app;
+  while (!group->get_subcommands().empty()) group = group->get_subcommands().front();
+  std::vector<std::string> names;
+  for (const CLI::App* command : group->get_subcommands({})) names.push_back(command->get_name());
+  if (names.empty()) return CLI::FailureMessage::simple(app, error);
+  const std::vector<std::string> rest = group->remaining();
+  return fmt::format(
+      "farstep: {}; the commands are {}\n",
+      rest.empty() ? "a command is missing" : "there is no command " + Quoted(rest[0]),
+      absl::StrJoin(names, ", "));
+}
+
 int Main(int argc, char** argv) {
   CLI::App app("Farstep: a parameter and optimizer-state server", "farstep");
   app.set_version_flag("--version", "farstep " FARSTEP_VERSION);
   app.require_subcommand(1);
+  app.failure_message(Explain);
   Invocation invocation;
   AddServe(app, invocation);
   AddStatus(app, invocation);

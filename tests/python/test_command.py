@@ -104,6 +104,30 @@ def test_a_bad_flag_is_refused_by_name(flag, value):
     assert result.stdout == ""
 
 
+@pytest.mark.parametrize(
+    ("args", "said"),
+    [
+        (["srve", "--threads=1"], "no command 'srve'; the commands are serve, status"),
+        (["job", "remove", "run"], "no command 'remove'; the commands are rm, move"),
+        ([], "a command is missing; the commands are serve"),
+    ],
+)
+def test_a_wrong_command_is_refused_with_the_choices(args, said):
+    result = run_command(*args)
+    assert result.returncode > 0
+    assert said in result.stderr
+
+
+def test_a_bad_transport_variable_stops_only_bench(start_server):
+    env = {"FARSTEP_TRANSPORT": "rdma"}
+    server = start_server(env=env)
+    assert run_command("plan", "7B", env=env).returncode == 0
+    bench = ("bench", f"--servers={server.address}", "--size=1MiB", "--rounds=1")
+    assert "FARSTEP_TRANSPORT: rdma" in run_command(*bench, env=env).stderr
+    assert "grpc" in run_command(*bench, "--transport=grpc", env=env).stdout
+    assert "grpc" in run_command(*bench, env={"FARSTEP_TRANSPORT": "grpc"}).stdout
+
+
 def test_a_taken_port_is_refused(server):
     result = run_command("serve", "--listen", server.address)
     assert result.returncode > 0
