@@ -3,6 +3,7 @@
 #include <fmt/chrono.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <csignal>
 #include <ctime>
 #include <map>
@@ -17,6 +18,21 @@
 
 namespace farstep::cli {
 namespace {
+
+// A server that is listed twice, by whatever names, keeps its first place.
+absl::StatusOr<std::vector<Surveyed>> Distinct(absl::StatusOr<std::vector<Surveyed>> listed) {
+  FARSTEP_RETURN_IF_ERROR(listed.status());
+  std::set<std::string> addresses;
+  std::set<uint64_t> incarnations;
+  std::vector<Surveyed> servers;
+  for (Surveyed& server : *listed) {
+    if (!addresses.insert(server.link->address()).second) continue;
+    if (server.status.ok() && !incarnations.insert(server.description.incarnation()).second)
+      continue;
+    servers.push_back(std::move(server));
+  }
+  return servers;
+}
 
 std::vector<std::string> TransportsOf(const v1::DescribeReply& server) {
   std::vector<std::string> names = {"grpc"};
@@ -107,8 +123,14 @@ void PrintJobs(const std::vector<Surveyed>& servers, const Paces* paces) {
       jobs[{job.name(), job.id()}].push_back(job);
     }
   }
+  const auto answered = [](const Surveyed& server) { return server.status.ok(); };
+  if (std::ranges::none_of(servers, answered)) return;
   fmt::print("\n");
-  if (jobs.empty()) return fmt::print("no jobs\n");
+  if (jobs.empty()) {
+    return fmt::print("no jobs{}\n", std::ranges::all_of(servers, answered)
+                                         ? ""
+                                         : " on the servers that answered");
+  }
   std::vector<Row> rows = {{"JOB", "ID", "STEP", "TENSORS", "PARAMETERS", "MEMORY", "SERVERS",
                             "RANKS ATTACHED", "TRANSPORT"}};
   const auto append = [&](const Row& cells) {
@@ -204,7 +226,7 @@ absl::Status WatchStatus(const ClientFlags& flags, double interval, bool json) {
                            client::MakeConnector(flags.credentials));
   for (Paces paces;;) {
     const Clock::time_point next = Clock::now() + Seconds(interval);
-    FARSTEP_ASSIGN_OR_RETURN(const std::vector<Surveyed> servers, Survey(flags, connect));
+    FARSTEP_ASSIGN_OR_RETURN(const std::vector<Surveyed> servers, Distinct(Survey(flags, connect)));
     paces.Observe(servers);
     json ? PrintJson(servers, -1) : PrintScreen(servers, paces);
     if (std::fflush(stdout) != 0) return absl::OkStatus();  // Its reader has gone.
@@ -213,7 +235,7 @@ absl::Status WatchStatus(const ClientFlags& flags, double interval, bool json) {
 }
 
 absl::Status ShowStatus(const ClientFlags& flags, bool json) {
-  FARSTEP_ASSIGN_OR_RETURN(const std::vector<Surveyed> servers, Survey(flags));
+  FARSTEP_ASSIGN_OR_RETURN(const std::vector<Surveyed> servers, Distinct(Survey(flags)));
   if (json) {
     PrintJson(servers, 2);
   } else {

@@ -199,6 +199,22 @@ def test_status_fails_for_a_missing_server_but_shows_the_others(server, dead_add
     assert present == server.status()
 
 
+def test_status_counts_a_server_once_however_it_is_listed(server):
+    listed = [server.address, server.address.replace("127.0.0.1", "localhost"), server.address]
+    result = run_command("status", "--servers", ",".join(listed), "--json")
+    assert [entry["address"] for entry in json.loads(result.stdout)["servers"]] == listed[:1]
+
+
+def test_status_says_no_jobs_only_of_servers_that_answered(start_server, dead_address):
+    def shown(*listed):
+        return run_command("status", "--timeout=1", "--servers", ",".join(listed)).stdout
+
+    empty = start_server().address
+    assert shown(empty).endswith("\nno jobs\n")
+    assert shown(empty, dead_address).endswith("\nno jobs on the servers that answered\n")
+    assert "no jobs" not in shown(dead_address)
+
+
 def test_a_web_proxy_in_the_environment_is_not_used(server, dead_address):
     proxies = dict.fromkeys(("http_proxy", "https_proxy"), f"http://{dead_address}")
     result = run_command("status", "--servers", server.address, env={**proxies, "no_proxy": ""})
