@@ -17,8 +17,10 @@ namespace farstep::client {
 namespace {
 
 absl::Status ListAll(const std::string& name, const v1::JobSummary& job) {
-  return Invalid("job {} lives on {}; list all of them", Quoted(name),
-                 absl::StrJoin(job.servers(), ", "));
+  return Invalid(
+      "job {} lives on {}; list all of them, or, if one is lost for good, remove the rest "
+      "of the job with `farstep job rm` and resume from a checkpoint",
+      Quoted(name), absl::StrJoin(job.servers(), ", "));
 }
 
 absl::StatusOr<v1::Standing> Create(Fleet& fleet, const Descriptions& descriptions) {

@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 from reference import Reference
-from servers import CHUNK, MIB, PATIENCE, addresses, run_command, status
+from servers import CHUNK, MIB, PATIENCE, addresses, run_command, status, wait_until
 from tensors import DTYPES, ones, randn, randomize_gradients, step_with
 
 X86 = platform.machine() == "x86_64"
@@ -213,6 +213,22 @@ def test_status_says_no_jobs_only_of_servers_that_answered(start_server, dead_ad
     assert shown(empty).endswith("\nno jobs\n")
     assert shown(empty, dead_address).endswith("\nno jobs on the servers that answered\n")
     assert "no jobs" not in shown(dead_address)
+
+
+def test_a_job_that_has_lost_a_server_comes_with_advice_that_works(adamw, start_server):
+    kept, lost = start_server(), start_server()
+    opt = adamw([ones(2 * CHUNK)], servers=addresses([kept, lost]), job="run")
+    step_with(opt, 1.0)
+    opt.close()
+    lost.kill()
+    wait_until(lambda: kept.jobs()[0]["ranks_attached"] == 0, "the job is idle")
+    # Moving an idle job resumes it first.
+    moved = run_command("job", "move", "run", f"--servers={kept.address}", f"--to={kept.address}")
+    assert (
+        "if one is lost for good, remove the rest of the job with `farstep job rm`" in moved.stderr
+    )
+    assert run_command("job", "rm", "run", f"--servers={kept.address}").returncode == 0
+    assert kept.jobs() == []
 
 
 def test_a_web_proxy_in_the_environment_is_not_used(server, dead_address):
