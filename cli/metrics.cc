@@ -142,6 +142,11 @@ absl::StatusOr<std::unique_ptr<Metrics>> Metrics::Start(const std::string& addre
                                                         server::Server& server,
                                                         const server::Listener& listener) {
   FARSTEP_ASSIGN_OR_RETURN(const Address parsed, ParseAddress(address));
+  // Debian builds the HTTP library without IPv6, and its failure gives no cause.
+  if (parsed.host.starts_with('[')) {
+    return Invalid("cannot serve metrics on {}: IPv6 is not supported; give an IPv4 address",
+                   address);
+  }
   try {
     return std::make_unique<Exporter>(parsed, std::make_shared<Collector>(server, listener));
   } catch (const std::exception&) {

@@ -166,6 +166,12 @@ def test_a_taken_metrics_port_stops_the_server_before_it_is_ready(server):
     assert f"cannot serve metrics on {server.address}" in result.stderr
 
 
+def test_an_ipv6_metrics_address_is_refused_as_such():
+    result = run_command("serve", "--listen=127.0.0.1:0", "--metrics-listen=[::1]:0")
+    assert (result.returncode, result.stdout) == (1, "")
+    assert "IPv6 is not supported" in result.stderr
+
+
 def test_the_alerts_pass_their_unit_tests(tools):
     result = run_command(
         "test", "rules", MONITORING / "alerts_test.yml", program=[tools / "promtool"]
