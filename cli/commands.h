@@ -18,6 +18,7 @@ namespace farstep::cli {
 struct ServeFlags {
   std::string listen = "127.0.0.1:7070";
   std::optional<int64_t> memory;
+  std::optional<int64_t> reserve;
   std::optional<int> threads;
   std::string isa;
   std::string data_dir;

@@ -113,6 +113,12 @@ void AddServe(CLI::App& app, Invocation& invocation) {
       })
       ->type_name("SIZE");
   serve
+      .add_option("--reserve", flags.reserve,
+                  "What the default budget leaves for traffic, beside 1% (default: 256MiB)")
+      ->transform(
+          [](const std::string& size) { return InBytes(size, 0x1p40, "1TiB, such as 3GiB"); })
+      ->type_name("SIZE");
+  serve
       .add_option("--threads", flags.threads,
                   "Update threads (default: the CPUs that affinity and the cgroup allow)")
       ->check(CLI::Range(1, 4096));

@@ -55,6 +55,17 @@ absl::Status CheckExposure(const ServeFlags& flags, const Secrets& secrets) {
   return absl::OkStatus();
 }
 
+absl::StatusOr<int64_t> Budget(const ServeFlags& flags) {
+  if (flags.memory) return *flags.memory;
+  if (!flags.reserve) return server::DefaultBudget();
+  const int64_t available = server::AvailableMemory();
+  const int64_t budget = available - *flags.reserve - available / 100;
+  if (budget > 0) return budget;
+  return Invalid(
+      "--reserve is {}, which leaves nothing of the {} that is available; raise the memory limit",
+      FormatBytes(*flags.reserve), FormatBytes(available));
+}
+
 absl::StatusOr<std::shared_ptr<server::Disk>> OpenSpill(const ServeFlags& flags) {
   auto disk = server::Disk::Open(flags.spill_dir, flags.spill);
   FARSTEP_RETURN_IF_ERROR(At("--spill-dir", disk.status()));
@@ -84,7 +95,7 @@ absl::Status Serve(const ServeFlags& flags) {
     LogWarning("--memory is {}, but only {} is available now; jobs beyond that will be refused",
                FormatBytes(*flags.memory), FormatBytes(server::AvailableMemory()));
   }
-  options.memory = flags.memory.value_or(options.memory);
+  FARSTEP_ASSIGN_OR_RETURN(options.memory, Budget(flags));
   if (!flags.data_dir.empty()) {
     auto folder = checkpoint::Folder::Make(flags.data_dir);
     FARSTEP_RETURN_IF_ERROR(At("--data-dir", folder.status()));

@@ -11,6 +11,7 @@ services:
     environment:
       FARSTEP_SERVE_TOKEN_FILE: /run/secrets/token
       FARSTEP_SERVE_DATA_DIR: /checkpoints
+      FARSTEP_SERVE_RESERVE: 3GiB # The most that traffic takes.
       FARSTEP_SERVE_METRICS_LISTEN: 0.0.0.0:9070
       FARSTEP_SERVE_LOG_FORMAT: json
       FARSTEP_TOKEN_FILE: /run/secrets/token # For `farstep status` in the container.
@@ -24,7 +25,7 @@ services:
       start_period: 30s
     deploy:
       replicas: ${FARSTEP_REPLICAS:-2}
-    # A server takes its budget from this limit. With equal limits, nothing is swapped.
+    # A server takes its budget from this limit, less the reserve. With equal limits, nothing is swapped.
     mem_limit: ${FARSTEP_MEMORY_LIMIT:-8g}
     memswap_limit: ${FARSTEP_MEMORY_LIMIT:-8g}
     ulimits:

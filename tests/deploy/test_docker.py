@@ -35,6 +35,7 @@ def test_a_trainer_reaches_every_replica_by_the_services_name(image, network, to
     ((name, service),) = project["services"].items()
     assert service["build"] == {"context": str(REPOSITORY), "dockerfile": "deploy/Dockerfile"}
     assert int(service["mem_limit"]) == int(service["memswap_limit"]) == 5 * GIB
+    assert service["environment"]["FARSTEP_SERVE_RESERVE"] == "3GiB"  # As in the chart.
 
     # A new volume starts as a copy of the image's folder.
     (path,) = (volume["target"] for volume in service["volumes"])

@@ -83,6 +83,21 @@ def test_the_default_budget_is_within_the_hosts_memory(start_server):
     assert 0 < start_server(memory=None).status()["memory_budget"] < limit
 
 
+def test_a_reserve_comes_out_of_the_default_budget_only(start_server):
+    def budget(*flags, memory=None):
+        # A limit on data makes what is available independent of other programs.
+        program = ("prlimit", f"--data={2048 * MIB}", "farstep")
+        server = start_server("--threads=1", *flags, memory=memory, program=program)
+        return server.status()["memory_budget"]
+
+    assert budget() - budget("--reserve=768MiB") == pytest.approx(512 * MIB, abs=32 * MIB)
+    assert budget("--reserve=768MiB", memory="64MiB") == 64 * MIB
+    result = run_command(
+        "serve", *ANY_PORT, "--reserve=1TiB", program=("prlimit", f"--data={2048 * MIB}", "farstep")
+    )
+    assert "leaves nothing" in result.stderr
+
+
 @pytest.mark.parametrize(
     ("flag", "value"),
     [
