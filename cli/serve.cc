@@ -1,3 +1,5 @@
+#include <unistd.h>
+
 #include <csignal>
 #include <cstdio>
 #include <cstdlib>
@@ -99,6 +101,12 @@ absl::Status Serve(const ServeFlags& flags) {
   if (!flags.data_dir.empty()) {
     auto folder = checkpoint::Folder::Make(flags.data_dir);
     FARSTEP_RETURN_IF_ERROR(At("--data-dir", folder.status()));
+    if (!folder->Writable()) {
+      LogWarning(
+          "--data-dir {} cannot be written by user {}, so saves will stream through rank 0, which "
+          "is slower",
+          Quoted(folder->path()), geteuid());
+    }
     options.data_dir = std::make_shared<checkpoint::Folder>(*std::move(folder));
   }
   options.threads = flags.threads.value_or(options.threads);

@@ -1,6 +1,7 @@
 """The flags of `farstep serve` from the environment and from a file, and its JSON log."""
 
 import json
+import os
 import re
 from datetime import datetime, timezone
 
@@ -107,6 +108,15 @@ def test_a_bad_variable_is_named_and_bothers_no_other_command(server):
     env = {"FARSTEP_SERVE_THREADS": "0"}
     assert "FARSTEP_SERVE_THREADS" in refusal(*ANY_PORT, env=env)
     assert run_command("status", "--servers", server.address, env=env).returncode == 0
+
+
+def test_a_data_folder_that_cannot_be_written_is_a_warning(start_server, tmp_path):
+    # Root would write anywhere.
+    plain = ("setpriv", "--bounding-set=-dac_override") * (os.geteuid() == 0)
+    for mode, warned in ((0o555, True), (0o700, False)):
+        tmp_path.chmod(mode)
+        server = start_server(f"--data-dir={tmp_path}", program=(*plain, "farstep"))
+        assert ("cannot be written" in server.log()) == warned
 
 
 def test_false_does_not_turn_insecure_on():
