@@ -5,7 +5,7 @@ pkg_check_modules(prometheus REQUIRED IMPORTED_TARGET prometheus-cpp-pull)
 add_executable(farstep_cli
   base_model.cc bench.cc checkpoint.cc estimate.cc export.cc import.cc job.cc main.cc metrics.cc
   model_size.cc plan.cc serve.cc settings.cc status.cc survey.cc
-  doctor/access.cc doctor/devices.cc doctor/host.cc doctor/report.cc)
+  doctor/access.cc doctor/devices.cc doctor/host.cc doctor/report.cc doctor/server.cc)
 set_target_properties(farstep_cli PROPERTIES
   OUTPUT_NAME farstep RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)
 set_source_files_properties(main.cc doctor/access.cc PROPERTIES

@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "absl/status/status.h"
+#include "absl/status/statusor.h"
 #include "cli/estimate.h"
 #include "farstep/credentials.h"
 #include "farstep/types.h"
@@ -49,8 +50,11 @@ absl::Status RemoveJob(const ClientFlags& flags, const std::string& name);
 // `model` is a count or a path, and takes the place of the scenario's.
 absl::Status ShowPlan(const std::string& model, Scenario scenario, bool json);
 
+// What a server here would get from its variables and its file, if there are any.
+using ServeSettings = absl::StatusOr<std::optional<ServeFlags>>;
 // `root` is where /proc, /sys and /dev are found.
-absl::Status Doctor(const ClientFlags& flags, const std::string& root, bool json);
+absl::Status Doctor(const ClientFlags& flags, const ServeSettings& settings,
+                    const std::string& root, bool json);
 
 struct BenchFlags {
   Transport transport = Transport::kAuto;

@@ -27,6 +27,7 @@ struct Invocation {
   ClientFlags move_client;
   ClientFlags bench_client;
   ClientFlags doctor{.servers = ""};
+  std::string config;
   std::string root = "/";
   bool watch = false;
   double interval = 2;
@@ -98,9 +99,7 @@ CLI::Option* AddFile(CLI::App& command, const char* name, std::string& path, con
 
 std::string CheckAddress(const std::string& text) { return MessageOf(ParseAddress(text).status()); }
 
-void AddServe(CLI::App& app, Invocation& invocation) {
-  ServeFlags& flags = invocation.serve;
-  CLI::App& serve = *app.add_subcommand("serve", "Hold optimizer state and run its updates");
+void AddServeFlags(CLI::App& serve, ServeFlags& flags) {
   serve.add_option("--listen", flags.listen, "Address to listen on; port 0 picks a free port")
       ->type_name("HOST:PORT")
       ->check(CheckAddress)
@@ -160,6 +159,24 @@ void AddServe(CLI::App& app, Invocation& invocation) {
   serve.add_option("--config", "TOML whose keys are these flags (default: $FARSTEP_CONFIG)")
       ->type_name("FILE")
       ->configurable(false);
+}
+
+// As a server would read them that is given no flag but `config`, which may be empty.
+ServeSettings ReadSettings(const std::string& config) {
+  ServeFlags flags;
+  CLI::App serve;
+  AddServeFlags(serve, flags);
+  if (!config.empty()) serve.get_option("--config")->add_result(config);
+  FARSTEP_RETURN_IF_ERROR(ApplySettings(serve));
+  flags.stray_variables = StrayVariables(serve);
+  if (serve.count_all() == 0 && flags.stray_variables.empty()) return std::nullopt;
+  return flags;
+}
+
+void AddServe(CLI::App& app, Invocation& invocation) {
+  ServeFlags& flags = invocation.serve;
+  CLI::App& serve = *app.add_subcommand("serve", "Hold optimizer state and run its updates");
+  AddServeFlags(serve, flags);
   serve.footer(
       "A flag that is left out is read from its variable, such as FARSTEP_SERVE_DATA_DIR,\n"
       "or else from the file, as in data-dir = \"/var/lib/farstep\".");
@@ -253,12 +270,15 @@ void AddPlan(CLI::App& app, Invocation& invocation) {
 void AddDoctor(CLI::App& app, Invocation& invocation) {
   CLI::App& doctor = *app.add_subcommand("doctor", "Check this host, and its way to the servers");
   AddClientFlags(doctor, invocation.doctor);
+  AddFile(doctor, "--config", invocation.config, "A server's settings (default: $FARSTEP_CONFIG)");
   doctor.add_option("--root", invocation.root, "Where /proc, /sys and /dev are found")
       ->check(CLI::ExistingDirectory)
       ->capture_default_str();
   doctor.add_flag("--json", invocation.json, "Print JSON");
-  doctor.callback(
-      [&] { invocation.result = Doctor(invocation.doctor, invocation.root, invocation.json); });
+  doctor.callback([&] {
+    invocation.result = Doctor(invocation.doctor, ReadSettings(invocation.config), invocation.root,
+                               invocation.json);
+  });
 }
 
 void AddBench(CLI::App& app, Invocation& invocation) {

@@ -1,11 +1,14 @@
+#include "cli/serve.h"
+
 #include <unistd.h>
 
+#include <algorithm>
 #include <csignal>
 #include <cstdio>
 #include <cstdlib>
+#include <tuple>
 
 #include "absl/strings/str_join.h"
-#include "cli/commands.h"
 #include "cli/metrics.h"
 #include "common/address.h"
 #include "common/bytes.h"
@@ -24,21 +27,21 @@ const char* malloc_conf = "narenas:4,background_thread:true";
 namespace farstep::cli {
 namespace {
 
-absl::Status ChooseInstructionSet(const std::string& name) {
-  if (name.empty() || kernels::ForceInstructionSet(name)) return absl::OkStatus();
+absl::Status CheckInstructionSet(const std::string& name) {
   const auto available = kernels::AvailableInstructionSets();
+  if (name.empty() || std::ranges::count(available, name) > 0) return absl::OkStatus();
   return Invalid("this CPU cannot run --isa {}; it has {}", Quoted(name),
                  absl::StrJoin(available, ", ", absl::StreamFormatter()));
 }
 
-absl::Status CheckExposure(const ServeFlags& flags, const Secrets& secrets) {
+absl::Status CheckExposure(const ServeFlags& flags, const Secrets& secrets, const Warn& warn) {
   FARSTEP_ASSIGN_OR_RETURN(const Address address, ParseAddress(flags.listen));
   if (flags.ucx && !secrets.certificate.empty()) {
-    LogWarning("--ucx: TLS does not cover the gradients and weights of trainers that choose UCX");
+    warn("--ucx: TLS does not cover the gradients and weights of trainers that choose UCX");
   }
   if (address.IsLoopback()) return absl::OkStatus();
   if (flags.ucx && std::getenv("UCX_NET_DEVICES") == nullptr) {
-    LogWarning(
+    warn(
         "--ucx opens every network device, with no authentication of UCX's own; name those "
         "of a network that you trust in UCX_NET_DEVICES");
   }
@@ -50,9 +53,9 @@ absl::Status CheckExposure(const ServeFlags& flags, const Secrets& secrets) {
           "--tls-client-ca, or --insecure in a network that you trust",
           flags.listen);
     }
-    LogWarning("--insecure: whoever can reach {} is admitted", flags.listen);
+    warn(fmt::format("--insecure: whoever can reach {} is admitted", flags.listen));
   } else if (secrets.certificate.empty()) {
-    LogWarning("without --tls-cert, the token and the weights cross the network unencrypted");
+    warn("without --tls-cert, the token and the weights cross the network unencrypted");
   }
   return absl::OkStatus();
 }
@@ -81,22 +84,32 @@ absl::StatusOr<std::shared_ptr<server::Disk>> OpenSpill(const ServeFlags& flags)
 
 }  // namespace
 
-absl::Status Serve(const ServeFlags& flags) {
-  if (flags.log_format == "json") LogAsJson();
+absl::StatusOr<Secrets> CheckServeFlags(const ServeFlags& flags, const Warn& warn) {
   for (const std::string& name : flags.stray_variables) {
-    LogWarning("{} is set, but names no flag; see `farstep serve --help`", Printable(name));
+    warn(Printable(name) + " is set, but names no flag; see `farstep serve --help`");
   }
   if (flags.spill && flags.spill_dir.empty()) {
     return Invalid("--spill needs --spill-dir, the folder in which to take that space");
   }
-  FARSTEP_ASSIGN_OR_RETURN(const Secrets secrets, LoadSecrets(flags.credentials));
-  FARSTEP_RETURN_IF_ERROR(CheckExposure(flags, secrets));
-  FARSTEP_RETURN_IF_ERROR(ChooseInstructionSet(flags.isa));
-  server::ServerOptions options{.abandon_after = Seconds(flags.abandon_after)};
+  FARSTEP_ASSIGN_OR_RETURN(Secrets secrets, LoadSecrets(flags.credentials));
+  FARSTEP_RETURN_IF_ERROR(CheckExposure(flags, secrets, warn));
+  FARSTEP_RETURN_IF_ERROR(CheckInstructionSet(flags.isa));
+  FARSTEP_RETURN_IF_ERROR(Budget(flags).status());
   if (flags.memory > server::AvailableMemory()) {
-    LogWarning("--memory is {}, but only {} is available now; jobs beyond that will be refused",
-               FormatBytes(*flags.memory), FormatBytes(server::AvailableMemory()));
+    warn(fmt::format(
+        "--memory is {}, but only {} is available now; jobs beyond that will be refused",
+        FormatBytes(*flags.memory), FormatBytes(server::AvailableMemory())));
   }
+  return secrets;
+}
+
+absl::Status Serve(const ServeFlags& flags) {
+  if (flags.log_format == "json") LogAsJson();
+  const Warn warn = [](const std::string& text) { Log(Severity::kWarning, text); };
+  FARSTEP_ASSIGN_OR_RETURN(const Secrets secrets, CheckServeFlags(flags, warn));
+  // Only a name that is available has passed the check.
+  if (!flags.isa.empty()) std::ignore = kernels::ForceInstructionSet(flags.isa);
+  server::ServerOptions options{.abandon_after = Seconds(flags.abandon_after)};
   FARSTEP_ASSIGN_OR_RETURN(options.memory, Budget(flags));
   if (!flags.data_dir.empty()) {
     auto folder = checkpoint::Folder::Make(flags.data_dir);

@@ -10,6 +10,7 @@
 #include <set>
 #include <sstream>
 
+#include "absl/strings/match.h"
 #include "absl/strings/str_join.h"
 #include "cli/doctor/checks.h"
 #include "cli/survey.h"
@@ -60,6 +61,19 @@ void CheckCertificate(const std::string& path, const std::string& pem, const std
   }
 }
 
+// A folder that others may not enter protects all that is below it.
+bool OpenToAll(const std::string& file) {
+  using std::filesystem::perms;
+  std::error_code error;
+  std::filesystem::path path = std::filesystem::canonical(file, error);
+  for (perms needed = perms::others_read; !error; needed = perms::others_exec) {
+    if ((status(path, error).permissions() & needed) == perms::none) return false;
+    if (!path.has_relative_path()) return true;
+    path = path.parent_path();
+  }
+  return false;
+}
+
 // By package. Without importing them, which takes seconds.
 std::map<std::string, std::string> PythonPackages() {
   const Owned<FILE> python(popen(R"(cd / && python3 2>/dev/null -c '
@@ -82,6 +96,11 @@ void CheckServer(const Surveyed& surveyed, Findings& findings) {
     return findings.Fail(link->address() + " refuses this host's token, or its lack of one",
                          "set FARSTEP_TOKEN_FILE to a copy of the server's --token-file");
   }
+  if (absl::StrContains(status.message(), "cannot resolve")) {
+    return findings.Fail(MessageOf(status),
+                         "correct the name, or list IP addresses; a service's name resolves only "
+                         "inside its cluster or network, and once it has a server");
+  }
   if (!status.ok()) {
     return findings.Fail(MessageOf(status),
                          "start `farstep serve --listen 0.0.0.0:PORT` there and open the port; for "
@@ -99,6 +118,15 @@ void CheckServer(const Surveyed& surveyed, Findings& findings) {
 
 }  // namespace
 
+void CheckSecrets(const Credentials& files, const Secrets& secrets, Findings& findings) {
+  CheckCertificate(files.tls_ca, secrets.ca, "", findings);
+  CheckCertificate(files.tls_cert, secrets.certificate, secrets.key, findings);
+  for (const std::string& path : {files.token_file, files.tls_key}) {
+    if (!OpenToAll(path)) continue;
+    findings.Warn("every user may read " + Quoted(path), "chmod o-r " + Quoted(path));
+  }
+}
+
 Findings CheckCredentials(const Credentials& credentials) {
   Findings findings;
   const absl::StatusOr<Secrets> secrets = LoadSecrets(credentials);
@@ -111,16 +139,8 @@ Findings CheckCredentials(const Credentials& credentials) {
   }
   if (!credentials.token_file.empty())
     findings.Ok(Quoted(credentials.token_file) + " holds a token");
-  CheckCertificate(credentials.tls_ca, secrets->ca, "", findings);
-  CheckCertificate(credentials.tls_cert, secrets->certificate, secrets->key, findings);
+  CheckSecrets(credentials, *secrets, findings);
   if (findings.list().empty()) findings.Ok("none, which will do for loopback and --insecure");
-  for (const std::string& path : {credentials.token_file, credentials.tls_key}) {
-    using std::filesystem::perms;
-    std::error_code error;
-    const perms granted = std::filesystem::status(path, error).permissions();
-    if (error || (granted & perms::others_read) == perms::none) continue;
-    findings.Warn("every user may read " + Quoted(path), "chmod o-r " + Quoted(path));
-  }
   return findings;
 }
 

@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "cli/commands.h"
+#include "common/secrets.h"
 
 namespace farstep::cli {
 
@@ -42,9 +43,12 @@ Findings CheckCpu(const std::filesystem::path& root);
 Findings CheckMemory(const std::filesystem::path& root);
 Findings CheckLimits(const std::filesystem::path& root);
 Findings CheckHugePages(const std::filesystem::path& root);
-Findings CheckRdma(const std::filesystem::path& root);
+Findings CheckRdma(const std::filesystem::path& root, bool serves_ucx);
 Findings CheckGpus(const std::filesystem::path& root);
 
+// The terms of the certificates, and who may read the token and the key. May add nothing.
+void CheckSecrets(const Credentials& files, const Secrets& secrets, Findings& findings);
+Findings CheckSettings(const ServeSettings& settings);
 Findings CheckCredentials(const Credentials& credentials);
 // Those of the command, and of the packages of the `python3` on the PATH.
 Findings CheckVersions();

@@ -11,6 +11,7 @@
 #include "absl/strings/str_split.h"
 #include "absl/strings/strip.h"
 #include "cli/doctor/checks.h"
+#include "client/device/device.h"
 #include "common/status.h"
 #include "common/ucx/session.h"
 #include "server/kernel_files.h"
@@ -110,7 +111,7 @@ void CheckVisible(const std::vector<Gpu>& gpus, const std::string& visible, Find
 
 }  // namespace
 
-Findings CheckRdma(const path& root) {
+Findings CheckRdma(const path& root, bool serves_ucx) {
   Findings findings;
   const path cards = root / "sys/class/infiniband";
   Lines active;
@@ -134,7 +135,12 @@ Findings CheckRdma(const path& root) {
                   "modprobe ib_uverbs; give a container --device /dev/infiniband");
   }
   CheckUcxDevices(root, active, findings);
-  const bool chosen = Variable("FARSTEP_TRANSPORT") == "ucx";
+  const std::string transport = Variable("FARSTEP_TRANSPORT");
+  if (!std::set<std::string>{"", "auto", "grpc", "shm", "ucx"}.contains(transport)) {
+    findings.Warn("FARSTEP_TRANSPORT is " + Quoted(transport) + ", which trainers refuse",
+                  "set it to auto, grpc, shm or ucx");
+  }
+  const bool chosen = serves_ucx || transport == "ucx";
   if (!chosen && active.empty()) return findings;
   if (const absl::Status status = ucx::Context::Open(/*loopback=*/true).status(); !status.ok()) {
     const char* fix = "install UCX 1.13 or newer, and check UCX_TLS; or use another transport";
@@ -157,6 +163,10 @@ Findings CheckGpus(const path& root) {
   std::set<std::string> models;
   for (const Gpu& gpu : gpus) models.insert(gpu.model);
   findings.Ok(fmt::format("{} of {}, driver {}", gpus.size(), absl::StrJoin(models, ", "), driver));
+  if (!client::BuiltWithCuda()) {
+    findings.Warn("this build has no CUDA path, so trainers that use it copy their tensors slowly",
+                  "on a trainer's host, install Farstep again with nvcc on the PATH");
+  }
   if (driver > 0 && driver < kLeastDriver) {
     findings.Warn(fmt::format("driver {} cannot load kernels that were built with CUDA 13", driver),
                   fmt::format("install driver {} or newer, or build Farstep with this host's nvcc",

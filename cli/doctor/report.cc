@@ -9,13 +9,20 @@
 
 namespace farstep::cli {
 
-absl::Status Doctor(const ClientFlags& flags, const std::string& root, bool json) {
+absl::Status Doctor(const ClientFlags& flags, const ServeSettings& settings,
+                    const std::string& root, bool json) {
   constexpr std::array kLevels = {"ok", "warning", "failure"};
+  const bool serves_ucx = settings.ok() && settings->value_or(ServeFlags()).ucx;
   const std::vector<std::pair<std::string, Findings>> checks = {
-      {"cpu", CheckCpu(root)},         {"memory", CheckMemory(root)},
-      {"limits", CheckLimits(root)},   {"huge-pages", CheckHugePages(root)},
-      {"rdma", CheckRdma(root)},       {"gpus", CheckGpus(root)},
-      {"versions", CheckVersions()},   {"credentials", CheckCredentials(flags.credentials)},
+      {"cpu", CheckCpu(root)},
+      {"memory", CheckMemory(root)},
+      {"limits", CheckLimits(root)},
+      {"huge-pages", CheckHugePages(root)},
+      {"rdma", CheckRdma(root, serves_ucx)},
+      {"gpus", CheckGpus(root)},
+      {"versions", CheckVersions()},
+      {"credentials", CheckCredentials(flags.credentials)},
+      {"settings", CheckSettings(settings)},
       {"servers", CheckServers(flags)}};
   nlohmann::ordered_json report;
   std::vector<Row> rows;

@@ -2,9 +2,12 @@
 
 import json
 import subprocess
+import tempfile
+from pathlib import Path
 
 import pytest
 
+from farstep import _native
 from servers import run_command
 
 THP = "sys/kernel/mm/transparent_hugepage/enabled"
@@ -18,6 +21,7 @@ HEALTHY = {
 RDMA = {f"{PORT}/state": "4: ACTIVE\n", f"{PORT}/rate": "200 Gb/sec", "dev/infiniband/uverbs0": ""}
 # So that the host's own do not count.
 UNSET = ("env", "-uCUDA_VISIBLE_DEVICES", "-uCUDA_DEVICE_ORDER", "-uUCX_NET_DEVICES")
+NO_CUDA = "gpus warning this build has no CUDA path"
 
 
 def cgroup(limit):
@@ -69,7 +73,9 @@ def has(findings, start, *parts):
 
 def test_a_healthy_host_passes_and_no_server_is_asked(doctor):
     findings = doctor(gpus("H100", "H100"), "CUDA_VISIBLE_DEVICES=1,GPU-0a")
-    assert {line.split()[1] for line in findings if not line.startswith("cpu")} == {"ok"}
+    of_the_build = ("cpu", NO_CUDA)
+    assert {line.split()[1] for line in findings if not line.startswith(of_the_build)} == {"ok"}
+    assert has(findings, "settings ok", "none for a server")
     assert has(findings, "memory ok", "128.0 GiB")
     assert has(findings, "gpus ok", "cuda:0 is GPU 1, cuda:1 is GPU 0")
     assert has(findings, "servers ok", "none asked")
@@ -105,6 +111,18 @@ def test_a_healthy_host_passes_and_no_server_is_asked(doctor):
         (package("torch", "2.7.1+cu126"), "", "versions warning", "2.7.1+cu126"),
         (package("torch", "2.10.0"), "", "versions ok", "2.10.0"),
         (package("farstep", "0.0.1"), "", "versions warning", "package is 0.0.1"),
+        ({}, "FARSTEP_TRANSPORT=rdma", "rdma warning", "FARSTEP_TRANSPORT is 'rdma'"),
+        ({}, "FARSTEP_SERVE_UCX=true UCX_TLS=none", "rdma failure", "UCX"),
+        ({}, "FARSTEP_CONFIG=absent.toml", "settings failure", "absent.toml"),
+        ({}, "FARSTEP_SERVE_THREADS=0", "settings failure", "FARSTEP_SERVE_THREADS"),
+        ({}, "FARSTEP_SERVE_LISTEN=0.0.0.0:0", "settings failure", "whoever can reach"),
+        ({}, "FARSTEP_SERVE_ISA=mmx", "settings failure", "cannot run --isa"),
+        ({}, "FARSTEP_SERVE_MEMROY=1GiB", "settings warning", "names no flag"),
+        ({}, "FARSTEP_SERVE_MEMORY=1EiB", "settings warning", "is available now"),
+        ({}, "FARSTEP_SERVE_DATA_DIR=/dev/null/a", "settings failure", "data-dir"),
+        ({}, "FARSTEP_SERVE_SPILL_DIR=/dev/shm/a", "settings failure", "no direct I/O"),
+        # The resolver refuses an empty label without asking anyone.
+        ({}, "--servers=no..such:1 --timeout=0.1", "servers failure", "correct the name"),
         ({}, "FARSTEP_TOKEN_FILE=absent", "credentials failure", "'absent'"),
         ({}, "FARSTEP_SERVERS=no-port", "servers failure", "HOST:PORT"),
     ],
@@ -122,13 +140,45 @@ def test_certificates_are_checked_for_their_term_and_their_key(doctor, tmp_path)
         "openssl x509 -in ca.pem -signkey ca.key -days -1 -out old.pem",
     ):
         subprocess.run(command.split(), cwd=tmp_path, check=True, capture_output=True)
-    (tmp_path / "ca.key").chmod(0o644)
     files = {"ca": "old.pem", "cert": "brief.pem", "key": "ca.key"}
     findings = doctor({}, *(f"--tls-{flag}={tmp_path / name}" for flag, name in files.items()))
     assert has(findings, "credentials failure", "old.pem' has expired")
     assert has(findings, "credentials warning", "brief.pem' is valid for")
     assert has(findings, "credentials failure", "key is not that of")
-    assert has(findings, "credentials warning", "every user may read", "ca.key")
+
+
+def test_a_readable_token_is_a_warning_unless_a_folder_protects_it(doctor):
+    # Not in tmp_path, which is private itself.
+    with tempfile.TemporaryDirectory(dir="/tmp") as folder:
+        token = Path(folder, "inner/token")
+        token.parent.mkdir()
+        token.parent.chmod(0o755)
+        token.write_text("a-token-of-some-length")
+        for outer, own, warned in (
+            (0o711, 0o644, True),
+            (0o700, 0o644, False),
+            (0o755, 0o640, False),
+        ):
+            Path(folder).chmod(outer)
+            token.chmod(own)
+            findings = doctor({}, f"--token-file={token}", f"FARSTEP_SERVE_TOKEN_FILE={token}")
+            for check in ("credentials", "settings"):
+                assert has(findings, f"{check} warning", "every user may read") == warned
+
+
+def test_a_servers_folders_are_tried_but_not_made(doctor, tmp_path):
+    text = f"data-dir = '{tmp_path}/new/data'\nspill-dir = '{tmp_path}/new/spill'\n"
+    config = f"--config={tmp_path}/server.toml"
+    findings = doctor({"server.toml": text}, config, "FARSTEP_CONFIG=absent")
+    assert has(findings, "settings ok", "new/data' can be written")
+    assert has(findings, "settings ok", "new/spill' takes direct I/O by io_uring")
+    assert has(doctor({}, config, "FARSTEP_SERVE_SPILL=1EiB"), "settings warning", "lower spill")
+    assert not (tmp_path / "new").exists()
+
+
+def test_a_build_without_cuda_is_a_warning_only_beside_gpus(doctor):
+    assert not has(doctor(), NO_CUDA)
+    assert has(doctor(gpus("H100")), NO_CUDA) != _native.CUDA
 
 
 def test_each_server_is_reported(doctor, start_server, server, dead_address, tmp_path):
