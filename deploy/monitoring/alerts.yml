@@ -9,6 +9,14 @@ groups:
         annotations:
           summary: "{{ $labels.instance }} does not answer. Replace it, and resume its jobs."
 
+      # A pod that is deleted leaves discovery, so its `up` ends and never turns 0.
+      - alert: FarstepServerVanished
+        expr: last_over_time(farstep_jobs[15m]) > 0 unless on (job, instance) up
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.instance }} has gone while it held jobs. Resume them from their checkpoints."
+
       - alert: FarstepServerRestarted
         expr: resets(farstep_uptime_seconds[15m]) > 0
         labels: {severity: warning}

@@ -9,6 +9,13 @@ tests:
       - {series: 'up{job="any", instance="dead"}', values: 1x5 0x20}
       - {series: 'farstep_build_info{job="any", instance="dead"}', values: 1x5 stale}
       - {series: 'up{job="other", instance="not-farstep"}', values: 0x25}
+      - {series: 'farstep_jobs{job="any", instance="dead"}', values: 1x5 stale}
+      - {series: 'up{job="any", instance="deleted"}', values: 1x12 stale}
+      - {series: 'farstep_jobs{job="any", instance="deleted"}', values: 2x12 stale}
+      - {series: 'up{job="any", instance="drained"}', values: 1x12 stale}
+      - {series: 'farstep_jobs{job="any", instance="drained"}', values: 2x9 0x2 stale}
+      - {series: 'up{job="any", instance="steady"}', values: 1x25}
+      - {series: 'farstep_jobs{job="any", instance="steady"}', values: 2x25}
       - {series: 'farstep_uptime_seconds{instance="reborn"}', values: 600+60x10 0+60x14}
       - {series: 'farstep_uptime_seconds{instance="steady"}', values: 600+60x25}
       - {series: 'farstep_memory_budget_bytes{instance="crowded"}', values: 100000000000x25}
@@ -24,6 +31,7 @@ tests:
         eval_time: 20m
         exp_samples:
           - {labels: '{alertname="FarstepServerDown", instance="dead"}', value: 1}
+          - {labels: '{alertname="FarstepServerVanished", instance="deleted"}', value: 1}
           - {labels: '{alertname="FarstepServerRestarted", instance="reborn"}', value: 1}
           - {labels: '{alertname="FarstepHostShortOfMemory", instance="crowded"}', value: 1}
           - {labels: '{alertname="FarstepRetries", instance="flaky"}', value: 1}
