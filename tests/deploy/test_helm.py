@@ -123,6 +123,7 @@ def test_the_chart_has_the_products_version():
         ({"extraResources": {"memory": "1Gi"}}, "memory"),
         ({"tls": {"mutual": True}}, "tls.mutual needs tls.existingSecret"),
         ({"spill": {"enabled": True}}, "spill needs io_uring"),
+        ({**EVERYTHING, **LEAST}, "set podSecurityContext.fsGroup"),
         ({"port": 9070}, "metrics.port must differ"),
         ({"networkPolicy": {"enabled": True, "trainers": []}}, "trainers"),
     ],
@@ -141,6 +142,16 @@ def test_the_budget_leaves_room_within_the_pods_limit(memory, gib):
     (flag,) = (word for word in container["args"] if word.startswith("--memory="))
     budget = int(flag.removeprefix("--memory=").removesuffix("MiB")) / 1024
     assert budget == pytest.approx(gib * 0.99 - 3, abs=0.001)
+
+
+def test_an_existing_claim_gets_no_fs_group_unless_one_is_given():
+    def group(values):
+        pod = render(values)["StatefulSet"]["spec"]["template"]["spec"]
+        return pod["securityContext"].get("fsGroup")
+
+    assert group(EVERYTHING) == 7070
+    assert group(LEAST) is None
+    assert group({**LEAST, "podSecurityContext": {"fsGroup": 1000}}) == 1000
 
 
 def test_a_trainer_reaches_every_pod_by_the_services_name(image, network):

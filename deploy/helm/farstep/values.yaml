@@ -67,7 +67,8 @@ podSecurityContext:
   runAsNonRoot: true
   runAsUser: 7070
   runAsGroup: 7070
-  fsGroup: 7070
+  # fsGroup is runAsGroup by default. With checkpoints.existingClaim there is none, since Kubernetes
+  # would give all of the claim's files to it: list their group in supplementalGroups.
   fsGroupChangePolicy: OnRootMismatch
   seccompProfile:
     type: RuntimeDefault

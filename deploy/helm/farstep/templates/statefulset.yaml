@@ -7,6 +7,16 @@
 {{- if and .Values.spill.enabled (eq (dig "seccompProfile" "type" "" .Values.podSecurityContext) "RuntimeDefault") }}
 {{- fail "spill needs io_uring, which RuntimeDefault blocks; set podSecurityContext.seccompProfile to a Localhost profile that allows it, or to Unconfined" }}
 {{- end }}
+{{- /* The kubelet gives every file of every volume to fsGroup, which must not befall a shared claim. */}}
+{{- $security := deepCopy .Values.podSecurityContext }}
+{{- $shared := and .Values.checkpoints.enabled .Values.checkpoints.existingClaim }}
+{{- if not (hasKey $security "fsGroup") }}
+{{- if and $shared .Values.spill.enabled }}
+{{- fail "spill needs an fsGroup, to which Kubernetes would give all files of checkpoints.existingClaim; set podSecurityContext.fsGroup to the group that has them already" }}
+{{- else if and (not $shared) (hasKey $security "runAsGroup") }}
+{{- $security = set $security "fsGroup" $security.runAsGroup }}
+{{- end }}
+{{- end }}
 {{- $resources := merge (dict "cpu" .Values.cpus "memory" .Values.memory) .Values.extraResources }}
 {{- $annotations := deepCopy .Values.podAnnotations }}
 {{- if .Values.metrics.enabled }}
@@ -36,7 +46,7 @@ spec:
       automountServiceAccountToken: false
       enableServiceLinks: false
       securityContext:
-        {{- toYaml .Values.podSecurityContext | nindent 8 }}
+        {{- toYaml $security | nindent 8 }}
       containers:
         - name: farstep
           image: {{ printf "%s:%s" .Values.image.repository (.Values.image.tag | default .Chart.AppVersion) | quote }}
