@@ -196,7 +196,9 @@ def test_pods_with_mutual_tls_pass_their_probes_and_serve(image, network, token)
         command = f"{request} -subj /CN={name} -keyout {name}.key -out {name}.crt {flags}"
         run(*command.split(), cwd=files)
     (files / "tls.key").chmod(0o644)
-    start_pods(objects, image, network, {("token", "word"): files, ("tls", "certificate"): files})
+    volumes = {("token", "word"): files, ("tls", "certificate"): files}
+    in_pod = start_pods(objects, image, network, volumes)
+    assert len(json.loads(in_pod("farstep", "status", "--json"))["servers"]) == 2
 
     trainer = network.add("trainer")
     client = {"FARSTEP_SERVERS": f"{SERVICE}:7070", "FARSTEP_TOKEN_FILE": token}

@@ -22,7 +22,8 @@ token:
   existingSecret: ""
 
 tls:
-  # A Secret with the keys tls.crt and tls.key, which turns TLS on.
+  # A Secret with the keys tls.crt and tls.key, which turns TLS on. `farstep status` in a pod
+  # also needs ca.crt.
   existingSecret: ""
   # Admits only clients that the Secret's ca.crt has signed.
   mutual: false

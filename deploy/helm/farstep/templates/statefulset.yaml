@@ -83,6 +83,16 @@ spec:
               value: {{ include "farstep.name" . }}.{{ .Release.Namespace }}.svc:{{ .Values.port }}
             - name: FARSTEP_TOKEN_FILE
               value: /etc/farstep/token/token
+            {{- if .Values.tls.existingSecret }}
+            - name: FARSTEP_TLS_CA
+              value: /etc/farstep/tls/ca.crt
+            {{- end }}
+            {{- if .Values.tls.mutual }}
+            - name: FARSTEP_TLS_CERT
+              value: /etc/farstep/tls/tls.crt
+            - name: FARSTEP_TLS_KEY
+              value: /etc/farstep/tls/tls.key
+            {{- end }}
             {{- with .Values.extraEnv }}
             {{- toYaml . | nindent 12 }}
             {{- end }}
