@@ -30,9 +30,10 @@ run_server() {
 run_trainers() { exec torchrun --nproc-per-node "${SLURM_GPUS_ON_NODE:-1}" "$@"; }
 
 # on_nodes COMPONENT FUNCTION ARGUMENT...: becomes a job step that runs the function on each node.
+# RDMA locks its buffers, and Slurm hands on the login node's soft limit, which is often small.
 on_nodes() {
   exec srun --het-group="$1" --export=ALL --cpu-bind=none --kill-on-bad-exit --input=none \
-    bash -c "$(declare -f "$2"); $2"' "$@"' "$2" "${@:3}"
+    bash -c "ulimit -Sl hard; $(declare -f "$2"); $2"' "$@"' "$2" "${@:3}"
 }
 
 clean_up() {

@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import resource
 import signal
 import sys
 from pathlib import Path
@@ -140,6 +141,16 @@ def test_each_gpu_has_a_rank_and_a_ranks_failure_fails_the_job(cluster):
     # srun reports the highest status, and may have terminated the slower node's torchrun.
     assert cluster.finish(job) in (1, 128 + signal.SIGTERM)
     assert "one of 4" in cluster.output(job)
+
+
+def test_the_soft_limit_on_locked_memory_is_raised(cluster):
+    before = resource.getrlimit(resource.RLIMIT_MEMLOCK)
+    resource.setrlimit(resource.RLIMIT_MEMLOCK, (32 << 10, before[1]))
+    try:
+        job = cluster.submit("--no-python", "bash", "-c", 'test "$(ulimit -Sl)" = "$(ulimit -Hl)"')
+    finally:
+        resource.setrlimit(resource.RLIMIT_MEMLOCK, before)
+    assert cluster.finish(job) == 0
 
 
 def test_a_cancellation_and_a_servers_death_end_jobs_that_each_had_a_private_token(cluster):
