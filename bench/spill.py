@@ -4,12 +4,12 @@ import json
 import mmap
 import os
 import subprocess
-from collections.abc import Iterator
+import sys
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 
+import cgroups
 import farstep
 from harness import Row, disk_folder, interleave
 from processes import local_server, peak_memory
@@ -23,38 +23,8 @@ STREAMS = (1, 4, 16)
 STEPS = 2
 ROUNDS = 3
 TARGET = 80
-
-
-def new_cgroup() -> Path | None:
-    """One with a limit of CAP, below this process's own, if the system allows that."""
-    for line in Path("/proc/self/cgroup").read_text().splitlines():
-        _, controllers, own = line.split(":", 2)
-        limit = {"memory": "memory.limit_in_bytes", "": "memory.max"}.get(controllers)
-        if limit is None:
-            continue
-        group = Path(f"/sys/fs/cgroup/{controllers}{own}/farstep-bench-{os.getpid()}")
-        try:
-            group.mkdir()
-        except OSError:
-            continue
-        if (group / limit).exists():
-            (group / limit).write_text(str(CAP))
-            return group
-        group.rmdir()
-    return None
-
-
-@contextmanager
-def capped() -> Iterator[tuple[str, list[str]]]:
-    """Yields the kind of cap, and what runs a command under it."""
-    group = new_cgroup()
-    if group is None:
-        yield "an rlimit", ["prlimit", f"--data={CAP}"]
-        return
-    try:
-        yield "a cgroup", ["sh", "-c", 'echo $$ > "$0/cgroup.procs" && exec "$@"', str(group)]
-    finally:
-        group.rmdir()
+# Bytes a second of a PCIe 3 NVMe disk. The kernel limits each direction apart from the other.
+SLOW_READ, SLOW_WRITE = 3_000_000_000, 2_000_000_000
 
 
 class RawDisk:
@@ -86,33 +56,49 @@ def status(address: str) -> dict[str, int]:
     return server
 
 
-def run() -> list[Row]:
+def settled_step(optimizer: farstep.AdamW, address: str) -> float:
+    # One step first, so that each timed one pays for the writes that the last left behind.
+    optimizer.step()
+    elapsed = seconds(lambda: [optimizer.step() for _ in range(STEPS)]) / STEPS
+    while (now := status(address))["spill_written"] < now["spill_read"] + now["spill_used"]:
+        pass
+    return elapsed
+
+
+def on_a_slower_disk(folder: Path) -> list[Row]:
+    limits = cgroups.memory(CAP) + cgroups.disk_rates(folder, SLOW_READ, SLOW_WRITE)
+    with cgroups.limited(limits) as launcher:
+        if launcher is None:
+            print("No cgroup can slow this disk down, so that case is left out", file=sys.stderr)
+            return []
+        with (
+            local_server([f"--spill-dir={folder}"], launcher=launcher) as server,
+            farstep.AdamW(make_parameters(SIZES), servers=server.address, max_grad_norm=1) as opt,
+        ):
+            least = status(server.address)["spill_used"] / SLOW_WRITE
+            step = interleave({"": partial(settled_step, opt, server.address)}, ROUNDS)[""]
+    speed = 100 * least / step
+    measure = "The same, simulated: against the writes alone, throttled to 2 GB/s"
+    detail = f"{step:.2f} s against {least:.2f} s; reads throttled to 3 GB/s"
+    return [Row(measure, speed, "%", f">= {TARGET}", speed >= TARGET, detail)]
+
+
+def on_this_disk(folder: Path) -> list[Row]:
+    rlimit = ["prlimit", f"--data={CAP}"]
     with (
-        disk_folder() as folder,
-        capped() as (kind, launcher),
-        local_server([f"--spill-dir={folder}"], launcher=launcher) as server,
+        cgroups.limited(cgroups.memory(CAP)) as launcher,
+        local_server([f"--spill-dir={folder}"], launcher=launcher or rlimit) as server,
     ):
         optimizer = farstep.AdamW(make_parameters(SIZES), servers=server.address, max_grad_norm=1)
         spilled = status(server.address)["spill_used"]
         raw = RawDisk(folder / "raw", spilled)
-
-        def step() -> float:
-            # One step first, so that each timed one pays for the writes that the last left behind.
-            optimizer.step()
-            return seconds(lambda: [optimizer.step() for _ in range(STEPS)]) / STEPS
-
-        def settled_step() -> float:
-            elapsed = step()
-            while (now := status(server.address))["spill_written"] < now["spill_read"] + spilled:
-                pass
-            return elapsed
-
         cases = {
             f"{name} {streams}": partial(raw.sweep, name == "write", streams)
             for name in ("write", "read")
             for streams in STREAMS
         }
-        times = interleave({**cases, "step": settled_step}, ROUNDS)
+        step = partial(settled_step, optimizer, server.address)
+        times = interleave({**cases, "step": step}, ROUNDS)
         peak = peak_memory(server.pid)
         optimizer.close()
 
@@ -130,7 +116,7 @@ def run() -> list[Row]:
             f"{times['step']:.2f} s against {read + write:.2f} s; {rates}",
         ),
         Row(
-            f"The job's state against the server's cap, {kind}",
+            f"The job's state against the server's cap, {'a cgroup' if launcher else 'an rlimit'}",
             state / CAP,
             "x",
             ">= 4",
@@ -138,3 +124,9 @@ def run() -> list[Row]:
             f"{spilled / MI:,.0f} of {state / MI:,.0f} MiB on disk; peak {peak / MI:,.0f} MiB",
         ),
     ]
+
+
+def run() -> list[Row]:
+    with disk_folder() as folder:
+        speed, size = on_this_disk(folder)
+        return [speed, *on_a_slower_disk(folder), size]
