@@ -14,7 +14,8 @@
 namespace farstep::client {
 namespace {
 
-std::string Label() {
+std::string Label(const JobOptions& options) {
+  if (!options.label.empty()) return options.label;
   std::array<char, 256> host{};
   gethostname(host.data(), host.size() - 1);
   return fmt::format("{}:{}", host.data(), getpid());
@@ -85,7 +86,7 @@ void Fleet::Address(const Descriptions& descriptions, uint64_t job, uint64_t epo
 
 absl::Status Fleet::Create(const v1::Move* move) {
   v1::CreateRequest request;
-  request.set_name(options_.name.empty() ? Label() : options_.name);
+  request.set_name(options_.name.empty() ? Label(options_) : options_.name);
   request.set_keep(!options_.name.empty());
   request.set_ranks(options_.ranks);
   *request.mutable_servers() = ticket_.servers();

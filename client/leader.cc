@@ -79,9 +79,9 @@ absl::Status Leader::Place(v1::TensorList& added) {
     shares.push_back(fmt::format("{}: {} of {}", fleet_.link(server).address(),
                                  FormatBytes(own.memory_free()), FormatBytes(own.memory_budget())));
     if (!own.has_spill()) continue;
-    shares.back() +=
-        fmt::format(", and {} of {} on disk, where gradients cannot go",
-                    FormatBytes(own.spill().free()), FormatBytes(own.spill().budget()));
+    shares.back() += fmt::format(", and {} of {} on disk, where the {} for gradients cannot go",
+                                 FormatBytes(own.spill().free()), FormatBytes(own.spill().budget()),
+                                 FormatBytes(needed - kSpilledBytesPerElement * parameters));
   }
   if (needed > free) {
     return Error(absl::StatusCode::kResourceExhausted,

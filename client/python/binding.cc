@@ -142,6 +142,7 @@ void BindValues(nb::module_& module) {
       .def(nb::init<>())
       .def_rw("servers", &JobOptions::servers)
       .def_rw("name", &JobOptions::name)
+      .def_rw("label", &JobOptions::label)
       .def_rw("resume", &JobOptions::resume)
       .def_rw("checkpoints", &JobOptions::checkpoints)
       .def_rw("credentials", &JobOptions::credentials)

@@ -61,6 +61,8 @@ struct JobOptions {
   std::vector<std::string> servers;
   // A named job outlives its trainers. An unnamed one ends with them.
   std::string name;
+  // What status and errors call an unnamed job. By default this host and process.
+  std::string label;
   // Whether to take over the job of that name, which fences its earlier trainers.
   Resume resume = Resume::kNo;
   // Only rank 0's are read. A resume that finds the job lost restores the newest that is whole.

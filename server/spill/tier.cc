@@ -242,8 +242,8 @@ absl::StatusOr<std::unique_ptr<Memory::Block>> Tier::Admit(std::span<const int64
     if (page->spilled) page->extent = space.Split(page->bytes);
   }
   std::erase_if(spilled_, [](const auto& page) { return page.expired(); });
-  for (auto i = order.rbegin(); i != order.rend(); ++i) {
-    if (pages[*i]->spilled) spilled_.push_back(pages[*i]);
+  for (size_t i = order.size(); i > 0; --i) {
+    if (const auto& page = pages[order[i - 1]]; page->spilled) spilled_.push_back(page);
   }
   return block;
 }

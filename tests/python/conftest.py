@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import farstep
+import streamed
 from overlapping import Valve
 from servers import TRANSPORTS, Server, addresses
 
@@ -126,3 +127,18 @@ def adamw(start_server):
             return optimizer
 
         yield make
+
+
+@pytest.fixture
+def pair(layouts):
+    """Makes a model that is whole and one that is streamed, each with its optimizer."""
+    opened = []
+
+    def make(share=0.25, servers=layouts["three_servers"], **kind):
+        whole, hollow = streamed.Model(**kind), streamed.Model(**kind)
+        opened.extend([streamed.start(whole), streamed.start(hollow, share, servers=servers)])
+        return (whole, opened[-2]), (hollow, opened[-1])
+
+    yield make
+    for optimizer in opened:
+        optimizer.close()

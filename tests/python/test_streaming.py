@@ -1,8 +1,8 @@
 """stream_weights on one rank. The oracle is the same run with the whole model, bit for bit."""
 
-import copy
 import random
 import re
+import warnings
 
 import pytest
 import torch
@@ -12,22 +12,8 @@ from torch.utils._pytree import tree_leaves
 
 import farstep
 import pretrained
+from servers import run_command
 from streamed import BLOCKS, Model, assert_same, size_of, start, tokens, train
-
-
-@pytest.fixture
-def pair(layouts):
-    """Makes a model that is whole and one that is streamed, each with its optimizer."""
-    opened = []
-
-    def make(share=0.25, servers=layouts["three_servers"], **kind):
-        whole, streamed = Model(**kind), Model(**kind)
-        opened.extend([start(whole), start(streamed, share, servers=servers)])
-        return (whole, opened[-2]), (streamed, opened[-1])
-
-    yield make
-    for optimizer in opened:
-        optimizer.close()
 
 
 def shuffled(step):
@@ -137,23 +123,6 @@ def test_evaluation_and_uses_outside_the_model(pair):
     assert_same(*runs)
 
 
-def test_edits_reach_the_servers_however_they_are_made(pair):
-    runs = pair()
-    for model, optimizer in runs:
-        early = copy.deepcopy(model.state_dict())
-        train(model, optimizer, range(2))
-        optimizer.synchronize()
-        model.load_state_dict({name: early[name] for name in early if "blocks.4" in name}, False)
-        model.blocks[0].up.weight.data.mul_(2)
-        model.blocks[2].up.weight.data.mul_(2)
-        model.blocks[5].up.bias.data = torch.ones_like(model.blocks[5].up.bias)
-        with torch.no_grad():
-            model.offset.zero_()
-        assert optimizer.read_state(model.offset)["master"].count_nonzero() == 0
-        train(model, optimizer, range(2))
-    assert_same(*runs)
-
-
 def test_checkpoints_and_state_dicts_pass_between_the_two(pair, tmp_path):
     whole, streamed = pair()
     train(*whole, range(2))
@@ -187,9 +156,7 @@ def test_a_named_job_resumes_and_moves(layouts):
 
 def test_frozen_weights_cost_a_server_little(start_server):
     server = start_server()
-    model = nn.Sequential(*(nn.Linear(1024, 1024) for _ in range(8))).bfloat16()
-    for layer in model:
-        layer.weight.requires_grad_(False)
+    model = mostly_frozen()
     with start(model, 0.25, servers=server.address):
         assert server.status()["memory_used"] < 1.25 * size_of(model)
     assert server.status()["memory_used"] == 0
@@ -258,6 +225,13 @@ def test_what_cannot_be_streamed_is_refused(pair):
     with pytest.raises(farstep.UsageError, match="was frozen"):
         train(model, optimizer, [0])
 
+    with pytest.raises(farstep.UsageError, match="streamed already"):
+        farstep.stream_weights(model, optimizer, "1MiB")
+    sharing = Model()
+    sharing.head.weight = nn.Parameter(sharing.embed.weight.data, False)
+    with pytest.raises(farstep.UsageError, match="share memory"):
+        start(sharing, 0.5)
+
     other = Model()
     with farstep.AdamW(other.named_parameters()) as delayed:
         with pytest.raises(farstep.UsageError, match="compiled"):
@@ -265,3 +239,73 @@ def test_what_cannot_be_streamed_is_refused(pair):
         farstep.overlap(other, delayed, delay_after=0)
         with pytest.raises(farstep.UsageError, match="cannot be combined with delay_after"):
             farstep.stream_weights(other, delayed, "1MiB")
+
+
+@pytest.mark.parametrize("reentrant", [None, False])
+def test_autograd_grad_needs_no_more_than_backward(pair, reentrant):
+    gradients = [
+        torch.autograd.grad(
+            model(tokens(0)), [p for p in model.parameters() if p.requires_grad], allow_unused=True
+        )
+        for model, _ in pair(reentrant=reentrant)
+    ]
+    torch.testing.assert_close(*gradients, rtol=0, atol=0)
+
+
+def test_a_move_takes_the_frozen_weights_along(start_server):
+    old, new = start_server(), start_server()
+    whole, model = Model(), Model()
+    with start(whole) as oracle, start(model, 0.25, servers=old.address, job="lora") as optimizer:
+        assert train(model, optimizer, range(2)) == train(whole, oracle, range(2))
+        optimizer.move(new.address)
+        assert old.status()["memory_used"] == 0
+        old.kill()
+        assert train(model, optimizer, range(2)) == train(whole, oracle, range(2))
+        assert "frozen weights of lora" in run_command("status", "--servers", new.address).stdout
+
+
+def mostly_frozen():
+    model = nn.Sequential(*(nn.Linear(1024, 1024) for _ in range(8))).bfloat16()
+    for layer in model:
+        layer.weight.requires_grad_(False)
+    return model
+
+
+def test_a_resume_waits_for_the_room_of_the_last_trainers_frozen_weights(start_server):
+    options = {"servers": start_server(memory="28MiB").address, "job": "tight", "resume": "auto"}
+    earlier = start(mostly_frozen(), 0.25, **options)
+    earlier.step()
+    with pytest.raises(farstep.OutOfMemoryError, match=r"no room for 16,\d+,\d+ bytes of frozen"):
+        start(mostly_frozen(), 0.25, servers=options["servers"])
+    with warnings.catch_warnings():
+        warnings.simplefilter("always")
+        warnings.showwarning = lambda *_: earlier.close()
+        with start(mostly_frozen(), 0.25, **options) as optimizer:
+            assert optimizer.resumed
+            assert earlier._closed
+
+
+@pytest.mark.parametrize("streamed", [False, True])
+def test_lora_starts_from_the_meta_device(streamed, tmp_path):
+    import peft
+
+    pretrained.save("llama", tmp_path)
+    config = peft.LoraConfig(r=2, target_modules="all-linear", modules_to_save=["lm_head"])
+    model = peft.get_peft_model(pretrained.on_meta(tmp_path), config)
+    optimizer = farstep.AdamW(model.named_parameters(), init_from=None if streamed else tmp_path)
+    if streamed:
+        farstep.stream_weights(model, optimizer, size_of(model) // 2, init_from=tmp_path)
+    with optimizer:
+        expected = pretrained.logits_of(pretrained.from_pretrained(tmp_path))
+        assert torch.equal(pretrained.logits_of(model), expected)
+        model.train()(pretrained.TOKENS, labels=pretrained.TOKENS).loss.backward()
+        optimizer.step()
+        for name, weight in model.state_dict().items():
+            assert weight.isfinite().all()
+            assert "lora_" not in name or weight.count_nonzero() > 0
+
+
+def test_autocasts_copies_of_wide_weights_are_named(pair):
+    _, (model, _) = pair(dtype=torch.float32)
+    with torch.autocast("cpu"), pytest.warns(farstep.FarstepWarning, match="beyond device_memory"):
+        model(tokens(0))

@@ -151,6 +151,9 @@ class Channel:
                 self._rings[device] = False
                 warn(f"{error}. Its tensors will take a slower path that blocks the trainer")
 
+    def has_ring(self, device: torch.device) -> bool:
+        return self._rings.get(device, False)
+
     def _reserve_ring(self, index: int) -> None:
         try:
             self.job.reserve_gpu(index)

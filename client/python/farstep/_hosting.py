@@ -18,11 +18,12 @@ _grpc_users: set[int] = set()
 
 
 def open_job(
-    settings: Settings, ranks: Ranks, embedded: _native.Embedded | None = None
+    settings: Settings, ranks: Ranks, embedded: _native.Embedded | None = None, label: str = ""
 ) -> tuple[_native.Job, _native.Embedded | None]:
     """Collective. An embedded server is started unless one is given, and stops once dropped."""
     rank, size = ranks.members.index(ranks.me), len(ranks.members)
     options = settings.job_options(rank, size)
+    options.label = label
     if settings.servers or size > 1:
         # It would wait for threads that it has not, and take its parent's events.
         if _grpc_users - {os.getpid()}:

@@ -70,6 +70,7 @@ class JobOptions:
     timeout: float
     rank: int
     ranks: int
+    label: str
     server_host: str
     pin_memory: bool
     transport: Transport

@@ -18,7 +18,7 @@ from torch._dynamo import OptimizedModule
 from torch.nn.parallel import DistributedDataParallel
 from tqdm.auto import tqdm
 
-from . import _meta, _native
+from . import _meta, _native, _peft
 from ._boxes import Box, covering, region_of, shifted, sizes_of, whole_box
 from ._errors import UsageError
 from ._session import Session
@@ -94,6 +94,7 @@ class Origin:
         self._masters: dict[str, Source] = {}  # By the optimizer's names.
         _meta.check_attributes(model)
         buffers = _meta.rebuild_buffers(model)
+        _peft.initialize_adapters(model)
         device = None if given.device is None else torch.device(given.device)
         _meta.materialize(model, device, parameters=not hollow)
         for buffer, values in buffers:
@@ -154,6 +155,7 @@ def _match(model: nn.Module, path: Path, keep: Sequence[str]) -> list[tuple[str,
     for name, target in targets.items():
         aliases[id(target)].append(name)
     matched, missing = [], []
+    adapters = set(map(id, _peft.new_adapters(model)))
     for names in aliases.values():
         name = next((name for name in names if name in sources), names[0])
         target = targets[name]
@@ -169,7 +171,7 @@ def _match(model: nn.Module, path: Path, keep: Sequence[str]) -> list[tuple[str,
                         f"{path}; build it untied (tie_word_embeddings=False)"
                     )
             matched.append((name, target, sources[name]))
-        else:
+        elif id(target) not in adapters:
             missing.append(name)
     if missing:
         unused = [source.key for name, source in sources.items() if name not in targets]

@@ -302,6 +302,8 @@ class Session:
 
     def synchronize(self, together: bool = False) -> None:
         self.weights.wait_for_all(together)
+        if self.weights.streamer:
+            self.weights.streamer.refresh_views()
         self.loss_scale = self.channel.job.progress().loss_scale
         if self.schedule:
             self.schedule.reveal()

@@ -14,6 +14,8 @@ from ._shards import Shard, is_dtensor
 from ._streaming.parameter import Streamed
 
 DTYPES = {torch.bfloat16: Dtype.BF16, torch.float16: Dtype.FP16, torch.float32: Dtype.FP32}
+# The fractions of the roots of 2, 3 and 5.
+_ODD = (0x6A09E667F3BCC909, 0x3B67AE8584CAA73B, 0x3C6EF372FE94F82B)
 
 
 class Span:
@@ -151,7 +153,14 @@ class Tracked:
 
 
 def fingerprint(flat: Tensor, total: int = 0) -> int:
-    for bits in flat.view(torch.int16).split(4 * CHUNK):
-        odd = torch.arange(1, 2 * len(bits) + 1, 2, dtype=torch.int32, device=flat.device)
-        total = (31 * total + int(odd.mul_(bits).sum(dtype=torch.int32))) % 2**64
+    """A hash on any device. Each word is mixed with its place, since a sum that is linear in the
+    words would miss the same change to all of them.
+    """
+    for part in flat.view(torch.uint8).split(4 * CHUNK):
+        whole = torch.nn.functional.pad(part, (0, -len(part) % 8)) if len(part) % 8 else part
+        words = whole.view(torch.int64)
+        mixed = torch.arange(len(words), device=flat.device).mul_(_ODD[0]).bitwise_xor_(words)
+        for factor in _ODD[1:]:
+            mixed.mul_(factor).bitwise_xor_(mixed >> 29)
+        total = (31 * total + int(mixed.sum())) % 2**64
     return total

@@ -9,6 +9,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from ._errors import UsageError
+from ._peft import base_key, base_of
 from ._sources import Source, concatenate, narrow, transpose, unsqueeze
 
 
@@ -34,6 +35,17 @@ def as_in_memory(
     model: Any, sources: dict[str, Source], targets: Mapping[str, Tensor]
 ) -> dict[str, Source]:
     """Renames, joins and splits the files' tensors as `from_pretrained` would, reading none."""
+    if (base := base_of(model)) and not any(base_key(key) != key for key in sources):
+        keys = {name: base_key(name) for name in targets}
+        plain = _converted(base, sources, {keys[name]: targets[name] for name in targets})
+        unused = {key: plain[key] for key in plain.keys() - keys.values()}
+        return unused | {name: plain[key] for name, key in keys.items() if key in plain}
+    return _converted(model, sources, targets)
+
+
+def _converted(
+    model: Any, sources: dict[str, Source], targets: Mapping[str, Tensor]
+) -> dict[str, Source]:
     if not _is_pretrained(model):
         return sources
     try:

@@ -19,7 +19,7 @@ from ._adoption.host_memory import check_room
 from ._adoption.lightning_loop import Loop
 from ._adoption.order import Order, order_of
 from ._adoption.rendezvous import Rendezvous, open_store
-from ._adoption.run import FP16_SCALE, Run, split_options
+from ._adoption.run import FP16_SCALE, Run, check_untrained_use, split_options
 from ._adoption.saved import check_saved
 from ._errors import CheckpointError, Error, OutOfMemoryError, UsageError
 from ._optimizer import Adam
@@ -120,14 +120,19 @@ class FarstepStrategy(DDPStrategy):
         module, chosen = self.lightning_module, self.precision_plugin
         if trainer.state.fn != TrainerFn.FITTING:
             if not self._streams:
+                assert module is not None
+                check_untrained_use(module, self._options, "num_sanity_val_steps=-1")
                 super().setup(trainer)
             return
         assert module is not None
         assert self.accelerator is not None
         if chosen.precision not in parts.DTYPES:
             raise UsageError(f"Farstep serves {', '.join(parts.DTYPES)}, not {chosen.precision}")
+        options = dict(self._options)
         if self._run:
             self._run.close()
+            if self._run.model is module:  # The files would undo its training.
+                options.pop("init_from", None)
         self.accelerator.setup(trainer)
         if self._layer_sync:
             self._layer_sync.apply(module)
@@ -137,7 +142,6 @@ class FarstepStrategy(DDPStrategy):
                 f"the strategy serves one optimizer, not {len(self.optimizers)}; for several, "
                 "return a farstep.AdamW for each, and use Lightning's DDPStrategy"
             )
-        options = dict(self._options)
         if scaler := getattr(chosen, "scaler", None):
             scale = (
                 {"initial": scaler._init_scale, "window": scaler._growth_interval}

@@ -20,7 +20,7 @@ from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
 from ._adoption.accelerator import STATE, Adopting, agreed_stamp, write_stamp
 from ._adoption.outsiders import outsiders
 from ._adoption.point import Part, Point
-from ._adoption.run import Run, live_point, split_options
+from ._adoption.run import Run, check_untrained_use, live_point, split_options
 from ._adoption.saved import from_first_rank, saved_names
 from ._adoption.trainer_deepspeed import KeepsDeepSpeedOut, read_config
 from ._adoption.trainer_saves import (
@@ -133,6 +133,11 @@ class Trainer(_Base):  # type: ignore[misc]
                 self.lr_scheduler: Any = Scheduler(optimizer or self.optimizer, config.schedule)
                 self._created_lr_scheduler = True
         return super().create_scheduler(num_training_steps, optimizer)
+
+    def evaluation_loop(self, *args: Any, **kwargs: Any) -> Any:
+        if self.accelerator.run is None:
+            check_untrained_use(self.model, self._options, "eval_on_start=True")
+        return super().evaluation_loop(*args, **kwargs)
 
     def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
         """From a checkpoint, that rewinds the job. Otherwise `resume=` goes on with a live one."""

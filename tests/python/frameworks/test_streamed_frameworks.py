@@ -5,8 +5,21 @@ from dataclasses import replace
 
 import pytest
 import torch
-from loops import FRAMEWORKS, PASSES, Plan, checkpoint_of, samples, spawn, tiny_gpt, train, world
+from loops import (
+    FRAMEWORKS,
+    PASSES,
+    Plan,
+    checkpoint_of,
+    lightning_module,
+    samples,
+    spawn,
+    tiny_gpt,
+    train,
+    world,
+)
 from test_deepspeed_engine import config_of, go_on
+from test_lightning import QUIET
+from torch.utils.data import DataLoader
 
 import farstep
 import farstep.transformers
@@ -48,6 +61,8 @@ def starts_from_the_meta_device(folder):
         trainer = farstep.transformers.Trainer(
             model, arguments, train_dataset=samples(), init_from=folder / "model", **options
         )
+        with pytest.raises(farstep.UsageError, match="eval_on_start=True"):
+            trainer.evaluate(samples())
         trainer.train()
         results.append(trainer.farstep.state_dict()["state"])
     torch.testing.assert_close(*results, rtol=0, atol=0)
@@ -107,3 +122,31 @@ def offloads_everything(folder):
 @pytest.mark.parametrize("ranks", [1, 2])
 def test_streaming_and_spilling_together_are_bit_identical(ranks, rank_servers, tmp_path):
     spawn(offloads_everything, ranks, rank_servers, folder=tmp_path)
+
+
+def fits_twice(folder):
+    import lightning
+
+    from farstep.lightning import FarstepStrategy
+
+    pretrained.save("llama", folder)
+    results = []
+    for options in ({}, {"device_memory": 6000}):
+        network = pretrained.on_meta(folder)
+        module = lightning_module(network, lambda net: torch.optim.AdamW(net.parameters(), 0.1))
+        trainer = lightning.Trainer(strategy=FarstepStrategy(init_from=folder, **options), **QUIET)
+        loader = DataLoader(samples(), 2)
+        with pytest.raises(farstep.UsageError, match="when training starts"):
+            trainer.validate(module, loader)
+        trainer.fit(module, loader)
+        first = network.state_dict()["lm_head.weight"].clone()
+        trainer.fit(module, loader)  # It has no step left to take.
+        assert torch.equal(network.state_dict()["lm_head.weight"], first)
+        trainer.fit_loop.epoch_loop.max_steps = 6
+        trainer.fit(module, loader)
+        results.append(network.state_dict())
+    torch.testing.assert_close(*results, rtol=0, atol=0)
+
+
+def test_a_second_fit_goes_on_from_the_first(rank_servers, tmp_path):
+    spawn(fits_twice, 1, rank_servers, folder=tmp_path)

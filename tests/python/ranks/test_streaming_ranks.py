@@ -2,6 +2,7 @@
 
 import copy
 import random
+from functools import partial
 
 import pytest
 import torch
@@ -85,3 +86,32 @@ def test_an_edit_that_all_ranks_make_counts_once(rank):
             block.up.weight.data.mul_(2)
         train(model, optimizer, range(2), seed=rank)
     assert_same(*runs)
+
+
+@pytest.mark.parametrize("nodes", [[2], [1, 1]])
+@on_ranks()
+def test_edits_that_all_make_are_right_whoever_comes_first(rank, nodes):
+    def in_turn(first, work):
+        if rank != first:
+            dist.barrier()
+        result = work()
+        if rank == first:
+            dist.barrier()
+        return result
+
+    def edit_and_evaluate(model):
+        with torch.no_grad():
+            for index in (0, 2):  # The second is frozen.
+                model.blocks[index].up.weight.mul_(1.5)
+            return [model(tokens(rank)).item() for _ in range(2)]
+
+    for share in (0.25, 2):
+        runs, told = both(share), [[], []]
+        for (model, optimizer), losses in zip(runs, told, strict=True):
+            for first in (0, 1):
+                losses.extend(train(model, optimizer, range(2), seed=100 * rank))
+                optimizer.synchronize()
+                losses.extend(in_turn(first, partial(edit_and_evaluate, model)))
+            losses.extend(train(model, optimizer, range(2), seed=100 * rank))
+        assert told[0] == told[1]
+        assert_same(*runs)

@@ -54,6 +54,16 @@ def split_options(arguments: dict[str, Any]) -> dict[str, Any]:
     return options
 
 
+def check_untrained_use(model: nn.Module, options: dict[str, Any], instead: str) -> None:
+    """For an evaluation before any training, which is when the options take effect."""
+    if options.get("init_from") and any(param.is_meta for param in model.parameters()):
+        raise UsageError(f"init_from= fills the model when training starts; evaluate by {instead}")
+    if options.get("device_memory"):
+        warn(
+            f"streaming starts with training, so the whole model goes to the device; see {instead}"
+        )
+
+
 def live_point(framework: str, options: dict[str, Any]) -> Point | None:
     """Collective. Where the job stands that these options resume. Fences its old trainers."""
     if not options.get("resume"):
@@ -222,7 +232,10 @@ class Run:
         self.replay = None
 
     def close(self) -> None:
+        """Collective. The model keeps its weights."""
         self._undo.close()
+        if self.streaming and not self.optimizer._closed:
+            streaming.close_and_keep(self.model, self.optimizer)
         self.optimizer.close()
 
     def _repeat(self, point: Point, number: int) -> None:

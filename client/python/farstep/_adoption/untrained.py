@@ -51,7 +51,8 @@ def load_untrained(model: nn.Module, path: Path, saved: set[str]) -> None:
     aliases: dict[int, list[str]] = defaultdict(list)
     for name, target in targets.items():
         aliases[id(target)].append(name)
-    with torch.no_grad():
+    kind = next((type(t) for t in targets.values() if isinstance(t, Streamed)), Streamed)
+    with torch.no_grad(), kind.loading():
         for names in aliases.values():
             if saved.intersection(names):
                 continue

@@ -33,8 +33,8 @@ def needs(layers: list[Layer]) -> tuple[int, str]:
 def check_budget(budget: int, least: int, reason: str) -> None:
     if least > budget:
         raise UsageError(
-            f"device_memory is {budget:,} bytes, but must be at least {least:,}: {reason}. With "
-            "twice that or more, the next layer is fetched while one is in use"
+            f"device_memory is {budget:,} bytes, but must be at least {least:,}: {reason}. "
+            "Activation checkpointing needs twice that, and so does fetching a layer ahead"
         )
 
 
@@ -127,6 +127,7 @@ class Arena:
         return UsageError(
             f"layers {[layer.name for layer in layers][:8]} are in use at once, and take "
             f"{sum(layer.nbytes for layer in layers):,} bytes, for which device_memory's "
-            f"{self.size:,} have no room; raise it, or let go of views of their weights, such as "
-            "p.data, and keep copies instead"
+            f"{self.size:,} have no room; raise it. A layer is in use while it runs or is "
+            "recomputed, and while a view of its weights lives: p.data, a list of all parameters "
+            "in one call, or the graph of create_graph=True"
         )

@@ -4,6 +4,8 @@ from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any
 
+from torch import Tensor
+
 from .._channel import Fetch
 from .._session import Session
 from .._tracked import Span, Tracked, fingerprint
@@ -19,6 +21,8 @@ class Cache:
         self._session, self._arena, self._vault = session, arena, vault
         self._aborts = session.channel.aborts
         self._leading = session.ranks.me == session.ranks.stage[0]
+        self._layers = layers
+        self.loading = False  # All replicas are making the same edits, and none is computing.
         self.layer_of = {id(param): layer for layer in layers for param in layer.params}
 
     def ready(self, layer: Layer) -> bool:
@@ -36,7 +40,7 @@ class Cache:
         return room is not None
 
     def release(self, layer: Layer) -> None:
-        self.keep_edits([layer])
+        self.note_edits([layer])
         for half in layer.halves:
             self._discard(half)
         self._arena.release(layer)
@@ -51,11 +55,14 @@ class Cache:
                 continue
             self._finish(half)
             memory = self._arena.bytes_of(layer, half)
-            if half.frozen and self._vault:
+            if half.edited is not None:
+                start, stop = 0, half.size
+                memory.copy_(half.edited)
+            elif half.frozen and self._vault:
                 half.transfers += self._vault.read(half, start, memory[start:stop])
             else:
                 pull = partial(self._session.channel.job.pull, False)
-                pieces = self._pieces(layer, half, start, stop)
+                pieces = self._pieces(half, memory, start, stop)
                 half.transfers.append(self._session.channel.fetch(pull, pieces))
             half.asked = start, stop
 
@@ -87,32 +94,71 @@ class Cache:
                     self.complete(layer, [False] * len(layer.halves))
                 half.fingerprint = fingerprint(self._arena.bytes_of(layer, half))
 
-    def keep_edits(self, layers: Iterable[Layer]) -> None:
-        """Those of the first replica. Any other would repeat an edit that it has just fetched."""
-        channel = self._session.channel
+    def note_edits(self, layers: Iterable[Layer]) -> None:
+        """An edit stays this rank's own until the next step, as it would with the whole model.
+
+        On the servers it would reach a slower replica that has yet to make it.
+        """
         for layer, half in ((each, h) for each in layers for h in each.halves if h.present):
             memory = self._arena.bytes_of(layer, half)
             now = None if half.fingerprint is None else fingerprint(memory)
-            edited = now != half.fingerprint or _versions(half) != half.versions
-            if edited and not self._leading:
-                self._discard(half)
-            elif edited and half.frozen and self._vault:
-                self._vault.write(half, 0, memory)
-            elif edited:
-                channel.send(channel.job.adopt_edits, self._pieces(layer, half, 0, half.size))
-                channel.drain()
-            layer.edition += edited
+            if now != half.fingerprint or _versions(half) != half.versions:
+                # Autograd overlooks an edit through .data, too.
+                layer.edition += _versions(half) != half.versions
+                if not self.loading:
+                    half.edited = memory.to("cpu", copy=True)
+                elif self._leading:
+                    self._send(half, memory)
             half.versions = _versions(half)
-            half.fingerprint = now if half.present and self._arena.aliased(layer) else None
+            half.fingerprint = now if self._arena.aliased(layer) else None
+
+    def send_edits(self) -> None:
+        """Those of the first replica."""
+        self.note_edits(self._arena.places)
+        for half in (half for layer in self._layers for half in layer.halves):
+            if self._leading and half.edited is not None:
+                self._send(half, half.edited)
+
+    def follow_the_leader(self, everywhere: bool) -> None:
+        """The first replica's edits are on the servers, and replace this one's."""
+        for layer in () if self._leading else self._layers:
+            for half in layer.halves:
+                if everywhere or half.edited is not None:
+                    half.edited = None
+                    self._discard(half)
 
     def outdate(self, tensors: list[Tracked]) -> None:
         """Their layers keep their places, so that a pull may be a delta."""
         for layer in dict.fromkeys(self.layer_of[id(tensor.param)] for tensor in tensors):
             layer.edition += 1
+            layer.halves[0].edited = None
             self._discard(layer.halves[0])
 
-    def _pieces(self, layer: Layer, half: Half, start: int, stop: int) -> list[Any]:
-        memory, pieces = self._arena.bytes_of(layer, half), []
+    def refresh_views(self) -> None:
+        """A view that the user has kept must show the newest weights, and may be written to."""
+        for layer in self._arena.places:
+            if not self.ready(layer) and self._arena.aliased(layer):
+                self.ask(layer, shared=False)
+                self.complete(layer, [False] * len(layer.halves))
+                self.expose(layer)
+
+    def settle(self) -> None:
+        """Waits for all that is on its way."""
+        self._recover()
+        for half in (half for layer in self._arena.places for half in layer.halves):
+            self._finish(half)
+
+    def _send(self, half: Half, memory: Tensor) -> None:
+        channel = self._session.channel
+        if half.frozen and self._vault:
+            self._vault.write(half, 0, memory)
+        else:
+            channel.send(channel.job.adopt_edits, self._pieces(half, memory, 0, half.size))
+            channel.drain()
+        half.edited = None
+
+    def _pieces(self, half: Half, memory: Tensor, start: int, stop: int) -> list[Any]:
+        pieces = []
         for param, offset in half.offsets:
             first, last = max(start, offset), min(stop, offset + param.nbytes)
             if first < last and (tensor := self._session.roster.find(param)):

@@ -30,11 +30,22 @@ def check_streamable(model: nn.Module) -> None:
                 f"module {name or 'model'!r} is compiled, scripted or wrapped in DDP, which takes "
                 "all of its weights at once; stream the plain model, which Farstep keeps in step"
             )
+    owners: dict[int, str] = {}
     for name, param in model.named_parameters():
+        if isinstance(param, Streamed):
+            raise UsageError(
+                "the model is streamed already, by another optimizer; load its state_dict() into a "
+                "new model, or go on with that optimizer"
+            )
         if type(param) is not nn.Parameter or param.layout is not torch.strided:
             raise UsageError(
                 f"tensor {name!r} is a {type(param).__name__}; only dense, plain parameters can be "
-                "streamed, and only once, in place of FSDP2"
+                "streamed, in place of FSDP2"
+            )
+        if param.data_ptr() and (other := owners.setdefault(param.data_ptr(), name)) != name:
+            raise UsageError(
+                f"tensors {other!r} and {name!r} share memory, which streaming would part; make "
+                "them one Parameter"
             )
 
 

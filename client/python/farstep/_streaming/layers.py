@@ -19,6 +19,7 @@ class Half:
     size: int
     offsets: list[tuple[Tensor, int]]  # From `start`.
     frozen: bool
+    edited: Tensor | None = None  # This rank's own bytes, on the host, until the servers have them.
 
     # While the layer has a place:
     present: bool = False

@@ -4,10 +4,12 @@ While its layer is away, its data is one NaN, repeated to its shape.
 """
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
+from torch.autograd.graph import get_gradient_edge
 
 from .._errors import UsageError
 from .._pending import HARMLESS
@@ -27,16 +29,23 @@ class Streamed(nn.Parameter):
 
     __slots__ = ()
     use: ClassVar[Use | None] = None
+    # Collective. Edits within it, which all replicas make alike, take no memory on the host.
+    loading: ClassVar[Callable[[], AbstractContextManager[None]]] = nullcontext
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is torch.autograd.grad:  # It needs none of its inputs, and runs a whole pass.
+            with torch._C.DisableTorchFunctionSubclass():
+                inputs = [get_gradient_edge(t) if isinstance(t, Streamed) else t for t in args[1]]
+            return func(args[0], inputs, *args[2:], **kwargs or {})
         with torch._C.DisableTorchFunctionSubclass():
             if cls.use is None or func in _VALUE_FREE:
                 return func(*args, **kwargs or {})
             return cls.use(func, args, kwargs or {})
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        return self.__deepcopy__({}).__reduce_ex__(protocol)
+        copy = nn.Parameter(self.detach().to("cpu", copy=True), self.requires_grad)
+        return copy.__reduce_ex__(protocol)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> nn.Parameter:
         return nn.Parameter(self.detach().clone(), self.requires_grad)

@@ -97,7 +97,9 @@ def start(hollow: Hollow, root: nn.Module, optimizer: Adam, budget: int, gather:
     node = session.node if gather else None
     for layer in layers:
         layer.lay_out({id(t.param) for t in session.roster.tensors}, node.size if node else 1, {})
-    frozen = {f"{x.index} {x.name}": half for x in layers for half in x.halves if half.frozen}
+    frozen = {
+        f"frozen {x.name} ({x.index})": half for x in layers for half in x.halves if half.frozen
+    }
     with session.channel.guard():
         facts = [
             f"gather={gather}",
@@ -124,3 +126,15 @@ def start(hollow: Hollow, root: nn.Module, optimizer: Adam, budget: int, gather:
                 session, root, hollow.kind, layers, arena, vault, outflow
             )
         undo.pop_all()
+
+
+def close_and_keep(model: nn.Module, optimizer: Adam) -> None:
+    """Collective. Closes the optimizer of a streamed model, which is then whole and on the CPU."""
+    params = list(model.parameters())
+    values = [param.detach().to("cpu", copy=True) for param in params]
+    ranks = optimizer._open_session().ranks
+    ranks.exchange("take the weights back", None, ranks.members)
+    optimizer.close()
+    for param, value in zip(params, values, strict=True):
+        param.__class__ = nn.Parameter
+        param.grad, param.data = None, value

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
-from .._errors import UsageError
+from .._errors import UsageError, warn
 from .._gates import Hook, roots_of
 from .._outflow import Outflow
 from .._session import Session
@@ -26,6 +26,9 @@ from .vault import Vault
 
 _LANE = " layers"
 _CONVERSIONS = (Tensor.to, Tensor.cpu, Tensor.cuda, Tensor.bfloat16, Tensor.half, Tensor.float)
+_DATA = Tensor.data.__get__  # type: ignore[attr-defined]
+# These change running statistics, which may be frozen parameters, and leave their versions.
+_NORMS = (nn.functional.batch_norm, nn.functional.instance_norm, torch.batch_norm)
 
 
 class Streamer:
@@ -56,27 +59,35 @@ class Streamer:
         self._latest: Layer | None = None  # Of the current pass.
         self._entered: list[tuple[nn.Module, ExitStack]] = []
         self._undo = ExitStack()
+        params = (param for layer in layers for param in layer.params)
+        self._wide = any(p.dtype is torch.float32 and p.dim() > 1 for p in params)
 
         arena.place_permanent(layers)
-        roots = list(roots_of(root))
-        for module in roots:
+        # Those around all layers. PEFT's generate() calls an inner one.
+        wholes = [
+            module
+            for module in root.modules()
+            if len({self._cache.layer_of[id(p)] for p in module.parameters()}) == len(layers)
+        ]
+        inner = wholes if len(layers) > 1 else []
+        for module in dict.fromkeys([*roots_of(root), *inner]):
             self._hook(module, self._enter_root)
         for layer in layers:
             for module in layer.modules:
                 self._hook(module, partial(self._enter_layer, layer))
         copy_into_state_dicts(root, self._undo)
-        for module in root.modules():
-            if len({self._cache.layer_of[id(p)] for p in module.parameters()}) == len(layers):
-                hook = Hook(self._share_edits)
-                self._undo.enter_context(module.register_load_state_dict_post_hook(hook))
+        for module in wholes:
+            before, after = Hook(self._begin_loading), Hook(self._end_loading)
+            self._undo.enter_context(module.register_load_state_dict_pre_hook(before))
+            self._undo.enter_context(module.register_load_state_dict_post_hook(after))
         if outflow:
             outflow.paced = True
-        kind.use = self._use
+        kind.use, kind.loading = self._use, self._loading
 
     # What the session asks, under the channel's guard
 
     def keep_edits(self) -> None:
-        self._cache.keep_edits(self._arena.places)
+        self._cache.send_edits()
 
     def outdate(self, tensors: list[Tracked]) -> None:
         self._cache.outdate(tensors)
@@ -84,11 +95,21 @@ class Streamer:
 
     def stepped(self) -> None:
         self._latest = None
+        self._cache.follow_the_leader(everywhere=False)
+        self._cache.refresh_views()
         self._forecasts[True].restart()
         self._fetch_ahead(training=True)
 
+    def refresh_views(self) -> None:
+        self._cache.refresh_views()
+
+    def move(self, servers: list[str]) -> None:
+        if self._vault:
+            self._cache.settle()
+            self._vault.move(servers)
+
     def close(self) -> None:
-        self._kind.use = closed
+        self._kind.use = self._kind.loading = closed
         self._undo.close()
         if self._vault:
             self._vault.close()
@@ -122,13 +143,18 @@ class Streamer:
         training = self._training = root.training and torch.is_grad_enabled()
         stack.callback(setattr, self, "_training", None)
         self._latest = None
+        if training and torch.is_autocast_enabled(self._arena.device.type) and self._wide:
+            self._wide = False
+            warn(
+                "autocast keeps 16-bit copies of float32 weights for backward, beyond "
+                "device_memory; cast the model to 16 bits before streaming it"
+            )
         with self._session.channel.guard():
-            self.keep_edits()
+            self._cache.loading = False  # A load has failed midway.
+            self._cache.note_edits(self._arena.places)
             if not training:
                 self._forecasts[False].restart()
                 self._forecasts[True].forget_fetches()
-            elif self._outflow and self._session.node:
-                self._session.node.most([0] * 5, _LANE)  # The first rank's edits are in.
         self._need([layer for layer in self._layers if layer.permanent])
 
     def _enter_layer(self, layer: Layer, stack: ExitStack, _: nn.Module) -> None:
@@ -143,29 +169,62 @@ class Streamer:
             probe = args[0].new_empty([0] * args[0].dim())
             if func(probe, *args[1:], **kwargs) is probe:  # As in model.to() its own device.
                 return args[0]
-        params = (leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, self._kind))
+        params = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, self._kind)]
         layers = list(dict.fromkeys(self._cache.layer_of[id(param)] for param in params))
         self._need(layers)
         in_pass = self._training is not None or in_backward()
-        if not in_pass or func == Tensor.data.__get__:  # type: ignore[attr-defined]
+        frozen = not all(param.requires_grad for param in params)
+        if not in_pass or func == _DATA or (frozen and func in _NORMS):
             with self._session.channel.guard():
                 for layer in layers:
                     self._cache.expose(layer)
+        versions = [param._version for param in params]
         with self._saved.hooks():
-            return func(*args, **kwargs)
+            result = func(*args, **kwargs)
+        if in_pass and versions != [param._version for param in params]:
+            with self._session.channel.guard():  # Before backward is promised the layer as it is.
+                self._cache.note_edits(layers)
+        return result
 
     def _assign(self, param: Tensor, value: Tensor) -> None:
         if (value.dtype, value.device, value.shape) != (param.dtype, param.device, param.shape):
             raise UsageError("a streamed model cannot be cast, moved or resized; do that first")
-        if value is not param:
-            with torch.no_grad():
-                self._use(Tensor.copy_, (param, value), {})
+        if value is param or value.is_set_to(param):
+            return
+        layer = self._cache.layer_of[id(param)]
+        if layer in self._arena.places and self._arena.aliased(layer):
+            raise UsageError(
+                f"assigning to .data copies into streamed layer {layer.name!r}, and would change "
+                "the views of it that are alive; keep p.data.clone() in place of p.data"
+            )
+        with torch.no_grad():
+            self._use(Tensor.copy_, (param, value), {})
 
-    def _share_edits(self, _: nn.Module) -> None:
-        ranks = self._session.ranks
+    # Loading weights, which goes straight to the servers
+
+    @contextmanager
+    def _loading(self) -> Iterator[None]:
+        self._begin_loading()
+        yield
+        self._end_loading()
+
+    def _begin_loading(self, _: nn.Module | None = None) -> None:
         with self._session.channel.guard():
-            self.keep_edits()
-            ranks.exchange("load the model's weights", None, ranks.stage)
+            self._cache.note_edits(self._arena.places)
+            self._meet_replicas()
+            self._cache.loading = True
+
+    def _end_loading(self, _: nn.Module | None = None) -> None:
+        with self._session.channel.guard():
+            self._cache.send_edits()
+            self._cache.loading = False
+            self._meet_replicas()
+            self._cache.follow_the_leader(everywhere=True)
+            self._cache.refresh_views()
+
+    def _meet_replicas(self) -> None:
+        ranks = self._session.ranks
+        ranks.exchange("load the model's weights", None, ranks.stage)
 
     # Fetching
 
@@ -236,7 +295,7 @@ class Streamer:
         notes = [layer.index + 1, -layer.index - 1, -outflow.buckets_due(), *lacking, 0][:5]
         highest, lowest, due, *lacking = node.most(notes, _LANE)
         if highest != -lowest:
-            names = [self._layers[n - 1].name if n else "a new pass" for n in (-lowest, highest)]
+            names = [self._layers[number - 1].name for number in (-lowest, highest)]
             raise UsageError(
                 f"one rank of this node needs layer {names[0]!r} while another needs {names[1]!r}; "
                 "where their paths through the model differ, stream with gather=False"
