@@ -115,3 +115,14 @@ def test_edits_that_all_make_are_right_whoever_comes_first(rank, nodes):
             losses.extend(train(model, optimizer, range(2), seed=100 * rank))
         assert told[0] == told[1]
         assert_same(*runs)
+
+
+@on_ranks(2)
+def test_frozen_weights_follow_a_move(rank):
+    runs = both()
+    servers = runs[1][1].servers
+    for target in (servers[:1], servers[-1:], servers):
+        losses = [train(*run, range(2), seed=100 * rank) for run in runs]
+        assert losses[0] == losses[1]
+        runs[1][1].move(target)
+    assert_same(*runs)
