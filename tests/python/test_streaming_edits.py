@@ -36,6 +36,10 @@ def test_an_edit_that_is_undone_before_the_step_leaves_the_masters(pair):
             for param, value in zip(model.parameters(), values, strict=True):
                 param.data.copy_(value)
         train(model, optimizer, [2])
+        kept = copy.deepcopy(model.state_dict())
+        model.load_state_dict({name: 2 * value for name, value in kept.items()})
+        model.load_state_dict(kept)
+        train(model, optimizer, [3])
     assert_same(*runs)
 
 

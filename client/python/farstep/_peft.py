@@ -37,11 +37,14 @@ def _unborn(model: Any) -> Iterator[tuple[Any, str, Any, list[Tensor]]]:
 
 
 def new_adapters(model: nn.Module) -> list[Tensor]:
-    return [param for *_, params in _unborn(model) for param in params]
+    """Those that have values, or that `initialize_adapters` can give some."""
+    named = model.named_parameters() if base_of(model) else ()
+    ready = [param for name, param in named if ".lora_" in name and not param.is_meta]
+    return [*ready, *(param for *_, params in _unborn(model) for param in params)]
 
 
 def initialize_adapters(model: nn.Module) -> None:
-    """Gives `new_adapters` memory on the CPU, and the values that PEFT would have."""
+    """Gives those on the meta device memory on the CPU, and the values that PEFT would have."""
     for layer, adapter, kind, params in list(_unborn(model)):
         for param in params:
             real = nn.Parameter(torch.empty_like(param, device="cpu"), param.requires_grad)

@@ -101,7 +101,7 @@ class Origin:
             buffer.copy_(values)
 
     def parameters(self) -> dict[int, Source]:
-        """For a hollow model: its parameters' sources, by id()."""
+        """The sources of those that have yet to be filled, by id()."""
         return {id(t): source for _, t, source in self._unfilled if isinstance(t, nn.Parameter)}
 
     def fill_buffers(self) -> None:

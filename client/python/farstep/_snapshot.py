@@ -31,8 +31,6 @@ def read(session: Session, tensors: list[Tracked], whole: bool) -> list[TensorSt
     """Of a DTensor, reads this rank's shard or the `whole`. Edits of the weights are not shown."""
     channel = session.channel
     channel.job.settle()
-    if session.weights.streamer:
-        session.weights.streamer.keep_edits()
     steps = channel.job.progress().tensor_steps
     states: list[TensorState] = [{"step": steps[tensor.id]} for tensor in tensors]
     for key, field in FIELDS.items():
@@ -48,7 +46,8 @@ def read(session: Session, tensors: list[Tracked], whole: bool) -> list[TensorSt
 
 def show_edits(session: Session, tensor: Tracked, master: Tensor) -> None:
     """Makes `master` what the next step will start from, without changing the servers."""
-    if session.weights.stale(tensor) or tensor.size == 0 or tensor.changed():
+    weights = session.weights.editable(tensor)
+    if weights is None or tensor.size == 0:
         return
     if tensor.shard and master.shape == tensor.shape:
         master = master[tensor.shard.box]
@@ -56,7 +55,7 @@ def show_edits(session: Session, tensor: Tracked, master: Tensor) -> None:
     for span in tensor.whole.cut(16 * _native.CHUNK):
         weight = torch.empty(span.size, dtype=tensor.dtype, device="cpu")
         values = torch.empty(span.size, dtype=torch.float32, device="cpu")
-        span.pack(tensor.weight, weight)
+        span.pack(weights, weight)
         span.pack(master, values)
         edited = values.to(tensor.dtype).view(bits) != weight.view(bits)
         if edited.any():

@@ -5,6 +5,8 @@ from collections.abc import Collection, Iterable
 from functools import partial
 from typing import Protocol
 
+from torch import Tensor
+
 from ._channel import Channel, Fetch
 from ._node import Bucket, Node
 from ._tracked import Tracked
@@ -14,6 +16,7 @@ class Streaming(Protocol):
     """Looks after the weights of hollow tensors. Except for `close`, under the channel's guard."""
 
     def keep_edits(self) -> None: ...
+    def edited(self, tensor: Tracked) -> Tensor | None: ...
     def outdate(self, tensors: list[Tracked]) -> None: ...
     def stepped(self) -> None: ...
     def refresh_views(self) -> None: ...
@@ -40,6 +43,12 @@ class Weights:
     def stale(self, tensor: Tracked) -> bool:
         waiting = tensor in self.owed or tensor in self._flying or tensor in self._partial
         return waiting or tensor.hollow
+
+    def editable(self, tensor: Tracked) -> Tensor | None:
+        """This rank's weights, unless they cannot hold an edit that the servers lack."""
+        if self.streamer and tensor.hollow:
+            return self.streamer.edited(tensor)
+        return None if self.stale(tensor) or tensor.changed() else tensor.weight
 
     @property
     def interrupted(self) -> bool:

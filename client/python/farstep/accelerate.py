@@ -39,6 +39,8 @@ class Accelerator(Adopting):
         self._completed = self._passes_before = 0
         self._places: dict[int, Any] = {}  # Where each loader is to start, by its index.
         self._asked = False
+        self._resumed = False  # And no step has been taken since.
+        self._in_turns = False  # Several loaders train, and not all in the last step.
 
     @property
     def completed_steps(self) -> int:
@@ -50,7 +52,13 @@ class Accelerator(Adopting):
     def epoch(self) -> int:
         """The epoch at which the loop starts: 0, unless a job or a checkpoint was resumed."""
         self._send_loaders()
-        return int(next((place["epoch"] for place in self._places.values()), 0))
+        epoch = next((place["epoch"] for place in self._places.values()), None)
+        if epoch is None and self._resumed:
+            raise UsageError(
+                "the epoch is known only if the same prepared loaders fed every step, under "
+                "Farstep's Accelerator; find your place from accelerator.completed_steps"
+            )
+        return int(epoch or 0)
 
     def prepare(self, *args: Any, device_placement: list[bool] | None = None) -> Any:
         before = self.run
@@ -59,15 +67,15 @@ class Accelerator(Adopting):
         self._cursors += map(Cursor, self._dataloaders[known:])
         if self.run and not before and (point := self.run.replay):
             position = point.parts["position"]
-            self._completed, self._asked = point.step - 1, False
-            self._places = position["windows"]
-            self.step = self._passes_before = position["passes"]
+            self.step = position["passes"]
+            self._rewind(point.step - 1, position["windows"])
         if self._asked:
             self._send_loaders(known)
         return prepared
 
     def free_memory(self, *objects: Any) -> Any:
         self._cursors, self._places, self._completed, self._passes_before = [], {}, 0, 0
+        self._resumed = self._in_turns = False
         return super().free_memory(*objects)
 
     def skip_first_batches(self, dataloader: Any, num_batches: int = 0) -> Any:
@@ -78,9 +86,14 @@ class Accelerator(Adopting):
         return rest
 
     def backward(self, loss: Tensor, **kwargs: Any) -> None:
+        self._note_backward()
+        super().backward(loss, **kwargs)
+
+    def _note_backward(self) -> None:
         for cursor in self._cursors:
             cursor.note_backward()
-        super().backward(loss, **kwargs)
+        if self._cursors and not any(cursor.window for cursor in self._cursors):
+            max(self._cursors, key=lambda cursor: cursor.latest).note_backward(even_if_over=True)
 
     def _send_loaders(self, first: int | None = None) -> None:
         """Only for a loop that has asked where it stands. Any other finds its own place."""
@@ -102,16 +115,17 @@ class Accelerator(Adopting):
             run.track_stateful(f"scheduler {index}", scheduler)
         for index, custom in enumerate(self._custom_objects):
             run.track_stateful(f"registered object {index}", custom)
-        for cursor in self._cursors:
-            cursor.note_backward()
+        self._note_backward()
+        self._in_turns |= any(c.has_trained and not c.window for c in self._cursors)
         run.step(self._completed + 1, self._position)
+        self._resumed = False
         self._completed, self._passes_before, self._places = self._completed + 1, self.step, {}
         for cursor in self._cursors:
             cursor.note_step()
 
     def _position(self) -> dict[str, Any]:
         windows = {index: c.window for index, c in enumerate(self._cursors) if c.window}
-        return {"passes": self._passes_before, "windows": windows}
+        return {"passes": self._passes_before, "windows": {} if self._in_turns else windows}
 
     def save_state(self, output_dir: Any = None, *args: Any, **kwargs: Any) -> Path:
         """As Accelerate's, and of the last step. The servers' state goes to a folder within."""
@@ -125,7 +139,8 @@ class Accelerator(Adopting):
             self._optimizers, self.step = optimizers, passes
         places = {index: c.next_step for index, c in enumerate(self._cursors) if c.next_step}
         folder.mkdir(parents=True, exist_ok=True)
-        torch.save(self._places | places, folder / _PLACES_FILE.format(self.process_index))
+        places = {} if self._in_turns else self._places | places
+        torch.save(places, folder / _PLACES_FILE.format(self.process_index))
         if self.is_main_process:
             write_stamp(folder / _OPTIMIZER_FILE, run.stamp)
         run.save(folder / STATE).wait()
@@ -160,8 +175,9 @@ class Accelerator(Adopting):
     def _rewind(self, completed: int, places: dict[int, Any]) -> None:
         self._completed, self._passes_before = completed, self.step
         self._places, self._asked = places, False
-        for cursor in self._cursors:
-            cursor.rewind()
+        self._resumed = bool(completed or self._needed_run().replay)
+        for index, cursor in enumerate(self._cursors):
+            cursor.rewind(places[index]["epoch"] if index in places else None if completed else 0)
 
     def _load_models(self, models: list[nn.Module], folder: str) -> None:
         """Accelerate would read whole files, only for the masters to replace most of them."""

@@ -167,6 +167,13 @@ class Trainer(_Base):  # type: ignore[misc]
 
     # Stepping
 
+    def _run_epoch(self, *args: Any, **kwargs: Any) -> None:
+        # From its last checkpoint, as after a requeue, the Trainer would take one step more.
+        if self.state.global_step >= self.state.max_steps:
+            self.control.should_training_stop = True
+        else:
+            super()._run_epoch(*args, **kwargs)
+
     def training_step(self, *args: Any, **kwargs: Any) -> Any:
         if self._live:
             return torch.zeros((), device=self.args.device)

@@ -37,6 +37,7 @@ class Plan:
     options: dict = field(default_factory=dict)
     arguments: dict = field(default_factory=dict)  # The framework's own.
     build: object = None
+    own_place: bool = False  # Accelerate is not asked for the epoch.
     left_out: tuple = ()  # Trainable tensors that the optimizer is not given.
 
 
@@ -239,7 +240,7 @@ def _with_accelerate(plan, record):
     if plan.checkpoint:
         accelerator.load_state(plan.checkpoint)
     step = getattr(accelerator, "completed_steps", 0)
-    for _ in range(getattr(accelerator, "epoch", 0), 100):
+    for _ in range(0 if plan.own_place else getattr(accelerator, "epoch", 0), 100):
         for batch in loader:
             with accelerator.accumulate(model):
                 accelerator.backward(model(**batch).loss)

@@ -120,7 +120,9 @@ def has_parameters_outside_the_optimizer():
     accelerator = Accelerator(cpu=True)
     model, teacher = nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 1)), nn.Linear(2, 1)
     optimizer = torch.optim.AdamW(model[1].parameters())
+    model[0].requires_grad_(False)
     model, teacher, optimizer = accelerator.prepare(model, teacher, optimizer)
+    model[0].requires_grad_()
     first, second = accelerator.gather(teacher.weight.detach())
     assert torch.equal(first, second)
     with pytest.raises(farstep.UsageError, match="nothing averages that over the ranks"):

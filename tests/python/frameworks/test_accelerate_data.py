@@ -1,7 +1,7 @@
 """Where Accelerate's loaders go on after a resume, in loops of the shapes that users write."""
 
 import uuid
-from itertools import islice
+from itertools import chain, islice
 
 import pytest
 import torch
@@ -9,6 +9,7 @@ from loops import spawn
 from torch import nn
 from torch.utils.data import DataLoader
 
+import farstep
 from farstep.accelerate import Accelerator
 
 EPOCHS = 3
@@ -97,3 +98,66 @@ def finds_its_own_place(folder):
 
 def test_a_loop_that_does_not_ask_is_not_moved(rank_servers, tmp_path):
     spawn(finds_its_own_place, 1, rank_servers, folder=tmp_path)
+
+
+def start(loaders=1, **options):
+    accelerator, model = Accelerator(cpu=True, **options), nn.Linear(1, 1)
+    data = (DataLoader(torch.ones(5, 1)) for _ in range(loaders))
+    model, optimizer, *data = accelerator.prepare(
+        model, torch.optim.AdamW(model.parameters()), *data
+    )
+
+    def step(*batches):
+        for batch in batches:
+            accelerator.backward(model(batch).sum())
+        optimizer.step()
+        optimizer.zero_grad()
+
+    return accelerator, step, *data
+
+
+def takes_its_batches_first(job):
+    accelerator, step, loader = start(job=job)
+    for _ in range(2):
+        batches = iter(loader)
+        while window := list(islice(batches, 2)):
+            step(*window)
+    accelerator.farstep.close()
+    accelerator, _, loader = start(job=job, resume=True)
+    assert (accelerator.epoch, len(list(loader))) == (1, 1)
+    accelerator.farstep.close(delete=True)
+
+
+def test_a_loop_may_take_a_steps_batches_first(rank_servers):
+    spawn(takes_its_batches_first, 1, rank_servers, job=uuid.uuid4().hex)
+
+
+def counts_on(folder):
+    for expected in (2, 4):
+        accelerator, step, loader = start()
+        if expected > 2:
+            accelerator.load_state(folder)
+        for batch in (batch for _ in range(2) for batch in loader):
+            step(batch)
+        accelerator.save_state(folder)
+        accelerator.load_state(folder)
+        assert accelerator.epoch == expected
+
+
+def test_epochs_count_on_through_a_resume_that_did_not_ask(rank_servers, tmp_path):
+    spawn(counts_on, 1, rank_servers, folder=tmp_path)
+
+
+def trains_in_turns(folder):
+    accelerator, step, first, second = start(2)
+    for batch in chain(first, islice(second, 2)):
+        step(batch)
+    accelerator.save_state(folder)
+    accelerator.load_state(folder)
+    with pytest.raises(farstep.UsageError, match="same prepared loaders fed every step"):
+        _ = accelerator.epoch
+    assert (accelerator.completed_steps, len(list(second))) == (7, 5)
+
+
+def test_loaders_that_train_in_turns_have_no_epoch(rank_servers, tmp_path):
+    spawn(trains_in_turns, 1, rank_servers, folder=tmp_path)

@@ -192,7 +192,7 @@ def keeps_deepspeeds_habits(stage, folder):
     expected, engine = go_on(start()), start()
 
     def clear(*_):
-        engine.zero_grad()
+        engine.zero_grad(set_to_none=not engine.is_gradient_accumulation_boundary())
         engine.optimizer.zero_grad()
 
     engine.register_forward_pre_hook(clear)

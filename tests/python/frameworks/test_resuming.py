@@ -118,7 +118,11 @@ def test_a_mix_of_two_points_in_time_is_refused(framework, rank_servers, tmp_pat
 def takes_the_frameworks_own_checkpoint(plan):
     theirs = train(replace(plan, kind="torch"))
     # Only the Trainer finds its place in the data, and its random state, from such a one.
-    record = train(replace(plan, checkpoint=checkpoint_of(plan.framework, plan.folder, 3)))
+    plan = replace(plan, checkpoint=checkpoint_of(plan.framework, plan.folder, 3))
+    if plan.framework == "accelerate":
+        with pytest.raises(farstep.UsageError, match="find your place from"):
+            train(plan)
+    record = train(replace(plan, own_place=True))
     assert record.rates == pytest.approx(theirs.rates[3:])
     assert record.reports[0].step == 4
     if plan.framework == "trainer":

@@ -150,3 +150,27 @@ def fits_twice(folder):
 
 def test_a_second_fit_goes_on_from_the_first(rank_servers, tmp_path):
     spawn(fits_twice, 1, rank_servers, folder=tmp_path)
+
+
+def adapts_from_the_meta_device(folder):
+    import peft
+
+    from farstep.accelerate import Accelerator
+
+    results = []
+    for options in ({}, {"device_memory": 12_000}):
+        torch.manual_seed(world()[0])
+        model = pretrained.on_meta(folder, torch.float32)
+        model = peft.get_peft_model(model, peft.LoraConfig(r=2, target_modules="all-linear"))
+        accelerator = Accelerator(cpu=True, mixed_precision="bf16", init_from=folder, **options)
+        trained = [param for param in model.parameters() if param.requires_grad]
+        model, optimizer = accelerator.prepare(model, torch.optim.AdamW(trained))
+        accelerator.backward(model(pretrained.TOKENS, labels=pretrained.TOKENS).loss)
+        optimizer.step()
+        results.append(accelerator.farstep.state_dict()["state"])
+    torch.testing.assert_close(*results, rtol=0, atol=0)
+
+
+def test_new_adapters_are_the_first_ranks_either_way(rank_servers, tmp_path):
+    pretrained.save("llama", tmp_path)
+    spawn(adapts_from_the_meta_device, 2, rank_servers, folder=tmp_path)

@@ -150,6 +150,9 @@ def outlives_its_job(plan):
     record = train(plan)
     assert [report.step for report in record.reports] == [6, 7, 8]
     record.optimizer.close(delete=True)
+    again = train(plan)
+    assert (again.rates, again.driver.state.global_step) == ([], 8)
+    again.driver.farstep.close(delete=True)
 
 
 def test_without_a_live_job_auto_resumes_from_a_checkpoint(rank_servers, tmp_path):

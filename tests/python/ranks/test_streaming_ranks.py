@@ -99,11 +99,12 @@ def test_edits_that_all_make_are_right_whoever_comes_first(rank, nodes):
             dist.barrier()
         return result
 
-    def edit_and_evaluate(model):
+    def edit_and_evaluate(model, optimizer):
         with torch.no_grad():
             for index in (0, 2):  # The second is frozen.
                 model.blocks[index].up.weight.mul_(1.5)
-            return [model(tokens(rank)).item() for _ in range(2)]
+            master = optimizer.read_state(model.blocks[0].up.weight)["master"]
+            return [master.sum().item(), *(model(tokens(rank)).item() for _ in range(2))]
 
     for share in (0.25, 2):
         runs, told = both(share), [[], []]
@@ -111,7 +112,7 @@ def test_edits_that_all_make_are_right_whoever_comes_first(rank, nodes):
             for first in (0, 1):
                 losses.extend(train(model, optimizer, range(2), seed=100 * rank))
                 optimizer.synchronize()
-                losses.extend(in_turn(first, partial(edit_and_evaluate, model)))
+                losses.extend(in_turn(first, partial(edit_and_evaluate, model, optimizer)))
             losses.extend(train(model, optimizer, range(2), seed=100 * rank))
         assert told[0] == told[1]
         assert_same(*runs)

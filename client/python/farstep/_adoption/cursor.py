@@ -1,5 +1,6 @@
 """Where one of Accelerate's data loaders stands, and how it gets back there."""
 
+import itertools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -9,7 +10,10 @@ from accelerate import skip_first_batches
 
 from .order import order_of, set_order
 
-# "epoch", the "batches" of it that have been taken, its "order", and the loader's "iteration".
+_batches = itertools.count(1)
+
+# The "epoch", or None if that is unknown; the "batches" of it that have been taken; its "order";
+# and the loader's "iteration".
 Place = dict[str, Any]
 
 
@@ -28,6 +32,8 @@ class Cursor:
         self._loader = loader
         self._loop: _Loop | None = None  # That gave the latest batch.
         self._training: _Loop | None = None
+        self._first_epoch: int | None = 0
+        self.latest = 0  # Orders the loaders by their last batch.
         self.window: Place | None = None  # Before the first batch of the coming step.
         self.due: Place | None = None  # Where the next epoch starts.
         self.follow(loader, skipped=0)
@@ -43,18 +49,25 @@ class Cursor:
         # A prepared loader hides its class behind a property.
         vars(object)["__class__"].__set__(loader, followed)
 
-    def note_backward(self) -> None:
-        if self._loop and not self._loop.left:
+    @property
+    def has_trained(self) -> bool:
+        return self._training is not None
+
+    def note_backward(self, even_if_over: bool = False) -> None:
+        """A loop that takes a step's batches first has ended by the time of its last step."""
+        if self._loop and (not self._loop.left or (even_if_over and self._loop.unstepped)):
             self._training, self.due = self._loop, None
-        if self._training and not self._training.left:
+        if self._training and (even_if_over or not self._training.left):
             self.window = self.window or self._training.unstepped
 
     def note_step(self) -> None:
         self.window = self.due = None
-        if self._training:
-            self._training.unstepped = None
+        for loop in filter(None, (self._loop, self._training)):
+            loop.unstepped = None
 
-    def rewind(self) -> None:
+    def rewind(self, epoch: int | None) -> None:
+        """`epoch` is that of the next loop, even if it finds its own place."""
+        self._first_epoch = epoch
         self._loop = self._training = self.window = self.due = None
 
     @property
@@ -66,11 +79,17 @@ class Cursor:
         if not loop.left and (loop.unstepped or not loop.at_end):
             return loop.unstepped or dict(loop.place)
         return {
-            "epoch": loop.place["epoch"] + 1,
+            "epoch": self._next_epoch(),
             "iteration": self._loader.iteration if loop.left else loop.place["iteration"] + 1,
             "batches": 0,
             "order": order_of([self._loader], shared=False),
         }
+
+    def _next_epoch(self) -> int | None:
+        if self._training is None:
+            return self._first_epoch
+        epoch: int | None = self._training.place["epoch"]
+        return None if epoch is None else epoch + 1
 
     def _iterate(self, start: Callable[[], Iterator[Any]], skipped: int) -> Iterator[Any]:
         loader, due = self._loader, self.due if torch.is_grad_enabled() else None
@@ -80,8 +99,10 @@ class Cursor:
             set_order([loader], due["order"])
             if not skipped and (skipped := due["batches"]):
                 start = skip_first_batches(loader, skipped).__iter__
-        following = self._training.place["epoch"] + 1 if self._training else 0
-        place = {"epoch": due["epoch"] if due else following, "iteration": loader.iteration}
+        place = {
+            "epoch": due["epoch"] if due else self._next_epoch(),
+            "iteration": loader.iteration,
+        }
         loop = _Loop({**place, "batches": skipped, "order": order_of([loader])})
         try:
             for batch in start():
@@ -89,7 +110,7 @@ class Cursor:
                     torch.set_rng_state(now)  # The order has been drawn.
                 loop.unstepped = loop.unstepped or dict(loop.place)
                 loop.place["batches"] += 1
-                self._loop = loop
+                self._loop, self.latest = loop, next(_batches)
                 loop.at_end = loader.gradient_state.end_of_dataloader
                 yield batch
             loader.iteration = max(loader.iteration, place["iteration"] + 1)

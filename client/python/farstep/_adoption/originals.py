@@ -11,6 +11,7 @@ from torch.nn.modules.batchnorm import _NormBase
 
 from .. import _native
 from .._gates import fsdp_groups
+from .._pretrained import Origin, Pretrained
 from .._session import Session
 from .._shards import held_part, is_dtensor
 from .._tracked import DTYPES, Tracked
@@ -65,7 +66,10 @@ class Originals:
             self._values.clear()
 
     def fill(self, session: Session | None, tensors: list[Tracked]) -> None:
-        """Collective. As with DDP, all replicas start from the first one's weights."""
+        """Collective. As with DDP, all replicas start from the first one's weights.
+
+        Without a session, the originals are kept for `fill_masters`.
+        """
         with torch.no_grad():
             for param in self._model.parameters():
                 weight = held_part(param).detach()
@@ -78,10 +82,35 @@ class Originals:
                 tensor = session.roster.find(param) if session else None
                 if session and tensor and value.dtype is not weight.dtype:
                     _write_masters(session, tensor, value)
-                self._values.pop(id(param), None)
+                if self._values.pop(id(param), None) is not None and session is None:
+                    self._values[id(param)] = value
             broadcast(self._model.buffers())
         if session:
             session.channel.drain()
+
+    def forget(self, keys: Iterable[int]) -> None:
+        for key in keys:
+            self._values.pop(key, None)
+
+    def fill_masters(self, session: Session, tensors: list[Tracked]) -> None:
+        for tensor in tensors:
+            value = self._values.get(id(tensor.param))
+            if value is not None and value.dtype is not tensor.dtype:
+                _write_masters(session, tensor, value)
+        session.channel.drain()
+
+
+class WithFiles:
+    """The Seeds of a model that files fill, but for tensors such as new adapters."""
+
+    def __init__(self, originals: Originals, files: Pretrained) -> None:
+        originals.fill(None, [])
+        self._originals, self._origin = originals, Origin(files)
+        originals.forget(self._origin.parameters())
+
+    def fill(self, session: Session, tensors: list[Tracked]) -> None:
+        self._origin.fill(session, tensors)
+        self._originals.fill_masters(session, tensors)
 
 
 def cast_plan(

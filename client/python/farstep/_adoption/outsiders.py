@@ -1,4 +1,4 @@
-"""Trainable parameters that are not the optimizer's, whose gradients DDP would have averaged."""
+"""Parameters that are not the optimizer's, whose gradients DDP would have averaged."""
 
 import weakref
 from contextlib import ExitStack
@@ -14,7 +14,7 @@ from .._shards import is_dtensor
 
 def outsiders(model: nn.Module, optimizer: Optimizer) -> dict[str, Tensor]:
     own = {id(param) for group in optimizer.param_groups for param in group["params"]}
-    return {n: p for n, p in model.named_parameters() if p.requires_grad and id(p) not in own}
+    return {name: param for name, param in model.named_parameters() if id(param) not in own}
 
 
 def refuse_gradients(model: nn.Module, optimizer: Optimizer, undo: ExitStack) -> None:
@@ -36,5 +36,8 @@ def refuse_gradients(model: nn.Module, optimizer: Optimizer, undo: ExitStack) ->
         joined.add(name)
 
     for name, param in outsiders(model, optimizer).items():
-        if not is_dtensor(param):
-            undo.enter_context(param.register_post_accumulate_grad_hook(partial(check, name)))
+        if param.is_floating_point() and not is_dtensor(param):
+            # A frozen one may be unfrozen later, but takes no hook meanwhile.
+            trainable, hook = param.requires_grad, partial(check, name)
+            undo.enter_context(param.requires_grad_().register_post_accumulate_grad_hook(hook))
+            param.requires_grad_(trainable)

@@ -24,6 +24,7 @@ from .._errors import UsageError, warn
 from .._gates import Hook, roots_of
 from .._optimizer import Adam
 from .._overlap import DELAY_REFUSED, overlap
+from .._peft import initialize_adapters
 from .._pretrained import Pretrained
 from .._scaler import GradScaler
 from .._settings import LossScale, parse_size
@@ -31,7 +32,7 @@ from .._shards import is_dtensor
 from .._streaming import start as streaming
 from .._streaming.arena import check_budget
 from .._streaming.hollow import Hollow
-from .originals import BufferSync, Originals, broadcast, cast_plan
+from .originals import BufferSync, Originals, WithFiles, broadcast, cast_plan
 from .outsiders import refuse_gradients
 from .point import Part, Point, pack, random_state, set_random_state, why_unfit
 from .saved import from_first_rank
@@ -116,6 +117,8 @@ class Run:
         root = root or model
         self._from_files = bool(files := options.get("init_from"))
         files = _pretrained(files, model, device) if files else None
+        if files and files.model:  # Like any other weights, they are then cast and broadcast.
+            initialize_adapters(files.model)
         self.streaming = "device_memory" in own
         if self.streaming:
             dtypes = cast_plan(model, dtype, cast_buffers)
@@ -123,9 +126,7 @@ class Run:
         else:
             originals = Originals(model)
             with originals.set_aside(dtype, device, cast_buffers):
-                if files:
-                    originals.fill(None, [])
-                seeds = files or originals
+                seeds = WithFiles(originals, files) if files else originals
                 self.optimizer = take_over(optimizer, model, {**options, "init_from": seeds})
             overlap(
                 root,

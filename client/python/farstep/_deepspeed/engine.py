@@ -166,8 +166,7 @@ class Engine(nn.Module):
         # From stage 2 on, DeepSpeed's sums are out of zero_grad()'s reach.
         while self._sent:
             param, gradient = self._sent.pop()
-            if param.grad is None:
-                param.grad = gradient
+            param.grad = gradient
         self._backed = True
         with ExitStack() as stack:
             if not self.is_gradient_accumulation_boundary():
@@ -188,6 +187,8 @@ class Engine(nn.Module):
             self._take_step()
         elif self._config.options["accumulate_on"] == "servers":
             self._sent = [(p, p.grad) for p in self.module.parameters() if p.grad is not None]
+            for param, _ in self._sent:
+                param.grad = None
 
     def _take_step(self) -> None:
         self.optimizer.max_grad_norm = self._config.max_grad_norm or None

@@ -105,25 +105,38 @@ class Cache:
             if now != half.fingerprint or _versions(half) != half.versions:
                 # Autograd overlooks an edit through .data, too.
                 layer.edition += _versions(half) != half.versions
-                if not self.loading:
+                # Masters would not get their precision back if the old weights were loaded again.
+                if not (self.loading and half.frozen):
                     half.edited = memory.to("cpu", copy=True)
                 elif self._leading:
                     self._send(half, memory)
             half.versions = _versions(half)
             half.fingerprint = now if self._arena.aliased(layer) else None
 
-    def send_edits(self) -> None:
+    def edited(self, param: Tensor) -> Tensor | None:
+        """A trained parameter's values, if its layer has an edit."""
+        layer = self.layer_of[id(param)]
+        self.note_edits([layer])
+        half = layer.halves[0]
+        if half.edited is None:
+            return None
+        offset = next(offset for other, offset in half.offsets if other is param)
+        return half.edited[offset : offset + param.nbytes].view(param.dtype).view(param.shape)
+
+    def send_edits(self, frozen_only: bool = False) -> None:
         """Those of the first replica."""
         self.note_edits(self._arena.places)
         for half in (half for layer in self._layers for half in layer.halves):
-            if self._leading and half.edited is not None:
+            if self._leading and half.edited is not None and (half.frozen or not frozen_only):
                 self._send(half, half.edited)
 
-    def follow_the_leader(self, everywhere: bool) -> None:
-        """The first replica's edits are on the servers, and replace this one's."""
+    def follow_the_leader(self, loaded: bool) -> None:
+        """The first replica's edits are on the servers, and replace this one's: all of them after
+        a step, and those of frozen weights once they have been `loaded`.
+        """
         for layer in () if self._leading else self._layers:
             for half in layer.halves:
-                if everywhere or half.edited is not None:
+                if half.frozen if loaded else half.edited is not None:
                     half.edited = None
                     self._discard(half)
 

@@ -29,7 +29,7 @@ class Streamed(nn.Parameter):
 
     __slots__ = ()
     use: ClassVar[Use | None] = None
-    # Collective. Edits within it, which all replicas make alike, take no memory on the host.
+    # Collective. Within it all replicas edit alike, and frozen weights take no host memory.
     loading: ClassVar[Callable[[], AbstractContextManager[None]]] = nullcontext
 
     @classmethod

@@ -89,13 +89,16 @@ class Streamer:
     def keep_edits(self) -> None:
         self._cache.send_edits()
 
+    def edited(self, tensor: Tracked) -> Tensor | None:
+        return self._cache.edited(tensor.param)
+
     def outdate(self, tensors: list[Tracked]) -> None:
         self._cache.outdate(tensors)
         self._forecasts[True].forget_fetches()
 
     def stepped(self) -> None:
         self._latest = None
-        self._cache.follow_the_leader(everywhere=False)
+        self._cache.follow_the_leader(loaded=False)
         self._cache.refresh_views()
         self._forecasts[True].restart()
         self._fetch_ahead(training=True)
@@ -200,7 +203,7 @@ class Streamer:
         with torch.no_grad():
             self._use(Tensor.copy_, (param, value), {})
 
-    # Loading weights, which goes straight to the servers
+    # Loading weights, of which the frozen go straight to the servers
 
     @contextmanager
     def _loading(self) -> Iterator[None]:
@@ -216,10 +219,10 @@ class Streamer:
 
     def _end_loading(self, _: nn.Module | None = None) -> None:
         with self._session.channel.guard():
-            self._cache.send_edits()
+            self._cache.send_edits(frozen_only=True)
             self._cache.loading = False
             self._meet_replicas()
-            self._cache.follow_the_leader(everywhere=True)
+            self._cache.follow_the_leader(loaded=True)
             self._cache.refresh_views()
 
     def _meet_replicas(self) -> None:
