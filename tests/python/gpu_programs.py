@@ -12,6 +12,7 @@ import torch.distributed as dist
 import farstep
 from farstep import _native
 from farstep._channel import Channel
+from farstep._timeline import Timeline
 from farstep._tracked import Tracked
 from servers import CHUNK
 
@@ -134,7 +135,7 @@ def mock_driver(library):
     job = _native.Job(_native.JobOptions(), server, bytes)
     tensor = Tracked("w", torch.empty(size), 0)
     (tensor.id,) = job.add([("w", [size], _native.Dtype.FP32)])
-    channel = Channel(job)
+    channel = Channel(job, Timeline(None, 0, 1))
     channel.reserve([weight.device])
     channel.send(job.adopt_edits, [(tensor.whole, weight)])
     channel.send(partial(job.push, False), [(tensor.whole, gradient)])
