@@ -373,3 +373,16 @@ def test_ctrl_c_while_forward_waits_loses_nothing(overlapped, valve):
     model(1).backward()
     opt.step()
     assert_state(opt, model.weight, master=0.8, step=2)
+
+
+@pytest.mark.parametrize("last_is_local", [False, True])
+def test_a_ranks_passes_add_up_in_their_order(overlapped, last_is_local):
+    model, opt = overlapped(Weighted(MIB), betas=(0.0, 0.0))
+    for _ in range(10):
+        # In any other order but for the first two, fp32 loses the last.
+        for gradient in (2.0**40, -(2.0**40), 1.0):
+            with opt.no_sync() if last_is_local and gradient == 1 else nullcontext():
+                model(gradient).backward()
+        opt.step()
+        opt.zero_grad()
+        assert opt.last_step.grad_norm == MIB**0.5

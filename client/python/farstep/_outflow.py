@@ -1,7 +1,7 @@
 """Sends gradients to the servers as backward produces them."""
 
 from collections import Counter, deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import nullcontext
 
 import torch
@@ -65,6 +65,7 @@ class Outflow:
         """`predicted` is how often each gradient will come, in forward's order, if known."""
         self.deliveries |= predicted
         self._drop_cleared()
+        self._keep_order(self._accounts)
         self._open = True
         self._session.channel.timeline.begin("backward")
         before, self.arrived = self.arrived, Counter()
@@ -134,6 +135,7 @@ class Outflow:
                 zero = torch.zeros((), dtype=tensor.dtype, device=tensor.device)
                 gradients[tensor] = zero.expand(tensor.local_shape)
             factors[tensor] = account.factor
+        self._keep_order(gradients)
         for tensor in gradients:
             self._hand_over(tensor)
         return gradients, factors
@@ -150,6 +152,11 @@ class Outflow:
             if tensor.param.grad is placeholder:
                 tensor.param.grad = None
         self._accounts.clear()
+
+    def _keep_order(self, tensors: Iterable[Tracked]) -> None:
+        """Servers add in the order of arrival, so a pass must not overtake the one before."""
+        if any(self._accounts[tensor][0].on_servers for tensor in tensors):
+            self._session.channel.drain()
 
     def _drop_cleared(self) -> None:
         dropped = []

@@ -25,8 +25,8 @@ def test_training_is_bit_identical(rank, nodes):
 
     for reentrant in (None, False, True):
         runs = both(reentrant=reentrant)
-        # Three contributions to a server's sum round in the order of their arrival.
-        for options in ({}, {"path": shuffled}, {"passes": 2 if len(nodes) == 1 else 1}):
+        # Three contributions from several nodes round in the order of their arrival.
+        for options in ({}, {"path": shuffled}, {"passes": 3 if len(nodes) == 1 else 1}):
             losses = [train(*run, range(2), seed=100 * rank, **options) for run in runs]
             assert losses[0] == losses[1]
         assert_same(*runs)
