@@ -8,6 +8,7 @@
 #include "common/spill.h"
 #include "common/status.h"
 #include "farstep/types.h"
+#include "server/memory.h"
 
 namespace farstep::cli {
 namespace {
@@ -45,8 +46,7 @@ absl::StatusOr<Estimate::Servers> SizeServers(const Scenario& scenario, int64_t 
   Estimate::Servers servers;
   const bool summed = Replicas(scenario) > 1 || Pushes(scenario) > 1;
   servers.bytes_per_parameter = scenario.fp32 || summed ? 16 : 14;
-  // As the server's default budget.
-  int64_t memory = scenario.server_memory - 256 * kMiB - scenario.server_memory / 100;
+  int64_t memory = server::BudgetWithin(scenario.server_memory);
   const int64_t pool = scenario.server_spill > 0 ? SpillPoolBytes(memory) : 0;
   memory -= pool;
   // Shares differ by up to a chunk, and a page for each covers the bookkeeping.

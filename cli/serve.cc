@@ -62,10 +62,9 @@ absl::Status CheckExposure(const ServeFlags& flags, const Secrets& secrets, cons
 
 absl::StatusOr<int64_t> Budget(const ServeFlags& flags) {
   if (flags.memory) return *flags.memory;
-  if (!flags.reserve) return server::DefaultBudget();
   const int64_t available = server::AvailableMemory();
-  const int64_t budget = available - *flags.reserve - available / 100;
-  if (budget > 0) return budget;
+  const int64_t budget = server::BudgetWithin(available, flags.reserve);
+  if (budget > 0 || !flags.reserve) return budget;
   return Invalid(
       "--reserve is {}, which leaves nothing of the {} that is available; raise the memory limit",
       FormatBytes(*flags.reserve), FormatBytes(available));

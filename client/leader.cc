@@ -69,26 +69,27 @@ absl::Status Leader::Place(v1::TensorList& added) {
       return Invalid("a job may have at most {} parameters", kMaxChunks * kChunkElements);
     }
   }
+  const int64_t slots = needed - kSpilledBytesPerElement * parameters;
   int64_t free = 0;
   std::vector<Room> rooms;
   std::vector<std::string> shares;
   for (int server = 0; server < fleet_.size(); ++server) {
     const v1::DescribeReply& own = servers[server];
-    rooms.push_back(RoomOn(own, needed, needed - kSpilledBytesPerElement * parameters));
+    rooms.push_back(RoomOn(own, needed, slots));
     free += rooms.back().in_all;
     shares.push_back(fmt::format("{}: {} of {}", fleet_.link(server).address(),
                                  FormatBytes(own.memory_free()), FormatBytes(own.memory_budget())));
     if (!own.has_spill()) continue;
     shares.back() += fmt::format(", and {} of {} on disk, where the {} for gradients cannot go",
                                  FormatBytes(own.spill().free()), FormatBytes(own.spill().budget()),
-                                 FormatBytes(needed - kSpilledBytesPerElement * parameters));
+                                 FormatBytes(slots));
   }
   if (needed > free) {
     return Error(absl::StatusCode::kResourceExhausted,
-                 "the state of {} parameters needs {} ({} bytes), but the servers have {} ({} "
-                 "bytes) free ({}); use more servers or larger ones (`farstep serve --memory`), a "
-                 "disk (`--spill-dir`, `--spill`), or end other jobs",
-                 parameters, FormatBytes(needed), needed, FormatBytes(free), free,
+                 "the state of {} parameters needs {}, but the servers have {} free ({}); use more "
+                 "servers or larger ones (`farstep serve --memory`), a disk (`--spill-dir`, "
+                 "`--spill`), or end other jobs",
+                 parameters, FormatExactly(needed), FormatExactly(free),
                  absl::StrJoin(shares, ", "));
   }
 

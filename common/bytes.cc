@@ -17,4 +17,8 @@ std::string FormatBytes(int64_t bytes) {
   return absl::StrFormat("%.*f %s", unit == 0 ? 0 : 1, value, kUnits[unit]);
 }
 
+std::string FormatExactly(int64_t bytes) {
+  return absl::StrFormat("%s (%d bytes)", FormatBytes(bytes), bytes);
+}
+
 }  // namespace farstep

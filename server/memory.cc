@@ -41,15 +41,11 @@ int64_t Cost(std::span<const int64_t> bytes_per_node, int64_t bookkeeping) {
   return static_cast<int64_t>(cost);
 }
 
-std::string Describe(int64_t bytes) {
-  return absl::StrFormat("%s (%d bytes)", FormatBytes(bytes), bytes);
-}
-
 absl::Status MachineIsShort(int64_t needed, int64_t free) {
   return absl::ResourceExhaustedError(absl::StrFormat(
       "needs %s, but only %s is free on the machine, within its cgroup and process limits; free "
       "some memory there or add servers",
-      Describe(needed), Describe(std::max<int64_t>(free, 0))));
+      FormatExactly(needed), FormatExactly(std::max<int64_t>(free, 0))));
 }
 
 // Maps `size` bytes, a whole number of pages. Empty, with errno set, if the kernel refuses. The end
@@ -161,7 +157,7 @@ absl::StatusOr<std::unique_ptr<Memory::Block>> Memory::Allocate(
           absl::StrFormat("needs %s, and the machine reports %s free, but its kernel refused the "
                           "mapping: %s; check "
                           "vm.overcommit_memory and vm.max_map_count",
-                          Describe(needed), Describe(free), reason));
+                          FormatExactly(needed), FormatExactly(free), reason));
     }
   }
   if (absl::Status touched = Touch(*block); !touched.ok()) return touched;
@@ -184,7 +180,7 @@ absl::Status Memory::Charge(int64_t bytes) {
   if (bytes > budget_ - used_) {
     return absl::ResourceExhaustedError(absl::StrFormat(
         "needs %s, but only %s of the server's %s budget is free; raise --memory or add servers",
-        Describe(bytes), Describe(budget_ - used_), FormatBytes(budget_)));
+        FormatExactly(bytes), FormatExactly(budget_ - used_), FormatBytes(budget_)));
   }
   used_ += bytes;
   return absl::OkStatus();
@@ -215,11 +211,13 @@ absl::Status Memory::Touch(const MappedBlock& block) {
   return absl::OkStatus();
 }
 
-int64_t DefaultBudget() {
+int64_t BudgetWithin(int64_t available, std::optional<int64_t> reserve) {
   // Beside the headroom: transport buffers, and page tables, which grow with the state.
   constexpr int64_t kBuffers = int64_t{128} << 20;
-  const int64_t available = AvailableMemory();
-  return std::max<int64_t>(available - Memory::kHeadroom - kBuffers - available / 100, 0);
+  const int64_t kept = reserve.value_or(Memory::kHeadroom + kBuffers) + available / 100;
+  return std::max<int64_t>(available - kept, 0);
 }
+
+int64_t DefaultBudget() { return BudgetWithin(AvailableMemory()); }
 
 }  // namespace farstep::server

@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <functional>
 #include <memory>
+#include <optional>
 #include <span>
 #include <vector>
 
@@ -73,6 +74,7 @@ class Memory {
 };
 
 // The budget of a server that was given none: what is available, less room for its own buffers.
+int64_t BudgetWithin(int64_t available, std::optional<int64_t> reserve = {});
 int64_t DefaultBudget();
 
 }  // namespace farstep::server

@@ -21,10 +21,6 @@ namespace {
 
 std::string Reason() { return std::generic_category().message(errno); }
 
-std::string Exactly(int64_t bytes) {
-  return fmt::format("{} ({} bytes)", FormatBytes(bytes), bytes);
-}
-
 void Join(std::map<int64_t, int64_t>& ranges, int64_t begin, int64_t end) {
   if (const auto next = ranges.extract(end)) end = next.mapped();
   const auto after = ranges.lower_bound(begin);
@@ -119,12 +115,12 @@ absl::Status Disk::CheckRoom(int64_t bytes) const {
     return Error(absl::StatusCode::kResourceExhausted,
                  "needs {} on disk, but only {} of the server's {} there is free; raise --spill or "
                  "--memory, or add servers",
-                 Exactly(bytes), Exactly(now.free()), FormatBytes(budget_));
+                 FormatExactly(bytes), FormatExactly(now.free()), FormatBytes(budget_));
   }
   return Error(absl::StatusCode::kResourceExhausted,
                "needs {} on disk, but only {} is free on the disk of {}; make room there or add "
                "servers",
-               Exactly(bytes), Exactly(now.free()), Quoted(name_));
+               FormatExactly(bytes), FormatExactly(now.free()), Quoted(name_));
 }
 
 absl::StatusOr<Disk::Extent> Disk::Reserve(int64_t bytes) {
@@ -140,7 +136,7 @@ absl::StatusOr<Disk::Extent> Disk::Reserve(int64_t bytes) {
     Punch(file_, begin, bytes);
     return Error(absl::StatusCode::kResourceExhausted,
                  "cannot reserve {} in {}: {}; make room on that disk or add servers",
-                 Exactly(bytes), Quoted(name_), reason);
+                 FormatExactly(bytes), Quoted(name_), reason);
   }
   holes_.erase(begin);
   if (begin + bytes < end) holes_[begin + bytes] = end;

@@ -211,9 +211,9 @@ absl::Status Tier::CheckFixed(std::span<const int64_t> bytes_per_node, int64_t b
   const int64_t most = std::max<int64_t>(Room() + Movable(), 0);
   if (fixed <= most) return absl::OkStatus();
   return Error(absl::StatusCode::kResourceExhausted,
-               "needs {} ({} bytes) of memory for gradients, which are never spilled, but only {} "
-               "({} bytes) of the server's {} budget can be freed; raise --memory or add servers",
-               FormatBytes(fixed), fixed, FormatBytes(most), most, FormatBytes(memory_.budget()));
+               "needs {} of memory for gradients, which are never spilled, but only {} of the "
+               "server's {} budget can be freed; raise --memory or add servers",
+               FormatExactly(fixed), FormatExactly(most), FormatBytes(memory_.budget()));
 }
 
 absl::StatusOr<std::unique_ptr<Memory::Block>> Tier::Admit(std::span<const int64_t> bytes_per_node,

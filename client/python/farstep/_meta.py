@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from ._errors import UsageError
+from ._peft import unborn_adapters
 from ._shards import is_dtensor
 from ._transformers import initializers
 
@@ -98,12 +99,24 @@ def materialize(model: nn.Module, device: torch.device | None, parameters: bool 
     for tensor in tensors:
         if tensor.is_meta or (tensor.is_cpu and device.type != "cpu"):
             make = torch.empty_like if tensor.is_meta else Tensor.to
-            real = make(tensor.detach(), device=device)
-            if isinstance(tensor, nn.Parameter):
-                real = nn.Parameter(real, tensor.requires_grad)
-            real.__dict__ = {**vars(tensor), **vars(real)}
-            torch.utils.swap_tensors(tensor, real)
+            replace_data(tensor, make(tensor.detach(), device=device))
     model._apply(lambda tensor: tensor)  # After this, FSDP2 and RNNs look for their tensors again.
+
+
+def initialize_adapters(model: nn.Module) -> None:
+    """Gives those on the meta device memory on the CPU, and the values that PEFT would have."""
+    for layer, adapter, kind, params in list(unborn_adapters(model)):
+        for param in params:
+            replace_data(param, torch.empty_like(param, device="cpu"))
+        layer.reset_lora_parameters(adapter, kind)
+
+
+def replace_data(tensor: Tensor, value: Tensor) -> None:
+    """As assigning to `.data`, which cannot pass to or from the meta device."""
+    if isinstance(tensor, nn.Parameter):
+        value = nn.Parameter(value, tensor.requires_grad)
+    value.__dict__ = {**vars(tensor), **vars(value)}
+    torch.utils.swap_tensors(tensor, value)
 
 
 def _join(prefix: str, name: str) -> str:

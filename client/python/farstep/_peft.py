@@ -4,7 +4,6 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 _WRAPPERS = re.compile(r"\.(base_layer|original_module|modules_to_save\.[^.]+)(?=\.)")
@@ -22,7 +21,7 @@ def base_key(name: str) -> str:
     return _WRAPPERS.sub("", name.removeprefix("base_model.model."))
 
 
-def _unborn(model: Any) -> Iterator[tuple[Any, str, Any, list[Tensor]]]:
+def unborn_adapters(model: Any) -> Iterator[tuple[Any, str, Any, list[Tensor]]]:
     """LoRA layers on the meta device, whose first values do not depend on the base's weights."""
     configs = model.peft_config if base_of(model) else {}
     for adapter, config in configs.items():
@@ -37,17 +36,7 @@ def _unborn(model: Any) -> Iterator[tuple[Any, str, Any, list[Tensor]]]:
 
 
 def new_adapters(model: nn.Module) -> list[Tensor]:
-    """Those that have values, or that `initialize_adapters` can give some."""
+    """Those that have values, or that `_meta.initialize_adapters` can give some."""
     named = model.named_parameters() if base_of(model) else ()
     ready = [param for name, param in named if ".lora_" in name and not param.is_meta]
-    return [*ready, *(param for *_, params in _unborn(model) for param in params)]
-
-
-def initialize_adapters(model: nn.Module) -> None:
-    """Gives those on the meta device memory on the CPU, and the values that PEFT would have."""
-    for layer, adapter, kind, params in list(_unborn(model)):
-        for param in params:
-            real = nn.Parameter(torch.empty_like(param, device="cpu"), param.requires_grad)
-            real.__dict__ = dict(vars(param))
-            torch.utils.swap_tensors(param, real)
-        layer.reset_lora_parameters(adapter, kind)
+    return [*ready, *(param for *_, params in unborn_adapters(model) for param in params)]

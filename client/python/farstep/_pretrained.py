@@ -94,7 +94,7 @@ class Origin:
         self._masters: dict[str, Source] = {}  # By the optimizer's names.
         _meta.check_attributes(model)
         buffers = _meta.rebuild_buffers(model)
-        _peft.initialize_adapters(model)
+        _meta.initialize_adapters(model)
         device = None if given.device is None else torch.device(given.device)
         _meta.materialize(model, device, parameters=not hollow)
         for buffer, values in buffers:

@@ -105,6 +105,10 @@ class Ranks:
     def leading(self) -> bool:
         return self.me == self.members[0]
 
+    @property
+    def first_replica(self) -> bool:
+        return self.me == self.stage[0]
+
     def _place(self, cards: dict[int, Any]) -> None:
         leader = {rank: rank for rank in cards}
 

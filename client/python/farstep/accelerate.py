@@ -45,13 +45,13 @@ class Accelerator(Adopting):
     @property
     def completed_steps(self) -> int:
         """Calls of `optimizer.step()` that were due, skipped ones included."""
-        self._send_loaders()
+        self._note_asked()
         return self._completed
 
     @property
     def epoch(self) -> int:
         """The epoch at which the loop starts: 0, unless a job or a checkpoint was resumed."""
-        self._send_loaders()
+        self._note_asked()
         epoch = next((place["epoch"] for place in self._places.values()), None)
         if epoch is None and self._resumed:
             raise UsageError(
@@ -95,14 +95,15 @@ class Accelerator(Adopting):
         if self._cursors and not any(cursor.window for cursor in self._cursors):
             max(self._cursors, key=lambda cursor: cursor.latest).note_backward(even_if_over=True)
 
-    def _send_loaders(self, first: int | None = None) -> None:
-        """Only for a loop that has asked where it stands. Any other finds its own place."""
-        if first is None and self._asked:
-            return
-        self._asked = True
-        for index, cursor in enumerate(self._cursors):
-            if index >= (first or 0):
-                cursor.due = self._places.get(index)
+    def _note_asked(self) -> None:
+        """Only a loop that asks where it stands is moved. Any other finds its own place."""
+        if not self._asked:
+            self._asked = True
+            self._send_loaders(0)
+
+    def _send_loaders(self, first: int) -> None:
+        for index, cursor in enumerate(self._cursors[first:], first):
+            cursor.due = self._places.get(index)
 
     def _step(self, run: Run) -> None:
         if run.replay and not self._asked:

@@ -74,7 +74,7 @@ class Originals:
             for param in self._model.parameters():
                 weight = held_part(param).detach()
                 value = self._values.get(id(param), weight)
-                if _is_plain(param) and _has_replicas() and not param.is_meta:
+                if _is_plain(param) and has_replicas() and not param.is_meta:
                     value = value.to(param.device).contiguous()
                     dist.broadcast(value, 0)
                 if value is not weight:
@@ -158,14 +158,14 @@ def _refresh_fsdp(model: nn.Module) -> None:
                 group._init_mp_dtypes()
 
 
-def _has_replicas() -> bool:
+def has_replicas() -> bool:
     return dist.is_initialized() and dist.get_world_size() > 1
 
 
 def broadcast(tensors: Iterable[Tensor]) -> None:
     # Through .data, since a graph may still need them.
     values = [t.data for t in tensors if not is_dtensor(t) and not t.is_meta]
-    if values and _has_replicas() and dist.group.WORLD:
+    if values and has_replicas() and dist.group.WORLD:
         dist._broadcast_coalesced(dist.group.WORLD, values, _WINDOW, 0)
 
 

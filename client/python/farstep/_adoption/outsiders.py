@@ -4,12 +4,12 @@ import weakref
 from contextlib import ExitStack
 from functools import partial
 
-import torch.distributed as dist
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from .._errors import UsageError
 from .._shards import is_dtensor
+from .originals import has_replicas
 
 
 def outsiders(model: nn.Module, optimizer: Optimizer) -> dict[str, Tensor]:
@@ -19,7 +19,7 @@ def outsiders(model: nn.Module, optimizer: Optimizer) -> dict[str, Tensor]:
 
 def refuse_gradients(model: nn.Module, optimizer: Optimizer, undo: ExitStack) -> None:
     """With several ranks, whatever else used those gradients would drive the replicas apart."""
-    if not dist.is_initialized() or dist.get_world_size() == 1:
+    if not has_replicas():
         return
     reference = weakref.ref(optimizer)
     joined: set[str] = set()

@@ -22,9 +22,9 @@ from torch.optim import Optimizer
 from .._checkpoints import PendingSave
 from .._errors import UsageError, warn
 from .._gates import Hook, roots_of
+from .._meta import initialize_adapters
 from .._optimizer import Adam
 from .._overlap import DELAY_REFUSED, overlap
-from .._peft import initialize_adapters
 from .._pretrained import Pretrained
 from .._scaler import GradScaler
 from .._settings import LossScale, parse_size

@@ -52,8 +52,9 @@ def take_over(optimizer: Optimizer, model: nn.Module, options: dict[str, Any]) -
     """Collective. After an exception the optimizer is PyTorch's still."""
     kind: Any = AdamW if is_decoupled(optimizer) else Adam
     earlier = optimizer.state_dict() if optimizer.state else None
+    names = parameter_names(model)
     for index, group in enumerate(optimizer.param_groups):
-        _name(group, index, model)
+        _name(group, index, names)
         group.pop("capturable", None)
     defaults = {key: optimizer.defaults[key] for key in ("lr", "betas", "eps", "weight_decay")}
 
@@ -76,8 +77,7 @@ def take_over(optimizer: Optimizer, model: nn.Module, options: dict[str, Any]) -
     return optimizer
 
 
-def _name(group: dict[str, Any], index: int, model: nn.Module) -> None:
-    names = parameter_names(model)
+def _name(group: dict[str, Any], index: int, names: dict[int, str]) -> None:
     group["param_names"] = [
         names.get(id(param), f"group {index}, parameter {place}")
         for place, param in enumerate(group["params"])
@@ -89,7 +89,7 @@ def _add_group(reference: Any, model: nn.Module, param_group: dict[str, Any]) ->
     optimizer, given = reference(), param_group["params"]
     entries = [given] if isinstance(given, torch.Tensor) else given
     param_group["params"] = [each[1] if isinstance(each, tuple) else each for each in entries]
-    _name(param_group, len(optimizer.param_groups), model)
+    _name(param_group, len(optimizer.param_groups), parameter_names(model))
     type(optimizer).add_param_group(optimizer, param_group)
 
 

@@ -20,7 +20,7 @@ class Cache:
     ) -> None:
         self._session, self._arena, self._vault = session, arena, vault
         self._aborts = session.channel.aborts
-        self._leading = session.ranks.me == session.ranks.stage[0]
+        self._leading = session.ranks.first_replica
         self._layers = layers
         self.loading = False  # All replicas are making the same edits, and none is computing.
         self.layer_of = {id(param): layer for layer in layers for param in layer.params}

@@ -11,6 +11,7 @@ from torch._dynamo import OptimizedModule
 from torch.nn.parallel import DistributedDataParallel
 
 from .._errors import UsageError
+from .._meta import replace_data
 from .._pretrained import Origin, Pretrained, boxes_of, run_in_step, write_masters
 from .._session import Session
 from .._sources import Source
@@ -93,7 +94,7 @@ class Hollow:
             for tensor in (t for t in tensors if t.hollow and not session.inherits(t.name)):
                 if source := self._sources.get(id(tensor.param)):
                     yield from write_masters(session, tensor, source, tensor.own)
-                elif _leading(session):
+                elif session.ranks.first_replica:
                     whole = [Span.of(tensor, 0, tensor.size)]
                     yield from write_masters(session, tensor, self._source(tensor.param), whole)
             session.channel.drain()
@@ -107,7 +108,7 @@ class Hollow:
         """Collective."""
 
         def pieces() -> Iterator[int]:
-            for half in halves if _leading(session) else ():
+            for half in halves if session.ranks.first_replica else ():
                 for param, start in half.offsets:
                     offset = start
                     source, spare = self._source(param), torch.empty(0, dtype=torch.uint8)
@@ -131,14 +132,8 @@ class Hollow:
         return Source("", "", tuple(value.shape), lambda box: value[box].cpu())
 
 
-def _leading(session: Session) -> bool:
-    return session.ranks.me == session.ranks.stage[0]
-
-
 def _assign(param: Tensor, value: Tensor) -> None:
     if param.is_meta == value.is_meta:
         param.data = value
     else:
-        other = nn.Parameter(value, param.requires_grad)
-        other.__dict__ = dict(vars(param))
-        torch.utils.swap_tensors(param, other)
+        replace_data(param, value)

@@ -176,8 +176,8 @@ class Streamer:
         layers = list(dict.fromkeys(self._cache.layer_of[id(param)] for param in params))
         self._need(layers)
         in_pass = self._training is not None or in_backward()
-        frozen = not all(param.requires_grad for param in params)
-        if not in_pass or func == _DATA or (frozen and func in _NORMS):
+        statistics = func in _NORMS and not all(param.requires_grad for param in params)
+        if not in_pass or func == _DATA or statistics:
             with self._session.channel.guard():
                 for layer in layers:
                     self._cache.expose(layer)
