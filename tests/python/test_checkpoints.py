@@ -347,3 +347,10 @@ def test_groups_keep_their_options_in_another_order_and_when_added_later(adamw, 
     optimizer.load(tmp_path)
     optimizer.add_param_group(group("late"))
     assert [each["lr"] for each in optimizer.param_groups] == [0.1, 0.001, 0.5]
+
+
+def test_an_option_that_could_not_be_saved_is_named_if_it_is_missing(adamw, tmp_path):
+    adamw([{"params": [ones(1)], "rule": len}]).save(tmp_path)
+    adamw([{"params": [ones(1)], "rule": len}]).load(tmp_path)
+    with pytest.warns(farstep.FarstepWarning, match=r"options \['rule'\]"):
+        adamw([ones(1)]).load(tmp_path)

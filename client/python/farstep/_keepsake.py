@@ -6,6 +6,8 @@ The bytes are a first line that names the format, a line of JSON, and the user's
 import json
 import zlib
 from dataclasses import dataclass, field
+from functools import lru_cache
+from itertools import chain, repeat
 from typing import Any
 
 from torch import Tensor
@@ -18,6 +20,8 @@ _HEADING = b"farstep 1\n"
 _NOT_OPTIONS = ("params", "param_names")
 # Beside a group's options: a checksum of its tensors' names.
 _MEMBERS = "members checksum"
+# And the names of those that could not be saved.
+_LEFT_OUT = "options left out"
 
 
 @dataclass
@@ -42,12 +46,27 @@ class Keepsake:
         kept = json.loads(line)
         return cls(kept["groups"], user_state, kept.get("by_name", []))
 
-    def restore_options(self, groups: Groups, index: int) -> None:
-        """Gives one of the optimizer's groups the options that its tensors had."""
-        group = groups[index]
-        for key, value in self._saved_for(groups, index).items():
-            if key != _MEMBERS:
-                group[key] = _like(group.get(key), value)
+    def restore_options(self, groups: Groups, first: int = 0) -> None:
+        """Gives the optimizer's groups, from the `first`, the options that their tensors had."""
+        checksums = [_members(group).get(_MEMBERS) for group in groups]
+        by_members = {s[_MEMBERS]: s for s in reversed(self.groups) if _MEMBERS in s}
+        present = set(checksums)
+        for index, group in enumerate(groups[first:], first):
+            # The saved group with the same tensors, or else that in the same place.
+            in_place = self.groups[index] if index < len(self.groups) else {}
+            taken = in_place.get(_MEMBERS, -1) in present
+            saved = by_members.get(checksums[index], {} if taken else in_place)
+            for key, value in saved.items():
+                if key not in (_MEMBERS, _LEFT_OUT):
+                    group[key] = _like(group.get(key), value)
+            if lost := set(saved.get(_LEFT_OUT, ())).difference(map(str, group)):
+                warn(
+                    f"group {index} had the options {sorted(lost)}, which are not plain data and "
+                    "were not saved; set them before resuming, or keep them in user_state"
+                )
+            self._restore_imported(group, index)
+
+    def _restore_imported(self, group: dict[str, Any], index: int) -> None:
         names = set(group.get("param_names", ()))
         former = [saved for saved in self.by_name if not names.isdisjoint(saved["names"])]
         for key in sorted({key for saved in former for key in saved} - {"names"}):
@@ -60,15 +79,6 @@ class Keepsake:
                     f"and now all have {group.get(key)}; group them as DeepSpeed did to keep those"
                 )
 
-    def _saved_for(self, groups: Groups, index: int) -> dict[str, Any]:
-        """The saved group with the same tensors, or else that in the same place."""
-        checksums = [_members(group).get(_MEMBERS) for group in groups]
-        for saved in self.groups:
-            if checksums[index] is not None and saved.get(_MEMBERS) == checksums[index]:
-                return saved
-        in_place = self.groups[index] if index < len(self.groups) else {}
-        return {} if in_place.get(_MEMBERS, -1) in checksums else in_place
-
 
 def check_user_state(value: object) -> bytes:
     if not isinstance(value, bytes | bytearray | memoryview):
@@ -80,28 +90,37 @@ def check_user_state(value: object) -> bytes:
 
 
 def _members(group: dict[str, Any]) -> dict[str, int]:
-    names = "\0".join(sorted(map(str, group.get("param_names", ()))))
-    return {_MEMBERS: zlib.crc32(names.encode(errors="replace"))} if names else {}
+    names = tuple(group.get("param_names", ()))
+    return {_MEMBERS: _checksum(names)} if names else {}
+
+
+@lru_cache(maxsize=4096)  # Every step asks, and groups seldom change.
+def _checksum(names: tuple[object, ...]) -> int:
+    return zlib.crc32("\0".join(sorted(map(str, names))).encode(errors="replace"))
 
 
 def _options(group: dict[str, Any]) -> dict[str, Any]:
-    return {
-        key: plain
-        for key, value in group.items()
-        if key not in _NOT_OPTIONS and (plain := _plain(value)) is not None
-    }
+    options: dict[str, Any] = {}
+    for key, value in group.items():
+        if key not in _NOT_OPTIONS:
+            try:
+                options |= _plain({key: value})
+            except TypeError:
+                options.setdefault(_LEFT_OUT, []).append(str(key))
+    return options
 
 
 def _plain(value: Any) -> Any:
-    """None for what JSON cannot hold, which is then left as the new trainer sets it."""
-    if isinstance(value, bool | int | float | str):
+    """A TypeError for what JSON cannot hold, which is then left as the new trainer sets it."""
+    if value is None or isinstance(value, bool | int | float | str):
         return value
     if isinstance(value, tuple | list):
-        items = [_plain(item) for item in value]
-        return None if None in items else items
+        return [_plain(item) for item in value]
+    if type(value) is dict and all(isinstance(key, str) for key in value):
+        return {key: _plain(item) for key, item in value.items()}
     if hasattr(value, "item") and all(size == 1 for size in getattr(value, "shape", (0,))):
         return _plain(value.item())
-    return None
+    raise TypeError(type(value).__name__)
 
 
 def _like(current: Any, value: Any) -> Any:
@@ -109,6 +128,9 @@ def _like(current: Any, value: Any) -> Any:
     if isinstance(current, Tensor) and isinstance(value, int | float):
         # A new one, since groups may share the tensor that they were given.
         return current.new_full(current.shape, value)
-    if isinstance(current, tuple) and isinstance(value, list) and len(current) == len(value):
-        return tuple(map(_like, current, value))
+    if isinstance(current, tuple | list) and isinstance(value, list):
+        items = map(_like, chain(current, repeat(None)), value)
+        return tuple(items) if isinstance(current, tuple) else list(items)
+    if isinstance(current, dict) and isinstance(value, dict):
+        return {key: _like(current.get(key), item) for key, item in value.items()}
     return value

@@ -459,8 +459,7 @@ class Adam(Optimizer):
 
     def _take_back(self, keepsake: Keepsake) -> None:
         self._user_state, self._restored = keepsake.user_state, keepsake
-        for index in range(len(self.param_groups)):
-            keepsake.restore_options(self.param_groups, index)
+        keepsake.restore_options(self.param_groups)
 
     def _note_growth(self, session: Session) -> None:
         self._mark_state()

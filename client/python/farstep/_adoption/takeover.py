@@ -40,7 +40,10 @@ def is_decoupled(optimizer: Optimizer) -> bool:
         )
     if kind in (torch.optim.Adam, torch.optim.AdamW):
         return bool(optimizer.defaults["decoupled_weight_decay"])
-    if kind.__name__ in ("DeepSpeedCPUAdam", "FusedAdam") and optimizer.defaults["bias_correction"]:
+    if kind.__name__ in ("DeepSpeedCPUAdam", "FusedAdam"):
+        groups = (optimizer.defaults, *optimizer.param_groups)
+        if not all(group.get("bias_correction", True) for group in groups):
+            raise UsageError("Farstep's servers always correct the bias; remove bias_correction")
         return bool(getattr(optimizer, "adam_w_mode", True))
     raise UsageError(
         f"Farstep's servers run Adam and AdamW, not {kind.__module__}.{kind.__name__}; use "
@@ -50,12 +53,15 @@ def is_decoupled(optimizer: Optimizer) -> bool:
 
 def take_over(optimizer: Optimizer, model: nn.Module, options: dict[str, Any]) -> Adam:
     """Collective. After an exception the optimizer is PyTorch's still."""
-    kind: Any = AdamW if is_decoupled(optimizer) else Adam
-    earlier = optimizer.state_dict() if optimizer.state else None
+    # A load into an AdamW decouples the decay of every group, where Adam's may differ.
+    kind: Any = (
+        AdamW if is_decoupled(optimizer) and type(optimizer) is not torch.optim.Adam else Adam
+    )
     names = parameter_names(model)
     for index, group in enumerate(optimizer.param_groups):
         _name(group, index, names)
         group.pop("capturable", None)
+    earlier = optimizer.state_dict() if optimizer.state else None
     defaults = {key: optimizer.defaults[key] for key in ("lr", "betas", "eps", "weight_decay")}
 
     old_class: Any = type(optimizer)
