@@ -48,7 +48,7 @@ def save(session: Session, folder: bytes, keepsake: Keepsake) -> PendingSave:
     with session.channel.guard():
         session.synchronize()
         if alone:
-            session.weights.adopt_edits(t for t in session.roster.tensors if not t.changed())
+            session.weights.adopt_edits(t for t in session.roster.tensors if t.comparable())
             session.channel.drain()
         return PendingSave(session.channel.job.save(folder, keepsake.encode()))
 

@@ -119,6 +119,14 @@ class Tracked:
             or weight.device != self.device
         )
 
+    def comparable(self) -> bool:
+        """Whether its weights can be searched for edits, as they can after a move to the CPU."""
+        if not self.changed():
+            return True
+        weight = self.weight
+        same = weight.dtype is self.dtype and weight.shape == self.local_shape
+        return same and weight.is_cpu and not self.shard
+
     def local_gradient(self, gradient: Tensor) -> Tensor:
         if self.shard:
             gradient = self.shard.reduced(gradient)

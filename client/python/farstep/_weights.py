@@ -52,7 +52,7 @@ class Weights:
         """This rank's weights, unless they cannot hold an edit that the servers lack."""
         if self.streamer and tensor.hollow:
             return self.streamer.edited(tensor)
-        return None if self.stale(tensor) or tensor.changed() else tensor.weight
+        return None if self.stale(tensor) or not tensor.comparable() else tensor.weight
 
     @property
     def interrupted(self) -> bool:
