@@ -56,6 +56,7 @@ class FarstepStrategy(DDPStrategy):
         self._run: Run | None = None
         self._loop: Loop | None = None
         self._first_order: Order | None = None
+        self._rewinding = False  # This `fit` was given a checkpoint.
         self._undo = ExitStack()
 
     @property
@@ -129,10 +130,8 @@ class FarstepStrategy(DDPStrategy):
         if chosen.precision not in parts.DTYPES:
             raise UsageError(f"Farstep serves {', '.join(parts.DTYPES)}, not {chosen.precision}")
         options = dict(self._options)
-        if self._run:
-            self._run.close()
-            if self._run.model is module:  # The files would undo its training.
-                options.pop("init_from", None)
+        if self._run and self._run.model is module:  # The files would undo its training.
+            options.pop("init_from", None)
         self.accelerator.setup(trainer)
         if self._layer_sync:
             self._layer_sync.apply(module)
@@ -149,21 +148,21 @@ class FarstepStrategy(DDPStrategy):
                 else {}
             )
             options.setdefault("loss_scale", replace(FP16_SCALE, **scale))
-        if chosen.precision.endswith("-mixed"):
-            parts.warn_of_averages(trainer.callbacks)  # type: ignore[attr-defined]
-        root = parts.Root(module)
+        callbacks = trainer.callbacks  # type: ignore[attr-defined]
+        root, self._rewinding = parts.Root(module), trainer.ckpt_path is not None
         run = self._run = Run(
             "Lightning",
             module,
             self.optimizers[0],
             options,
-            dtype=parts.DTYPES[chosen.precision],
+            cast=parts.choose_cast(chosen.precision, callbacks),
             device=self.root_device,
             root=root,
-            cast_buffers=chosen.precision.endswith("-true"),
             sync_buffers=self._ddp_kwargs.get("broadcast_buffers") is not False,
-            rewinding=trainer.ckpt_path is not None,
+            rewinding=self._rewinding,
+            follows=self._run,
         )
+        parts.widen_averages(callbacks, module)
         # Nothing is left to move or cast, but the module keeps a note of both.
         chosen.convert_module(module).to(self.root_device)
         self.model = root
@@ -172,6 +171,7 @@ class FarstepStrategy(DDPStrategy):
         self.optimizers = [run.optimizer]
         self._loop = Loop(trainer, run, self._undo)
         if run.replay:
+            parts.refuse_rate_finder(callbacks, options["job"], run.replay.step)
             self._loop.start_before(run.replay.parts["position"])
 
     # Stepping
@@ -301,7 +301,8 @@ class FarstepStrategy(DDPStrategy):
         assert self._loop
         if own := _own_entry(checkpoint):
             self._run.load(self._source)
-            if len(own["loops"]) == self.world_size:
+            # The rate finder loads one too, and puts the loop back by itself.
+            if self._rewinding and len(own["loops"]) == self.world_size:
                 self._loop.start_after(own["loops"][self.global_rank])
         else:
             super().load_optimizer_state_dict(checkpoint)

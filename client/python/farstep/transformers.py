@@ -78,8 +78,13 @@ class Trainer(_Base):  # type: ignore[misc]
     @property
     def farstep(self) -> Adam:
         """Farstep's optimizer, once training has begun."""
-        optimizer: Adam = self.accelerator.farstep
-        return optimizer
+        return (self.__latest_run or self.__run).optimizer
+
+    @property
+    def __latest_run(self) -> Run | None:
+        """A search has the accelerator forget it after each trial."""
+        run: Run | None = self.accelerator.run or getattr(self.optimizer, "run", None)
+        return run
 
     @property
     def __run(self) -> Run:
@@ -103,10 +108,14 @@ class Trainer(_Base):  # type: ignore[misc]
             if config.shard and not args.fsdp and "device_memory" not in self.__options:
                 args.fsdp = True
                 args.fsdp_plugin_args = args._process_fsdp_args()
+        earlier = getattr(self, "accelerator", None)  # A search makes one for each trial.
         super().create_accelerator_and_postprocess()
         self.accelerator.__class__ = Adopting
         self.accelerator.shard_on_cpu(self.__fsdp_plugin)
         self.accelerator.set_up(_NAME, self.__options, self.__step)
+        if earlier:
+            self.accelerator.rewinding = earlier.rewinding
+            self.accelerator.prepared_models = earlier.prepared_models
         self.is_fsdp_enabled: bool = self.accelerator.is_fsdp2
 
     def __config(self, steps: int | None = None) -> Config:
@@ -147,18 +156,28 @@ class Trainer(_Base):  # type: ignore[misc]
             check_untrained_use(self.model, self.__options, "eval_on_start=True")
         return super().evaluation_loop(*args, **kwargs)
 
-    def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
+    def train(
+        self, resume_from_checkpoint: Any = None, trial: Any = None, *args: Any, **kwargs: Any
+    ) -> Any:
         """From a checkpoint, that rewinds the job. Otherwise `resume=` goes on with a live one."""
         checkpoint, output_dir = resume_from_checkpoint or None, Path(self.args.output_dir)
-        if self.model_init is not None and self.accelerator.run:
+        if self.model_init is not None and self.__latest_run:
             # The next trial has a model of its own, and needs the last one's memory and name.
-            self.__run.close(delete=True)
+            self.__latest_run.close(delete=True)
             self.__options["resume"] = False
         if not checkpoint and self.accelerator.run is None and self.__options.get("resume"):
             self.__live = live_point(_NAME, self.__options)
+            if self.__live and trial is not None:
+                self.__live = None
+                raise UsageError(
+                    f"job {self.__options['job']!r} has been trained already, perhaps by another "
+                    "trial; for a search, remove it with `farstep job rm`, or choose another name"
+                )
             # Starting afresh would let save_total_limit remove the work that has been saved.
-            if not self.__live and from_first_rank(
-                lambda: any(list_checkpoints(output_dir).values())
+            if (
+                not self.__live
+                and trial is None
+                and from_first_rank(lambda: any(list_checkpoints(output_dir).values()))
             ):
                 _log.warning("There is no live job; resuming from a checkpoint in %s.", output_dir)
                 checkpoint = True
@@ -175,7 +194,7 @@ class Trainer(_Base):  # type: ignore[misc]
             with tempfile.TemporaryDirectory() as scratch:
                 if self.__live:
                     checkpoint = self.__stand_in_checkpoint(self.__live, Path(scratch))
-                return super().train(checkpoint and str(checkpoint), *args, **kwargs)
+                return super().train(checkpoint and str(checkpoint), trial, *args, **kwargs)
         finally:
             self.__live = None
 
@@ -200,7 +219,7 @@ class Trainer(_Base):  # type: ignore[misc]
         return self.__norm(torch.inf) if grad_norm is None else grad_norm
 
     def __norm(self, limit: float) -> Any:
-        params = (param for group in self.optimizer.param_groups for param in group["params"])
+        params = self.__run.parameters()
         return None if self.__live else self.accelerator.clip_grad_norm_(params, limit)
 
     def __step(self, run: Run) -> None:

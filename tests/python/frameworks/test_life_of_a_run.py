@@ -1,16 +1,24 @@
 """One training after another, and what may be done with a run that has ended."""
 
 import uuid
+from types import SimpleNamespace
+from unittest.mock import patch
 
+import lightning
 import pytest
 import torch
 import transformers
-from loops import spawn, world
+from lightning.pytorch.callbacks import LearningRateFinder
+from lightning.pytorch.tuner import Tuner
+from loops import quiet, spawn, world
 from torch import nn
+from torch.utils.data import DataLoader
+from transformers.trainer_utils import HPSearchBackend
 
 import farstep
 import farstep.accelerate
 import farstep.transformers
+from farstep.lightning import FarstepStrategy
 
 DATA = [{"x": torch.ones(1)}] * 8
 CONFIG = {
@@ -33,9 +41,9 @@ class Sum(nn.Module):
 
 
 def arguments(folder, **more):
-    quiet = {"use_cpu": True, "disable_tqdm": True, "report_to": "none", "save_strategy": "no"}
+    silent = {"use_cpu": True, "disable_tqdm": True, "report_to": "none", "save_strategy": "no"}
     rate = {"learning_rate": 0.1, "lr_scheduler_type": "constant", "max_steps": 1}
-    return transformers.TrainingArguments(folder, **quiet | rate | more)
+    return transformers.TrainingArguments(folder, **silent | rate | more)
 
 
 def trains_in_two_stages(folder):
@@ -88,6 +96,111 @@ def runs_trials(folder, job):
 def test_each_trial_frees_the_one_before(job, start_server, tmp_path):
     server = start_server(memory="56MB")  # Room for one.
     spawn(runs_trials, 1, [server.address], folder=tmp_path, job=job)
+
+
+def search(trainer, *trials):
+    """What `hyperparameter_search` does with Optuna, which need not be installed."""
+    trainer.hp_search_backend, results = HPSearchBackend.OPTUNA, []
+    trainer.hp_space = lambda trial: trial.params
+    for number, params in enumerate(trials):
+        with patch("transformers.integrations.hp_params", vars):
+            trainer.train(None, trial=SimpleNamespace(params=params, number=number))
+        results.append(next(trainer.model.parameters()).flatten()[0].item())
+        trainer.model_wrapped = trainer.model = None
+        trainer.accelerator.clear()
+    return results
+
+
+def searches(folder, job):
+    def make(library, **options):
+        settings = {"args": arguments(folder), "train_dataset": DATA, **options}
+        return library.Trainer(model_init=lambda _: Sum(), **settings)
+
+    trials = {"learning_rate": 0.1}, {"learning_rate": 0.3}
+    trainer = make(farstep.transformers, job=job, resume="auto")
+    assert search(trainer, *trials) == pytest.approx(search(make(transformers), *trials))
+    trainer.farstep.close()
+    with pytest.raises(farstep.UsageError, match="by another trial"):
+        search(make(farstep.transformers, job=job, resume="auto"), *trials)
+
+
+def test_a_search_gives_each_trial_the_jobs_name(rank_servers, tmp_path):
+    spawn(searches, 1, rank_servers, folder=tmp_path, job=uuid.uuid4().hex)
+
+
+class Cramped(Sum):
+    """Runs out of memory in the backward pass of a large batch, once a gradient has left."""
+
+    def __init__(self):
+        super().__init__()
+        self.first = nn.Parameter(torch.ones(1))
+
+    def forward(self, x):
+        def fail(_):
+            if len(x) > 6:
+                raise RuntimeError("CUDA out of memory.")
+
+        hidden = self.first * len(x)
+        hidden.register_hook(fail)
+        return {"loss": (hidden + self.weight * len(x)).sum()}
+
+
+def finds_the_batch_size(folder, job):
+    args = arguments(folder, auto_find_batch_size=True, max_grad_norm=0)
+    theirs = transformers.Trainer(Cramped(), args, train_dataset=DATA)
+    theirs.train()
+    ours = farstep.transformers.Trainer(Cramped(), args, train_dataset=DATA, job=job)
+    ours.train()
+    for mine, expected in zip(ours.model.parameters(), theirs.model.parameters(), strict=True):
+        moment = theirs.optimizer.state[expected]["exp_avg"]
+        torch.testing.assert_close(ours.farstep.read_state(mine)["exp_avg"], moment)
+    ours.farstep.close(delete=True)
+
+
+def test_a_batch_that_was_too_large_leaves_no_gradient(rank_servers, tmp_path):
+    spawn(finds_the_batch_size, 1, rank_servers, folder=tmp_path, job=uuid.uuid4().hex)
+
+
+class Regression(lightning.LightningModule):
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.network, self.lr = nn.Sequential(nn.Dropout(0.1), nn.Linear(4, 1)), 1e-3
+
+    def training_step(self, batch):
+        return (self.network(batch) - 1).square().mean()
+
+    def configure_optimizers(self):
+        return torch.optim.AdamW(self.parameters(), self.lr)
+
+
+def finds_a_rate(folder, options, as_callback):
+    def run(strategy):
+        model = Regression()
+        loader = DataLoader(torch.randn(32, 4), 4, shuffle=True)
+        callbacks = [LearningRateFinder(1e-4, 0.1, 20)] if as_callback else []
+        trainer = lightning.Trainer(
+            strategy=strategy, default_root_dir=folder, callbacks=callbacks, **quiet()
+        )
+        if not as_callback:
+            Tuner(trainer).lr_find(model, loader, min_lr=1e-4, max_lr=0.1, num_training=20)
+        trainer.fit(model, loader)
+        return model.lr, model.state_dict()
+
+    strategy = FarstepStrategy(**options)
+    torch.testing.assert_close(run(strategy), run("ddp"))
+    assert strategy.farstep.last_step.step == 3
+    strategy.farstep.close()
+    with pytest.raises(farstep.UsageError, match="skip the finder when resuming"):
+        run(FarstepStrategy(job=options["job"], resume=True))
+
+
+@pytest.mark.parametrize(
+    ("resume", "as_callback"), [(False, False), ("auto", False), (False, True)]
+)
+def test_the_rate_finder_leaves_a_named_job_as_new(resume, as_callback, rank_servers, tmp_path):
+    options = {"job": uuid.uuid4().hex, "resume": resume}
+    spawn(finds_a_rate, 1, rank_servers, folder=tmp_path, options=options, as_callback=as_callback)
 
 
 def resumes_from_the_model_alone(folder):

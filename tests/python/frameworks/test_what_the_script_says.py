@@ -1,14 +1,16 @@
 """What a script asks of a framework takes effect under Farstep, or is refused with the fix."""
 
 import copy
+import uuid
 from dataclasses import dataclass, field, replace
 
+import accelerate
 import lightning
 import pytest
 import torch
 import transformers
 from loops import FRAMEWORKS, Plan, quiet, samples, spawn, tiny_gpt, train
-from test_life_of_a_run import DATA, Sum, arguments
+from test_life_of_a_run import DATA, Sum, arguments, search
 from test_training import assert_same_run
 
 import farstep
@@ -73,10 +75,13 @@ def compares_with_a_reference(folder):
                 )
             return model.train()(**inputs).loss
 
-    trainer = Comparing(tiny_gpt(), arguments(folder, bf16=True), train_dataset=samples())
+    args = arguments(folder, bf16=True)
+    trainer = Comparing(model_init=lambda _: tiny_gpt(), args=args, train_dataset=samples())
     reference = trainer.accelerator.prepare_model(tiny_gpt().eval(), evaluation_mode=True)
     trainer.train()
-    assert gaps == [0]
+    trainer.train()
+    search(trainer, {"learning_rate": 0.01})
+    assert gaps == [0, 0, 0]
     torch.testing.assert_close(reference.state_dict(), tiny_gpt().state_dict(), rtol=0, atol=0)
 
 
@@ -98,6 +103,58 @@ def adds_a_group():
 
 def test_a_group_added_later_has_the_optimizers_defaults(rank_servers):
     spawn(adds_a_group, 1, rank_servers)
+
+
+def keeps_each_groups_options(folder):
+    def run(library, resumed):
+        accelerator, model = library(cpu=True), torch.nn.ModuleList([Sum(), Sum()])
+        own = {"decoupled_weight_decay": False, "plan": {"decay": (1, 2)}, "limit": 3}
+        groups = [{"params": model[0].parameters(), **own}]
+        given = torch.optim.Adam(groups, 0.1, weight_decay=0.5, decoupled_weight_decay=True)
+        model, optimizer = accelerator.prepare(model, given)
+        optimizer.add_param_group({"params": model[1].parameters(), "maximize": not resumed})
+        if resumed:
+            accelerator.load_state(folder / library.__module__)
+        else:
+            optimizer.param_groups[0].update(plan={"decay": (3, 4, 5)}, limit=None)
+        optimizer.load_state_dict(optimizer.state_dict())
+        accelerator.backward(sum(each(None)["loss"] for each in model))
+        optimizer.step()
+        accelerator.save_state(folder / library.__module__)
+        options = [{k: v for k, v in g.items() if "param" not in k} for g in optimizer.param_groups]
+        for group in options:
+            group.pop("capturable", None)
+        return options, [each.weight.item() for each in model]
+
+    for resumed in (False, True):
+        theirs, ours = (run(each, resumed) for each in (accelerate.Accelerator, Accelerator))
+        assert ours[0] == theirs[0]
+        assert ours[1] == pytest.approx(theirs[1])
+
+
+def test_each_groups_options_outlast_loads(rank_servers, tmp_path):
+    spawn(keeps_each_groups_options, 1, rank_servers, folder=tmp_path)
+
+
+def resumes_without_a_group(job):
+    def run(groups):
+        accelerator = Accelerator(cpu=True, job=job, resume="auto")
+        model = torch.nn.ModuleList([Sum(), Sum()])
+        model, optimizer = accelerator.prepare(model, torch.optim.Adam(model[0].parameters()))
+        if groups == 2:
+            optimizer.add_param_group({"params": model[1].parameters()})
+        with accelerator.farstep:
+            for _ in range(accelerator.completed_steps, 1):
+                accelerator.backward(sum(each(None)["loss"] for each in model))
+                optimizer.step()
+
+    run(groups=2)
+    with pytest.raises(farstep.UsageError, match="had 2 parameter groups"):
+        run(groups=1)
+
+
+def test_a_live_resume_that_lacks_a_group_is_refused(rank_servers):
+    spawn(resumes_without_a_group, 1, rank_servers, job=uuid.uuid4().hex)
 
 
 def clips_each_micro_batch():
@@ -149,19 +206,6 @@ def replaces_the_optimizer():
 
 def test_an_optimizer_replaced_amid_training_is_refused(rank_servers):
     spawn(replaces_the_optimizer, 1, rank_servers)
-
-
-def averages_weights():
-    settings = {
-        "precision": "bf16-mixed",
-        "callbacks": lightning.pytorch.callbacks.WeightAveraging(),
-    }
-    with pytest.raises(farstep.FarstepWarning, match="the average stalls"):
-        lightning.Trainer(strategy=FarstepStrategy(), **settings, **quiet()).fit(TwoPhases(), [0])
-
-
-def test_an_average_that_would_stall_in_16_bits_is_named(rank_servers):
-    spawn(averages_weights, 1, rank_servers)
 
 
 def reads_gradients(plan):

@@ -17,6 +17,7 @@ from torch.optim import Optimizer
 from .._errors import CheckpointError, UsageError
 from .._optimizer import Adam
 from .._scaler import GradScaler
+from .cast import Cast
 from .originals import broadcast
 from .run import FP16_SCALE, Run
 from .saved import from_first_rank
@@ -98,8 +99,8 @@ class Adopting(accelerate.Accelerator):  # type: ignore[misc]
         self._placed_later = False
         self._unwrapped: list[nn.Module] = []  # Prepared models that DDP would have wrapped.
         self._called: dict[nn.Module, nn.Module] = {}  # What the loop calls in a model's place.
-        # Models that no run has seen yet. The Trainer has Accelerate forget them before `train()`.
-        self._others: weakref.WeakSet[nn.Module] = weakref.WeakSet()
+        # Every model that was prepared. The Trainer has Accelerate forget them before `train()`.
+        self.prepared_models: weakref.WeakSet[nn.Module] = weakref.WeakSet()
         self._dtype = _DTYPES.get(self.mixed_precision)
         foreign = self.distributed_type in (DistributedType.DEEPSPEED, DistributedType.MEGATRON_LM)
         if foreign or self.mixed_precision not in _DTYPES:
@@ -163,7 +164,7 @@ class Adopting(accelerate.Accelerator):  # type: ignore[misc]
             self._adopt(self._optimizers[0], placed_later)
         if self.run:
             self._called.clear()
-            self._match_others(self.run)
+            self._round_copies(self.run)
         while self.run and self._unwrapped:
             model = self._unwrapped.pop(0)
             own = {id(param) for param in self.run.model.parameters()}
@@ -178,18 +179,18 @@ class Adopting(accelerate.Accelerator):  # type: ignore[misc]
         # For evaluation it does all the same, except to wrap in DDP.
         placement = False if self._placed_later else device_placement
         given, model = model, super().prepare_model(model, placement, evaluation_mode=True)
-        self._others.add(given)
+        self.prepared_models.add(given)
         if evaluation_mode and self.run:
-            self._match_others(self.run)
+            self._round_copies(self.run)
         if not evaluation_mode and not self.farstep_options.get("device_memory"):
             self._called[given] = model
         if not evaluation_mode and any(param.requires_grad for param in model.parameters()):
             self._unwrapped.append(model)
         return model
 
-    def _match_others(self, run: Run) -> None:
-        while self._others:
-            run.compute_alike(self._others.pop())
+    def _round_copies(self, run: Run) -> None:
+        for model in self.prepared_models:
+            run.round_if_copy(model)
 
     def prepare_optimizer(self, optimizer: Optimizer, device_placement: bool | None = None) -> Any:
         if not isinstance(optimizer, _Optimizer):
@@ -216,7 +217,7 @@ class Adopting(accelerate.Accelerator):  # type: ignore[misc]
                 trained[0] if len(trained) == 1 else nn.ModuleList(trained),
                 wrapper.optimizer,
                 self.farstep_options,
-                dtype=self._dtype,
+                cast=Cast(self._dtype),
                 device=self.device if placing else None,
                 root=roots[0] if len(roots) == 1 else nn.ModuleList(roots),
                 sync_buffers=getattr(self.ddp_handler, "broadcast_buffers", None) is not False,

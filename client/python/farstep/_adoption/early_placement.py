@@ -8,7 +8,7 @@ from torch.utils._pytree import tree_leaves
 from torch.utils.hooks import RemovableHandle
 
 from .._errors import UsageError
-from .originals import cast_plan
+from .cast import Cast
 
 
 class EarlyPlacement:
@@ -37,7 +37,7 @@ class EarlyPlacement:
         if self._hook:
             self._hook.remove()
         if model is not None:
-            plan = cast_plan(model, dtype, everything=False)
+            plan = Cast(dtype).plan(model)
             if any(plan.get(id(p), p.dtype) != p.dtype for p in model.parameters()):
                 model.to("cpu")
                 torch.cuda.empty_cache()

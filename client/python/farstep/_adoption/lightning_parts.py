@@ -8,12 +8,17 @@ from typing import Any
 
 import torch
 from lightning.pytorch import LightningModule
-from lightning.pytorch.callbacks import StochasticWeightAveraging, WeightAveraging
+from lightning.pytorch.callbacks import (
+    LearningRateFinder,
+    StochasticWeightAveraging,
+    WeightAveraging,
+)
 from lightning.pytorch.plugins import Precision, TorchCheckpointIO
 from lightning.pytorch.strategies.launchers import _SubprocessScriptLauncher
 from torch import Tensor, nn
 
-from .._errors import UsageError, warn
+from .._errors import UsageError
+from .cast import Cast
 from .run import Run
 
 DTYPES = {
@@ -23,14 +28,34 @@ DTYPES = {
 }
 
 
-def warn_of_averages(callbacks: list[Any]) -> None:
-    for callback in callbacks:
-        if isinstance(callback, WeightAveraging | StochasticWeightAveraging):
-            warn(
-                f"{type(callback).__name__} keeps its average in, or swaps it through, the "
-                "weights, which Farstep makes 16 bits wide. Small changes are lost there, and the "
-                'average stalls; use precision="32-true" with it'
-            )
+def choose_cast(precision: str, callbacks: list[Any]) -> Cast:
+    if precision.endswith("-true"):
+        return Cast(DTYPES[precision], "everything")
+    # An average passes through the weights at each validation, and would stall in 16 bits.
+    return Cast(DTYPES[precision], "nothing" if _averagers(callbacks) else "autocast")
+
+
+def widen_averages(callbacks: list[Any], module: nn.Module) -> None:
+    """They were copied from the module while an earlier training's cast was still on it."""
+    for callback in _averagers(callbacks):
+        average = callback._average_model
+        for own, param in zip(average.parameters(), module.parameters(), strict=False):
+            if own.itemsize < param.itemsize:
+                own.data = own.data.to(param.dtype)
+
+
+def _averagers(callbacks: list[Any]) -> list[Any]:
+    return [c for c in callbacks if isinstance(c, WeightAveraging | StochasticWeightAveraging)]
+
+
+def refuse_rate_finder(callbacks: list[Any], job: str, step: int) -> None:
+    """For a live job that has been resumed."""
+    if any(isinstance(callback, LearningRateFinder) for callback in callbacks):
+        raise UsageError(
+            f"the rate finder would start from job {job!r}, which is at step {step}; skip the "
+            "finder when resuming, or if it was the finder that was cut off, remove the job with "
+            "`farstep job rm`"
+        )
 
 
 class Root(nn.Module):
@@ -69,7 +94,7 @@ class ServedPrecision(Precision):
         return result
 
     def clip_grad_by_norm(self, optimizer: Any, clip_val: float) -> None:
-        self._run.clip_all(clip_val)
+        self._run.limit_next_norm(clip_val)
 
     def clip_grad_by_value(self, optimizer: Any, clip_val: float) -> None:
         raise UsageError('the servers clip by the norm; use gradient_clip_algorithm="norm"')

@@ -7,7 +7,6 @@ from functools import partial
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.nn.modules.batchnorm import _NormBase
 
 from .. import _native
 from .._gates import fsdp_groups
@@ -16,6 +15,8 @@ from .._session import Session
 from .._shards import held_part, is_dtensor
 from .._tracked import DTYPES, Tracked
 from .._turnstile import in_backward
+from .cast import Cast, is_rounded
+from .earlier_runs import unrounded
 
 _WINDOW = 16 << 20  # Bytes on their way to the servers.
 
@@ -26,23 +27,24 @@ class Originals:
     They are filled one by one, each as its original is let go, so the host never holds both.
     """
 
-    def __init__(self, model: nn.Module) -> None:
-        self._model = model
+    def __init__(self, model: nn.Module, masters: dict[int, Tensor]) -> None:
+        """`masters` are an earlier training's, and are let go like the originals."""
+        self._model, self._masters = model, masters
+        self._rounded = {id(param) for param in model.parameters() if is_rounded(param)}
         self._values: dict[int, Tensor] = {}  # By the id() of the parameter.
 
     @contextmanager
-    def set_aside(
-        self, dtype: torch.dtype | None, device: torch.device | None, buffers_too: bool
-    ) -> Iterator[None]:
+    def set_aside(self, cast: Cast, device: torch.device | None) -> Iterator[None]:
         """After an exception, what has not been filled is as it was."""
         params = {id(param): param for param in self._model.parameters()}
-        dtypes = cast_plan(self._model, dtype, buffers_too)
+        dtypes = cast.plan(self._model)
+        for_buffers = cast.dtype if cast.kind == "everything" else None
         device = device and torch.empty(0, device=device).device
 
         def convert(tensor: Tensor) -> Tensor:
             place = tensor.device if tensor.is_meta or is_dtensor(tensor) else device
             if id(tensor) not in params:
-                return tensor.to(place, dtype if tensor.dtype in DTYPES and buffers_too else None)
+                return tensor.to(place, for_buffers if tensor.dtype in DTYPES else None)
             if not _is_plain(tensor) and not is_dtensor(tensor):
                 return tensor.to(place)
             wanted = dtypes.get(id(tensor), tensor.dtype), place or tensor.device
@@ -64,6 +66,7 @@ class Originals:
             raise
         finally:
             self._values.clear()
+            self._masters.clear()
 
     def fill(self, session: Session | None, tensors: list[Tracked]) -> None:
         """Collective. As with DDP, all replicas start from the first one's weights.
@@ -74,6 +77,8 @@ class Originals:
             for param in self._model.parameters():
                 weight = held_part(param).detach()
                 value = self._values.get(id(param), weight)
+                if id(param) in self._rounded:
+                    value = unrounded(value, self._masters.pop(id(param), None))
                 if _is_plain(param) and has_replicas() and not param.is_meta:
                     value = value.to(param.device).contiguous()
                     dist.broadcast(value, 0)
@@ -113,15 +118,6 @@ class WithFiles:
         self._originals.fill_masters(session, tensors)
 
 
-def cast_plan(
-    model: nn.Module, dtype: torch.dtype | None, everything: bool
-) -> dict[int, torch.dtype]:
-    """The new dtype of each parameter that is to have one, by id()."""
-    wide = set() if everything else _staying_wide(model, dtype)
-    castable = (p for p in model.parameters() if p.dtype in DTYPES and id(p) not in wide)
-    return dict.fromkeys(map(id, castable), dtype) if dtype else {}
-
-
 def _is_plain(param: Tensor) -> bool:
     """Not sharded, and not of a quantizing library's class."""
     return type(param) is nn.Parameter
@@ -132,22 +128,6 @@ def _write_masters(session: Session, tensor: Tracked, values: Tensor) -> None:
         write = partial(session.channel.job.write, _native.State.MASTER)
         session.channel.send(write, [(span, values) for span in tensor.own], torch.float32)
         session.channel.drain(_WINDOW)
-
-
-def _staying_wide(model: nn.Module, dtype: torch.dtype | None) -> set[int]:
-    """Parameters that meet fp32 statistics, or that a Hugging Face model says would overflow."""
-    wide: set[int] = set()
-    for module in model.modules():
-        if isinstance(module, _NormBase):
-            wide.update(map(id, module.parameters()))
-        parts = [*(getattr(module, "_keep_in_fp32_modules_strict", None) or ())]
-        if dtype is torch.float16:
-            parts += getattr(module, "_keep_in_fp32_modules", None) or ()
-        for name, param in module.named_parameters() if parts else ():
-            if any(f".{part}." in f".{name}." for part in parts):
-                wide.add(id(param))
-    # FSDP2 needs one dtype in each group.
-    return wide - {id(param) for param in model.parameters() if is_dtensor(param)}
 
 
 def _refresh_fsdp(model: nn.Module) -> None:

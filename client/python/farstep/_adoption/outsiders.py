@@ -8,12 +8,13 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from .._errors import UsageError
+from .._roster import listed
 from .._shards import is_dtensor
 from .originals import has_replicas
 
 
 def outsiders(model: nn.Module, optimizer: Optimizer) -> dict[str, Tensor]:
-    own = {id(param) for group in optimizer.param_groups for param in group["params"]}
+    own = {id(param) for _, param, _ in listed(optimizer.param_groups)}
     return {name: param for name, param in model.named_parameters() if id(param) not in own}
 
 

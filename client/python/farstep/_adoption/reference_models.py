@@ -16,7 +16,7 @@ from .._shards import is_dtensor
 from .takeover import plain_name
 
 
-def compute_alike(copy: nn.Module, trained: nn.Module, undo: ExitStack) -> None:
+def round_like(copy: nn.Module, trained: nn.Module, undo: ExitStack) -> None:
     """Does nothing unless `copy` has the trained model's names and shapes."""
     own, theirs = (
         {plain_name(name): param for name, param in model.named_parameters()}

@@ -9,8 +9,8 @@ that changes nothing on the servers and puts its own state back. From there its 
 import math
 import secrets
 import weakref
-from collections.abc import Callable, Iterable
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -22,24 +22,28 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from .._checkpoints import PendingSave
-from .._errors import UsageError, warn
+from .._errors import Error, UsageError, warn
 from .._gates import Hook, roots_of
 from .._meta import initialize_adapters
 from .._optimizer import Adam
 from .._overlap import DELAY_REFUSED, overlap
 from .._pretrained import Pretrained
+from .._roster import listed
 from .._scaler import GradScaler
 from .._settings import LossScale, parse_size
 from .._shards import is_dtensor
 from .._streaming import start as streaming
 from .._streaming.arena import check_budget
 from .._streaming.hollow import Hollow
-from .originals import BufferSync, Originals, WithFiles, broadcast, cast_plan
+from . import earlier_runs
+from .cast import Cast, fp32_parameters, is_rounded
+from .moving_averages import AverageWatch
+from .originals import BufferSync, Originals, WithFiles, broadcast
 from .outsiders import refuse_gradients
 from .point import Part, Point, pack, random_state, set_random_state, why_unfit
-from .reference_models import compute_alike
+from .reference_models import round_like
 from .saved import from_first_rank
-from .takeover import is_decoupled, plain_name, take_over
+from .takeover import is_decoupled, parameter_names, plain_name, take_over
 from .untrained import tensors_of
 
 _JOB_OPTIONS = ("servers", "job", "resume", "checkpoint", "credentials", "loss_scale", "max_skips")
@@ -102,7 +106,10 @@ def _own_point(framework: str, optimizer: Adam) -> Point:
 
 
 class Run:
-    """Making one is collective. `model` gives the names, and `root` is what the loop calls."""
+    """Making one is collective. `model` gives the names, and `root` is what the loop calls.
+
+    It closes the runs that train any of its tensors, and the one that it `follows`.
+    """
 
     def __init__(
         self,
@@ -111,53 +118,63 @@ class Run:
         optimizer: Optimizer,
         options: dict[str, Any],
         *,
-        dtype: torch.dtype | None,
+        cast: Cast,
         device: torch.device | None,
         root: nn.Module | None = None,
-        cast_buffers: bool = False,
         sync_buffers: bool = True,
         rewinding: bool = False,
+        follows: "Run | None" = None,
     ) -> None:
         is_decoupled(optimizer)
         self.model, self._framework = model, framework
         self._local = options.get("accumulate_on") == "trainer"
         own = {key: options[key] for key in _OWN_OPTIONS if options.get(key) is not None}
         options = {key: value for key, value in options.items() if key not in _OWN_OPTIONS}
-        if dtype is torch.float16:
+        if cast.dtype is torch.float16:
             options.setdefault("loss_scale", FP16_SCALE)
         if rewinding and options.get("job") and options.get("resume") is not False:
             options["resume"] = "auto"
         overlapped = own.get("overlap", True)
         if not overlapped and (needy := next((key for key in _NEED_OVERLAP if key in own), None)):
             raise UsageError(f"{needy}= needs the overlap; leave out either it or overlap=False")
-        _close_earlier_runs(optimizer)
-        root = root or model
+        self.streaming = "device_memory" in own
         self._from_files = bool(files := options.get("init_from"))
+        earlier = [*earlier_runs.rivals_of(optimizer), *filter(None, [follows])]
+        # A model that is streamed may have no room for them on the host.
+        masters = {} if files or self.streaming else earlier_runs.read_masters(earlier, model)
+        for run in earlier:
+            run.close(delete=run._only_holds_the_name(options.get("job")))
+        trained = (p for _, p, _ in listed(optimizer.param_groups) if p.requires_grad)
+        coarse = next((p for p in trained if is_rounded(p) and id(p) not in masters), None)
+        were_fp32 = fp32_parameters(model)
+        root = root or model
         files = _pretrained(files, model, device) if files else None
         if files and files.model:  # Like any other weights, they are then cast and broadcast.
             initialize_adapters(files.model)
-        self.streaming = "device_memory" in own
         if self.streaming:
-            dtypes = cast_plan(model, dtype, cast_buffers)
+            dtypes = cast.plan(model)
             self.optimizer = _stream(model, root, optimizer, options, own, files, dtypes, device)
         else:
-            originals = Originals(model)
-            with originals.set_aside(dtype, device, cast_buffers):
+            originals = Originals(model, masters)
+            with originals.set_aside(cast, device):
                 seeds = WithFiles(originals, files) if files else originals
                 self.optimizer = take_over(optimizer, model, {**options, "init_from": seeds})
             if overlapped:
                 window = own.get("gradient_memory")
                 overlap(root, self.optimizer, own.get("delay_after"), gradient_memory=window)
+        cast.note(model, were_fp32)
 
         session = self.optimizer._open_session()
         with session.channel.guard():
             session.begin()
         self._undo = session.at_close
-        _runs.add(self)
+        earlier_runs.runs.add(self)
+        self._copies: weakref.WeakSet[nn.Module] = weakref.WeakSet()
         for each in roots_of(root) if sync_buffers else ():
             if not any(map(is_dtensor, each.parameters())):
                 self._undo.enter_context(each.register_forward_pre_hook(Hook(BufferSync())))
         self.guard(model)
+        self._averages = AverageWatch(model, self.optimizer)
         scaler = GradScaler(self.optimizer)
         self.scaler = scaler if scaler.is_enabled() else None
         self.skipped = self._clipped = False
@@ -175,15 +192,29 @@ class Run:
         self.replay: Point | None = None
         if self.optimizer.resumed and not rewinding:
             self.replay = _own_point(framework, self.optimizer)
+        afresh = not (rewinding or self.optimizer.resumed or files)
+        if coarse is not None and afresh and self._rank == 0:
+            warn(
+                f"tensor {parameter_names(model).get(id(coarse))!r} starts from the 16 bits to "
+                f"which an earlier training has rounded it, where {framework} would have kept "
+                "fp32. To keep that, build the model anew, or have the earlier training include "
+                "the tensor, and keep its trainer open and in a variable until this one, without "
+                "device_memory=, has begun"
+            )
+
+    def parameters(self) -> Iterator[Tensor]:
+        """The optimizer's."""
+        return (param for _, param, _ in listed(self.optimizer.param_groups))
 
     def guard(self, model: nn.Module) -> None:
         """For any model that DDP would have wrapped."""
         refuse_gradients(model, self.optimizer, self._undo)
 
-    def compute_alike(self, model: nn.Module) -> None:
-        """For any other model that the framework has prepared."""
-        if not self.optimizer._closed:
-            compute_alike(model, self.model, self._undo)
+    def round_if_copy(self, model: nn.Module) -> None:
+        """Has a copy of the trained model compute with weights that are rounded like its own."""
+        if not self.optimizer._closed and model not in self._copies:
+            self._copies.add(model)
+            round_like(model, self.model, self._undo)
 
     def trained_names(self) -> set[str]:
         """The keys of the state dict that the job's masters cover, with all names of tied ones."""
@@ -203,15 +234,14 @@ class Run:
     def clip(self, params: Iterable[Tensor], limit: float) -> None:
         """Has the next step clip the gradients, which `params` must all have."""
         given = {id(param) for param in params if param.grad is not None}
-        own = (param for group in self.optimizer.param_groups for param in group["params"])
-        if given != {id(param) for param in own if param.grad is not None}:
+        if given != {id(param) for param in self.parameters() if param.grad is not None}:
             raise UsageError(
                 "the servers clip by the norm of all of the optimizer's gradients, and of no "
                 "others; pass exactly its parameters"
             )
-        self.clip_all(limit)
+        self.limit_next_norm(limit)
 
-    def clip_all(self, limit: float) -> None:
+    def limit_next_norm(self, limit: float) -> None:
         """Has the next step clip all of the optimizer's gradients."""
         earlier = self.optimizer.max_grad_norm if self._clipped else None
         self.optimizer.max_grad_norm = min(limit, earlier or math.inf)
@@ -220,9 +250,7 @@ class Run:
     def before_backward(self) -> None:
         if not self._clipped:
             return
-        if any(
-            p.grad is not None for group in self.optimizer.param_groups for p in group["params"]
-        ):
+        if any(param.grad is not None for param in self.parameters()):
             raise UsageError(
                 "gradients were clipped and are now added to, but the servers clip only once, in "
                 "the step; clip after the last backward pass of a step, which for Accelerate is "
@@ -244,6 +272,7 @@ class Run:
         if self.replay:
             self._repeat(self.replay, number)
         else:
+            self._averages.note_step()
             parts = {name: part.get() for name, part in self._parts.items() if self._fits(name)}
             stamp = f"step {number} of run {self._name}"
             body = pack({**parts, "position": position()})
@@ -294,6 +323,13 @@ class Run:
             streaming.close_and_keep(self.model, self.optimizer, delete)
         self.optimizer.close(delete)
 
+    def _only_holds_the_name(self, job: str | None) -> bool:
+        """Whether it has that job, with no step in it, as a rate finder leaves it."""
+        if self.optimizer._settings.job == job and not self.point:
+            with suppress(Error):  # It is closed or lost.
+                return self.applied_steps == 0
+        return False
+
     def _repeat(self, point: Point, number: int) -> None:
         if number > point.step:
             raise UsageError(
@@ -343,19 +379,14 @@ class Run:
         return [float(group["lr"]) for group in self.optimizer.param_groups]
 
     def _put_rates(self, rates: list[float]) -> None:
+        if len(rates) != len(self.optimizer.param_groups):
+            raise UsageError(
+                f"the job had {len(rates)} parameter groups at its last step, but the optimizer "
+                f"has {len(self.optimizer.param_groups)}; before the first step of a resume, add "
+                "the groups that the training had added by then"
+            )
         for group, rate in zip(self.optimizer.param_groups, rates, strict=True):
             group["lr"] = group["lr"].fill_(rate) if isinstance(group["lr"], Tensor) else rate
-
-
-_runs: weakref.WeakSet[Run] = weakref.WeakSet()
-
-
-def _close_earlier_runs(optimizer: Optimizer) -> None:
-    """Two runs cannot both take a tensor's gradients."""
-    wanted = {id(param) for group in optimizer.param_groups for param in group["params"]}
-    for run in list(_runs):
-        if any(id(p) in wanted for group in run.optimizer.param_groups for p in group["params"]):
-            run.close()
 
 
 def _pretrained(given: Any, model: nn.Module, device: torch.device | None) -> Pretrained:

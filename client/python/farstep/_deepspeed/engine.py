@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.utils._pytree import tree_map_only
 
+from .._adoption.cast import Cast
 from .._adoption.point import pack, random_state, set_random_state, unpack
 from .._adoption.run import Run, split_options
 from .._adoption.saved import check_saved, from_first_rank, saved_names
@@ -130,7 +131,12 @@ class Engine(nn.Module):
             scheduler = scheduler(optimizer)
         self.lr_scheduler = scheduler or (config.schedule and Scheduler(optimizer, config.schedule))
         run = self._run = Run(
-            "Engine", model, optimizer, options, dtype=config.dtype, device=device
+            "Engine",
+            model,
+            optimizer,
+            options,
+            cast=Cast(config.dtype, "parameters"),
+            device=device,
         )
         self.optimizer = run.optimizer
         self.global_steps = self._passes = self._pushes_then = 0
