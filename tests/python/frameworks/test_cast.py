@@ -175,15 +175,18 @@ def test_each_rank_hands_on_the_masters_of_its_shards(rank_servers):
     spawn(trains_shards_twice, 2, rank_servers)
 
 
-def trains_after_closing():
+def trains_without_the_masters(options):
     module = Descending()
-    fit(FarstepStrategy(), module).strategy.farstep.close()
+    first = fit(FarstepStrategy(**options), module)
+    if not options:
+        first.strategy.farstep.close()
     with pytest.raises(farstep.FarstepWarning, match=r"'network\.weight' starts from the 16 bits"):
-        fit(FarstepStrategy(), module)
+        fit(FarstepStrategy(**options), module)
 
 
-def test_masters_that_went_with_their_job_are_named(rank_servers):
-    spawn(trains_after_closing, 1, rank_servers)
+@pytest.mark.parametrize("options", [{}, {"device_memory": "8MB"}], ids=["closed", "streamed"])
+def test_masters_that_cannot_be_handed_on_are_named(options, rank_servers):
+    spawn(trains_without_the_masters, 1, rank_servers, options=options)
 
 
 def edits_after_fitting(folder):
