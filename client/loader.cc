@@ -8,6 +8,7 @@
 #include "checkpoint/series.h"
 #include "client/convert.h"
 #include "client/courier.h"
+#include "client/unsaved.h"
 #include "common/log.h"
 
 namespace farstep::client {
@@ -27,6 +28,10 @@ absl::Status Fit(const Catalog& catalog, Checkpoint& saved) {
   progress.clear_tensor_steps();
   for (int id = 0; id < catalog.size(); ++id) {
     const v1::Tensor& own = catalog[id].spec;
+    if (IsUnsaved(own)) {
+      progress.add_tensor_steps(0);
+      continue;
+    }
     const auto found = saved_ids.find(own.name());
     if (found == saved_ids.end()) {
       return Invalid(

@@ -10,6 +10,7 @@
 #include "client/beacon.h"
 #include "client/convert.h"
 #include "client/courier.h"
+#include "client/unsaved.h"
 #include "common/log.h"
 
 namespace farstep::client {
@@ -30,6 +31,7 @@ void AddShards(const Catalog& catalog, std::vector<uint32_t> order, int servers,
   std::vector<v1::Shard*> open(servers);
   for (const uint32_t id : order) {
     const Catalog::Entry& entry = catalog[id];
+    if (IsUnsaved(entry.spec)) continue;
     for (int chunk = 0; chunk < entry.spec.placement_size(); ++chunk) {
       const auto server = static_cast<int>(entry.spec.placement(chunk));
       v1::Shard*& shard = open[server];
@@ -103,7 +105,10 @@ absl::Status Saver::Work::Run(const Courier& courier) {
     courier.Thaw(std::exchange(snapshot, 0));
     return status;
   }
+  // Writing a chunk has thawed it, which leaves those that were not written.
+  if (std::ranges::any_of(manifest.tensors(), IsUnsaved)) courier.Thaw(snapshot);
   snapshot = 0;
+  DropUnsaved(manifest);
   FARSTEP_RETURN_IF_ERROR(draft.Publish(manifest));
   if (keep == 0) return absl::OkStatus();
   if (const absl::Status status = checkpoint::PruneSeries(folder, keep, spared); !status.ok()) {

@@ -11,6 +11,7 @@
 #include "client/python/calls.h"
 #include "client/python/embedded.h"
 #include "client/python/writer.h"
+#include "client/unsaved.h"
 #include "farstep/job.h"
 #include "server/host.h"
 
@@ -142,7 +143,6 @@ void BindValues(nb::module_& module) {
       .def(nb::init<>())
       .def_rw("servers", &JobOptions::servers)
       .def_rw("name", &JobOptions::name)
-      .def_rw("label", &JobOptions::label)
       .def_rw("resume", &JobOptions::resume)
       .def_rw("checkpoints", &JobOptions::checkpoints)
       .def_rw("credentials", &JobOptions::credentials)
@@ -262,6 +262,7 @@ NB_MODULE(_native, module) {
   // A job is left alive on purpose in a forked child, and by a daemon thread at exit.
   nb::set_leak_warnings(false);
   module.attr("CHUNK") = farstep::kChunkElements;
+  module.attr("UNSAVED_PREFIX") = farstep::client::kUnsavedPrefix;
   module.attr("CUDA") = farstep::client::BuiltWithCuda();
   module.def("available_memory", [] { return farstep::server::AvailableMemory(); });
   module.def("check_interrupt", [] {

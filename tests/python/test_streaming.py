@@ -4,7 +4,6 @@ import itertools
 import random
 import re
 import sys
-import warnings
 from contextlib import suppress
 
 import pytest
@@ -15,7 +14,6 @@ from torch.utils._pytree import tree_leaves
 
 import farstep
 import pretrained
-from servers import run_command
 from streamed import BLOCKS, Model, assert_same, size_of, start, tokens, train
 
 
@@ -157,14 +155,6 @@ def test_a_named_job_resumes_and_moves(layouts):
         second(tokens(0))
 
 
-def test_frozen_weights_cost_a_server_little(start_server):
-    server = start_server()
-    model = mostly_frozen()
-    with start(model, 0.25, servers=server.address):
-        assert server.status()["memory_used"] < 1.25 * size_of(model)
-    assert server.status()["memory_used"] == 0
-
-
 @pytest.mark.parametrize("kind", ["tied llama", "mixtral", "gpt2"])
 def test_a_model_on_the_meta_device_never_has_its_weights(kind, tmp_path):
     pretrained.save(kind, tmp_path)
@@ -279,39 +269,6 @@ def test_autograd_grad_needs_no_more_than_backward(pair, reentrant):
         for model, _ in pair(reentrant=reentrant)
     ]
     torch.testing.assert_close(*gradients, rtol=0, atol=0)
-
-
-def test_a_move_takes_the_frozen_weights_along(start_server):
-    old, new = start_server(), start_server()
-    whole, model = Model(), Model()
-    with start(whole) as oracle, start(model, 0.25, servers=old.address, job="lora") as optimizer:
-        assert train(model, optimizer, range(2)) == train(whole, oracle, range(2))
-        optimizer.move(new.address)
-        assert old.status()["memory_used"] == 0
-        old.kill()
-        assert train(model, optimizer, range(2)) == train(whole, oracle, range(2))
-        assert "frozen weights of lora" in run_command("status", "--servers", new.address).stdout
-
-
-def mostly_frozen():
-    model = nn.Sequential(*(nn.Linear(1024, 1024) for _ in range(8))).bfloat16()
-    for layer in model:
-        layer.weight.requires_grad_(False)
-    return model
-
-
-def test_a_resume_waits_for_the_room_of_the_last_trainers_frozen_weights(start_server):
-    options = {"servers": start_server(memory="28MiB").address, "job": "tight", "resume": "auto"}
-    earlier = start(mostly_frozen(), 0.25, **options)
-    earlier.step()
-    with pytest.raises(farstep.OutOfMemoryError, match=r"no room for 16,\d+,\d+ bytes of frozen"):
-        start(mostly_frozen(), 0.25, servers=options["servers"])
-    with warnings.catch_warnings():
-        warnings.simplefilter("always")
-        warnings.showwarning = lambda *_: earlier.close()
-        with start(mostly_frozen(), 0.25, **options) as optimizer:
-            assert optimizer.resumed
-            assert earlier._closed
 
 
 @pytest.mark.parametrize("streamed", [False, True])

@@ -45,7 +45,7 @@ class _Send:
 class Fetch:
     """A pull or a read. What has to be copied into place travels only when it is awaited."""
 
-    operation: Operation
+    operation: Operation | None  # For `staged`.
     dtype: torch.dtype | None
     transfer: _native.Transfer
     borrowed: list[Tensor]
@@ -242,10 +242,17 @@ class Channel:
         self.timeline.watch("from the servers", fetch.transfer, buffers, direct)
         return fetch
 
+    def track(self, transfer: _native.Transfer, target: Tensor) -> Fetch:
+        """For a read that the caller has started, into memory that is no tracked tensor's."""
+        fetch = Fetch(None, None, transfer, [target], [], None)
+        self._fetches.add(fetch)
+        return fetch
+
     def finish(self, fetch: Fetch) -> None:
         if fetch not in self._fetches:
             return
         for slab in _slabs(fetch.staged) if fetch.staged else ():
+            assert fetch.operation
             # Filled first, so that a guard sees edits, and a pull that fails writes nothing false.
             copies = _pack(slab, fetch.dtype)
             self._landing = list(zip(copies, slab, strict=True))

@@ -17,13 +17,11 @@ os.register_at_fork(after_in_child=_shared.clear)
 _grpc_users: set[int] = set()
 
 
-def open_job(
-    settings: Settings, ranks: Ranks, embedded: _native.Embedded | None = None, label: str = ""
-) -> tuple[_native.Job, _native.Embedded | None]:
-    """Collective. An embedded server is started unless one is given, and stops once dropped."""
+def open_job(settings: Settings, ranks: Ranks) -> tuple[_native.Job, _native.Embedded | None]:
+    """Collective. An embedded server stops once it is dropped."""
     rank, size = ranks.members.index(ranks.me), len(ranks.members)
     options = settings.job_options(rank, size)
-    options.label = label
+    embedded = None
     if settings.servers or size > 1:
         # It would wait for threads that it has not, and take its parent's events.
         if _grpc_users - {os.getpid()}:
@@ -39,7 +37,7 @@ def open_job(
                 "start `farstep serve`, and pass servers= or set FARSTEP_SERVERS"
             )
         if rank == 0:
-            embedded = embedded or _native.Embedded(size > 1, *settings.spill or (b"", 0))
+            embedded = _native.Embedded(size > 1, *settings.spill or (b"", 0))
         else:
             options.server_host = f"rank {ranks.members[0]}"
     job = _native.Job(options, embedded, ranks.broadcast)

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import TypeAlias
 
 CHUNK: int
+UNSAVED_PREFIX: str  # Checkpoints leave out the tensors whose names begin with it.
 CUDA: bool  # Whether the CUDA path was built.
 
 # Offset, run, stride and count.
@@ -71,7 +72,6 @@ class JobOptions:
     timeout: float
     rank: int
     ranks: int
-    label: str
     server_host: str
     pin_memory: bool
     transport: Transport

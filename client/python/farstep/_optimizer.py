@@ -375,8 +375,6 @@ class Adam(Optimizer):
         addresses, session = parse_servers(servers), self._open_session()
         moved = _checkpoints.errand(session, lambda: session.channel.job.move(addresses))
         self._settings = dataclasses.replace(self._settings, servers=addresses)
-        if streamer := session.weights.streamer:
-            _checkpoints.errand(session, lambda: streamer.move(addresses))
         return moved
 
     def close(self, delete: bool = False) -> None:

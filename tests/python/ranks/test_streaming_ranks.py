@@ -2,6 +2,7 @@
 
 import copy
 import random
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 import pytest
@@ -10,6 +11,7 @@ import torch.distributed as dist
 from launch import launch, on_ranks
 
 from devices import also_on_gpu
+from servers import run_command
 from streamed import BLOCKS, Model, assert_same, size_of, start, tokens, train
 
 
@@ -129,3 +131,29 @@ def test_frozen_weights_follow_a_move(rank):
         assert losses[0] == losses[1]
         runs[1][1].move(target)
     assert_same(*runs)
+
+
+@on_ranks(2)
+def test_frozen_weights_outlast_a_load_and_follow_an_operators_move(rank, tmp_path):
+    whole, model = Model(), Model()
+    optimizer = start(model, 0.25, job=tmp_path.name)
+    runs = (whole, start(whole)), (model, optimizer)
+
+    def train_both():
+        losses = [train(*run, [0], seed=100 * rank) for run in runs]
+        assert losses[0] == losses[1]
+
+    train_both()
+    optimizer.save(tmp_path)
+    for _, each in runs:
+        each.load(tmp_path)
+    old = optimizer.servers
+    with ThreadPoolExecutor() as pool:
+        lists = ("--servers", ",".join(old), "--to", old[-1])
+        if rank == 0:
+            pool.submit(run_command, "job", "move", tmp_path.name, *lists)
+        while optimizer.servers == old:
+            train_both()
+    train_both()
+    assert_same(*runs)
+    optimizer.close(delete=True)

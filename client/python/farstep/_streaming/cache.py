@@ -20,7 +20,7 @@ class Cache:
         session: Session,
         layers: list[Layer],
         arena: Arena,
-        vault: Vault | None,
+        vault: Vault,
         forecast: Forecast,
     ) -> None:
         self._session, self._arena, self._vault = session, arena, vault
@@ -77,7 +77,7 @@ class Cache:
             if half.edited is not None:
                 start, stop = 0, half.size
                 self._arena.bytes_of(layer, half).copy_(half.edited)
-            elif half.frozen and self._vault:
+            elif half.frozen:
                 memory = self._arena.bytes_of(layer, half)
                 half.transfers += self._vault.read(half, start, memory[start:stop])
             else:
@@ -171,12 +171,6 @@ class Cache:
                 self.complete(layer)
                 self.expose(layer)
 
-    def settle(self) -> None:
-        """Waits for all that is on its way."""
-        self._recover()
-        for half in (half for layer in self._arena.places for half in layer.halves):
-            self._finish(half)
-
     def _note_edit(self, layer: Layer, half: Half) -> None:
         versions = _versions(half)
         if half.fingerprint is None and versions == half.versions:
@@ -196,7 +190,7 @@ class Cache:
 
     def _send(self, half: Half, memory: Tensor) -> None:
         channel = self._session.channel
-        if half.frozen and self._vault:
+        if half.frozen:
             self._vault.write(half, 0, memory)
         else:
             pieces = (
@@ -227,14 +221,7 @@ class Cache:
     def _finish(self, half: Half) -> None:
         asked, half.asked = half.asked, None  # Until all has come.
         while half.transfers:
-            transfer = half.transfers[-1]
-            try:
-                if isinstance(transfer, Fetch):
-                    self._session.channel.finish(transfer)
-                else:
-                    transfer.wait()
-            finally:
-                half.transfers.pop()
+            self._session.channel.finish(half.transfers.pop())
         half.asked = asked
 
     def _discard(self, half: Half) -> None:

@@ -7,6 +7,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from .._channel import Fetch
+
 _ALIGNMENT = 256  # As that of a tensor of its own, so that the same kernels are chosen.
 _LISTS = (nn.ModuleList, nn.ModuleDict, nn.Sequential)
 
@@ -24,7 +26,7 @@ class Half:
     # While the layer has a place:
     present: bool = False
     asked: tuple[int, int] | None = None  # The range that has been fetched, or is on its way.
-    transfers: list[Any] = field(default_factory=list)
+    transfers: list[Fetch] = field(default_factory=list)
     versions: int = 0
     fingerprint: int | None = None  # From before the user's code was given the memory.
 
@@ -45,7 +47,7 @@ class Layer:
         return self.halves[0].present and self.halves[-1].present
 
     def lay_out(self, trained: Container[int], shares: int, dtypes: Mapping[int, Any]) -> None:
-        """Each half divides evenly among so many ranks, and into the three parts of a Vault."""
+        """Each half divides evenly among so many ranks."""
         for frozen in (False, True):
             offsets: list[tuple[Tensor, int]] = []
             size = 0
@@ -54,7 +56,7 @@ class Layer:
                     offsets.append((param, size))
                     width = dtypes.get(id(param), param.dtype).itemsize
                     size += _round_up(param.numel() * width, _ALIGNMENT)
-            size = _round_up(size, shares * _ALIGNMENT * (3 if frozen else 1))
+            size = _round_up(size, shares * _ALIGNMENT)
             if offsets:
                 self.halves.append(Half(self.nbytes, size, offsets, frozen))
             self.nbytes += size

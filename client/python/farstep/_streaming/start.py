@@ -1,7 +1,5 @@
 """`stream_weights`, which empties a model and starts its Streamer."""
 
-from contextlib import ExitStack
-
 import torch
 import torch.distributed as dist
 from torch import nn
@@ -98,35 +96,25 @@ def start(hollow: Hollow, root: nn.Module, optimizer: Adam, budget: int, gather:
     trained = {id(tensor.param) for tensor in session.roster.tensors}
     for layer in layers:
         layer.lay_out(trained, node.size if node else 1, {})
-    frozen = {
-        f"frozen {x.name} ({x.index})": half for x in layers for half in x.halves if half.frozen
-    }
+    frozen = [half for layer in layers for half in layer.halves if half.frozen]
     with session.channel.guard():
         facts = [
             f"gather={gather}",
             *(f"layer {x.name!r} of {len(x.params)} tensors" for x in layers),
         ]
         session.ranks.agree("stream the weights", facts, "give replicas the same device_memory")
-        any_frozen = any(
-            session.ranks.exchange(
-                "keep frozen weights", bool(frozen), session.ranks.members
-            ).values()
+    arena = Arena(layers, budget, hollow.device)
+    vault = Vault(session, hollow.model, frozen, hollow.device)
+    with session.channel.guard():
+        hollow.store_frozen(session, vault, frozen)
+    if not session.schedule:
+        overlap(root, optimizer)
+    assert isinstance(session.schedule, Overlap)
+    outflow = session.schedule.outflow if node else None
+    with torch._C.DisableTorchFunctionSubclass():
+        session.weights.streamer = Streamer(
+            session, root, hollow.kind, layers, arena, vault, outflow
         )
-    with ExitStack() as undo:
-        arena = Arena(layers, budget, hollow.device)
-        vault = Vault(session, frozen, hollow.device) if any_frozen else None
-        if vault:
-            undo.callback(vault.close)
-            hollow.store_frozen(session, vault, list(frozen.values()))
-        if not session.schedule:
-            overlap(root, optimizer)
-        assert isinstance(session.schedule, Overlap)
-        outflow = session.schedule.outflow if node else None
-        with torch._C.DisableTorchFunctionSubclass():
-            session.weights.streamer = Streamer(
-                session, root, hollow.kind, layers, arena, vault, outflow
-            )
-        undo.pop_all()
 
 
 def close_and_keep(model: nn.Module, optimizer: Adam, delete: bool) -> None:

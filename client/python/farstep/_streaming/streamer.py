@@ -51,12 +51,12 @@ class Streamer:
         kind: type[Streamed],
         layers: list[Layer],
         arena: Arena,
-        vault: Vault | None,
+        vault: Vault,
         outflow: Outflow | None,
     ) -> None:
         """`outflow` is given if the node's ranks gather."""
         self._session, self._kind, self._layers = session, kind, layers
-        self._arena, self._vault, self._outflow = arena, vault, outflow
+        self._arena, self._outflow = arena, outflow
         self._saved = SavedWeights(arena, lambda layer: self._need([layer]))
         # By whether the pass trains. That of training spans a whole step.
         self._forecasts = {True: Forecast([*layers, *layers[-2::-1]]), False: Forecast(layers)}
@@ -113,16 +113,9 @@ class Streamer:
     def refresh_views(self) -> None:
         self._cache.refresh_views()
 
-    def move(self, servers: list[str]) -> None:
-        if self._vault:
-            self._cache.settle()
-            self._vault.move(servers)
-
     def close(self) -> None:
         self._kind.use = self._kind.loading = closed
         self._undo.close()
-        if self._vault:
-            self._vault.close()
         with torch._C.DisableTorchFunctionSubclass():
             self._arena.close()
 
