@@ -9,6 +9,7 @@
 
 #include "client/device/device.h"
 #include "client/python/calls.h"
+#include "client/python/context.h"
 #include "client/python/embedded.h"
 #include "client/python/writer.h"
 #include "client/unsaved.h"
@@ -271,6 +272,7 @@ NB_MODULE(_native, module) {
   });
   python::BindValues(module);
   python::BindWriter(module);
+  python::BindContext(module);
 
   nb::class_<python::PyEmbedded>(module, "Embedded")
       .def("__init__",

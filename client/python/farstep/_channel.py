@@ -3,8 +3,8 @@
 import os
 import sys
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Callable, Generator, Iterable, Iterator
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import partial
 from types import FrameType
@@ -91,13 +91,13 @@ class Channel:
 
     def guard(self) -> AbstractContextManager[None]:
         """Admits one caller. Any exception abandons the step, unless that is already decided."""
-        return self._guard(sys._getframe(1))
+        return _native.Context(self._guard(sys._getframe(1)))
 
     def guarded(self, action: Callable[[_Argument], None], argument: _Argument) -> None:
         """Calls `action` as under `guard`, but cheaply enough to do so for each tensor."""
         caller, grad_mode = sys._getframe(1), torch.is_grad_enabled()
-        self._enter(caller)
         try:
+            self._enter(caller)
             if grad_mode:
                 torch._C._set_grad_enabled(False)
             with torch._C.DisableTorchFunctionSubclass():
@@ -110,12 +110,10 @@ class Channel:
                 torch._C._set_grad_enabled(True)
             self._leave(caller)
 
-    @contextmanager
-    def _guard(self, caller: FrameType) -> Iterator[None]:
-        """After Ctrl-C the generator may end late, when others have come and gone."""
+    def _guard(self, caller: FrameType) -> Generator[None, None, None]:
         grad_mode = torch.is_grad_enabled()
-        self._enter(caller)
         try:
+            self._enter(caller)
             # torch.no_grad() can be interrupted in a way that leaves it on.
             torch._C._set_grad_enabled(False)
             # Parameters whose weights are on their way would otherwise call back in.
@@ -152,13 +150,15 @@ class Channel:
     def _abort(self, error: BaseException) -> None:
         reason = str(error) if isinstance(error, Error) else repr(error)
         reason = reason.encode(errors="replace").decode()
-        self.job.abort(reason)
-        if self.on_abort:
-            self.on_abort(reason)
-        self.aborts += 1
-        with torch.no_grad(), torch._C.DisableTorchFunctionSubclass():
-            self._land()
-        self._forget_transfers()
+        try:
+            self.job.abort(reason)
+        finally:  # A stalled server makes that slow enough for a second Ctrl-C.
+            self.aborts += 1
+            self._forget_transfers()
+            if self.on_abort:
+                self.on_abort(reason)
+            with torch.no_grad(), torch._C.DisableTorchFunctionSubclass():
+                self._land()
 
     def _forget_transfers(self) -> None:
         self._sending = 0

@@ -1,7 +1,7 @@
 """The C++ client. include/farstep/job.h has the contracts."""
 
 import enum
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Generator, Sequence
 from typing import TypeAlias
 
 CHUNK: int
@@ -17,6 +17,11 @@ _Buffers: TypeAlias = tuple[
 
 def check_interrupt() -> None: ...
 def available_memory() -> int: ...
+
+class Context:
+    def __init__(self, generator: Generator[None, None, None], /) -> None: ...
+    def __enter__(self) -> None: ...
+    def __exit__(self, *exception: object) -> None: ...
 
 class Dtype(enum.Enum):
     BF16 = 1

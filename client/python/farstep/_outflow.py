@@ -55,11 +55,11 @@ class Outflow:
     @property
     def open(self) -> bool:
         if self._aborts != self._session.channel.aborts:
-            self._aborts = self._session.channel.aborts
             self._open, self._batch, self._batch_bytes = False, [], 0
             for account, _ in self._accounts.values():
                 if account.sent:
                     account.spent = "was lost when the step was interrupted"
+            self._aborts = self._session.channel.aborts
         return self._open
 
     @property
@@ -201,8 +201,9 @@ class Outflow:
         placeholder: Tensor = Placeholder.of(account, tensor.weight if held is None else held)
         if tensor.shard:
             placeholder = tensor.shard.wrap(placeholder)
-        tensor.param.grad = placeholder
+        # First, so that Ctrl-C leaves no placeholder that would be taken for a real gradient.
         self._accounts[tensor] = account, placeholder
+        tensor.param.grad = placeholder
         return account
 
     def _unsent(self, tensors: list[Tracked]) -> dict[Tracked, Tensor]:

@@ -122,7 +122,8 @@ class Overlap:
         if self.outflow.open:  # Its last gradient came from a nested pass, or it failed.
             with session.channel.guard():
                 self.outflow.end()
-        if self._fetched_in_backward:  # Forward must not see a mixture of two versions.
+        # Forward must not see a mixture of two versions, nor miss a step that was cut short.
+        if self._fetched_in_backward or session.weights.interrupted:
             with session.channel.guard():
                 session.synchronize()
             self._fetched_in_backward = False

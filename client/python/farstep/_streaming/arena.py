@@ -1,6 +1,6 @@
 """The budget, reserved as one block, and which layer lies where in it."""
 
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from dataclasses import dataclass
 from itertools import chain, filterfalse
 from typing import Any
@@ -57,6 +57,7 @@ class Arena:
         self.device = self.memory.device
         self.size = size
         self.places: dict[Layer, _Place] = {}
+        self.wanted: Container[Layer] = ()  # Those that the fetch under way is for.
         self._by_storage: dict[int, Layer] = {}
         self._space = Space(size, {})
         self._known: dict[Layer, dict[int, _Place]] = {layer: {} for layer in layers}  # By start.
@@ -90,7 +91,7 @@ class Arena:
         return bool(torch._C._storage_Use_Count(place.key) > place.own_references)
 
     def held(self, layer: Layer) -> bool:
-        return layer.permanent or layer.running > 0 or self.aliased(layer)
+        return layer.permanent or layer.running or layer in self.wanted or self.aliased(layer)
 
     def find_room(self, layer: Layer, spare: Iterable[Layer]) -> tuple[int, list[Layer]] | None:
         """A start, and the layers to release for it: of `spare`, as near its front as can be."""
@@ -129,7 +130,7 @@ class Arena:
     def _make_place(self, layer: Layer, start: int) -> _Place:
         storage = self.memory.untyped_storage()[start : start + layer.nbytes]
         views = []
-        with torch.inference_mode(False):
+        with torch._C._InferenceMode(False):  # Ctrl-C could leave the Python wrapper in force.
             for half in layer.halves:
                 for param, offset in half.offsets:
                     first = (half.start + offset) // param.itemsize

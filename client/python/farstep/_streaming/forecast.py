@@ -24,12 +24,12 @@ class Forecast:
         self.restart()
 
     def restart(self) -> None:
+        self._lap = self._next = 0  # The turn at which this repeat began, and the next within it.
         if self._seen:
             self._order, self._seen = self._seen, []
             self._turns: dict[Layer, list[int]] = defaultdict(list)
             for turn, layer in enumerate(self._order):
                 self._turns[layer].append(turn)
-        self._lap = self._next = 0  # The turn at which this repeat began, and the next within it.
         self.start_from(list(self._queued))
 
     def start_from(self, placed: Iterable[Layer]) -> None:

@@ -41,7 +41,7 @@ class Layer:
     halves: list[Half] = field(default_factory=list)
     nbytes: int = 0
     edition: int = 0  # Counts the changes of its weights.
-    running: int = 0
+    running: bool = False  # One of its modules is in its forward.
 
     def ready(self) -> bool:
         return self.halves[0].present and self.halves[-1].present

@@ -1,14 +1,18 @@
 """Keeps autograd from holding on to weights: it notes where they lie, and fetches them again."""
 
-from collections.abc import Callable
+import threading
+from collections.abc import Callable, Generator
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch._C import _autograd
 
 from .._errors import UsageError
+from .._native import Context
 from .arena import Arena
 from .layers import Layer
 
@@ -25,17 +29,14 @@ class SavedWeights:
     def __init__(self, arena: Arena, fetch: Callable[[Layer], None]) -> None:
         self._arena, self._fetch = arena, fetch
 
-    def hooks(self) -> torch.autograd.graph.saved_tensors_hooks | None:
+    def hooks(self) -> AbstractContextManager[None] | None:
         """None if they are in force already. Other tensors go to the hooks that are, such as an
         activation checkpoint's.
         """
-        outer = torch._C._autograd._top_saved_tensors_default_hooks(False) or (_pack, _unpack)
-        pack, unpack = outer
+        pack, unpack = _autograd._top_saved_tensors_default_hooks(False) or (_pack, _unpack)
         if getattr(pack, "func", None) == self._pack:
             return None
-        return torch.autograd.graph.saved_tensors_hooks(
-            partial(self._pack, pack), partial(self._unpack, unpack)
-        )
+        return Context(_pushed(partial(self._pack, pack), partial(self._unpack, unpack)))
 
     def _pack(self, otherwise: Callable[[Tensor], Any], tensor: Tensor) -> Any:
         with torch._C.DisableTorchFunctionSubclass():
@@ -55,6 +56,28 @@ class SavedWeights:
             )
         self._fetch(saved.layer)
         return self._arena.view(saved.layer, saved.dtype, *saved.geometry)
+
+
+def _pushed(
+    pack: Callable[[Tensor], Any], unpack: Callable[[Any], Tensor]
+) -> Generator[None, None, None]:
+    place = _place()
+    try:
+        _autograd._push_saved_tensors_default_hooks(pack, unpack)
+        yield
+    finally:
+        # After Ctrl-C this may run late. Another thread has its own hooks, and the end of a
+        # backward pass has dropped those that were pushed within it.
+        pushed: object = True
+        try:
+            pushed = _place() == place and _autograd._top_saved_tensors_default_hooks(False)
+        finally:
+            if pushed:
+                _autograd._pop_saved_tensors_default_hooks()
+
+
+def _place() -> tuple[int, int]:
+    return threading.get_ident(), torch._C._current_graph_task_id()
 
 
 def _pack(tensor: Tensor) -> tuple[Tensor, int]:

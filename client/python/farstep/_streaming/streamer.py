@@ -2,9 +2,9 @@
 
 import time
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
-from typing import Any, TypeAlias
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -18,6 +18,7 @@ from .._tracked import Tracked
 from .._turnstile import in_backward
 from .arena import Arena
 from .cache import Cache
+from .calls import Calls
 from .copies import copy_into_state_dicts
 from .forecast import Forecast
 from .layers import Half, Layer
@@ -32,9 +33,8 @@ _GET_DATA, _SET_DATA = Tensor.data.__get__, Tensor.data.__set__  # type: ignore[
 _NORMS = {nn.functional.batch_norm, nn.functional.instance_norm, torch.batch_norm}
 # Arguments of these types are neither streamed parameters nor hold any.
 _PLAIN = {Tensor, type(None), bool, int, float, str, torch.dtype, torch.device}
+_NOTHING = nullcontext()
 
-# What to call, from the last to the first, when a module's forward ends.
-_Exits: TypeAlias = list[Callable[[], object]]
 
 
 class Streamer:
@@ -63,7 +63,7 @@ class Streamer:
         self._cache = Cache(session, layers, arena, vault, self._forecasts[True])
         self._training: bool | None = None  # None outside the model's forward.
         self._latest: Layer | None = None  # Of the current pass.
-        self._entered: list[tuple[nn.Module, _Exits]] = []
+        self._calls = Calls()
         self._undo = ExitStack()
         params = (param for layer in layers for param in layer.params)
         self._wide = any(p.dtype is torch.float32 and p.dim() > 1 for p in params)
@@ -77,10 +77,10 @@ class Streamer:
         ]
         inner = wholes if len(layers) > 1 else []
         for module in dict.fromkeys([*roots_of(root), *inner]):
-            self._hook(module, self._enter_root)
+            self._calls.wrap(module, self._around_root, self._undo)
         for layer in layers:
             for module in layer.modules:
-                self._hook(module, partial(self._enter_layer, layer))
+                self._calls.wrap(module, partial(self._around_layer, layer), self._undo)
         copy_into_state_dicts(root, self._undo)
         for module in wholes:
             before, after = Hook(self._begin_loading), Hook(self._end_loading)
@@ -116,41 +116,35 @@ class Streamer:
     def close(self) -> None:
         self._kind.use = self._kind.loading = closed
         self._undo.close()
+        self._calls.end_all()
         with torch._C.DisableTorchFunctionSubclass():
             self._arena.close()
 
     # The model's passes
 
-    def _hook(self, module: nn.Module, enter: Callable[[_Exits, nn.Module], None]) -> None:
-        entered = self._entered
+    def _around_root(self, root: nn.Module) -> Iterator[None]:
+        with self._saved.hooks() or _NOTHING:
+            if in_backward() or self._training is not None:
+                yield
+                return
+            try:
+                self._training = root.training and torch.is_grad_enabled()
+                self._begin_pass(self._training)
+                yield
+            finally:
+                self._training = None
 
-        def leave() -> None:
-            for action in reversed(entered.pop()[1]):
-                action()
+    def _around_layer(self, layer: Layer, _: nn.Module) -> Iterator[None]:
+        with self._saved.hooks() or _NOTHING:
+            self._need([layer])
+            was_running = layer.running
+            try:
+                layer.running = True
+                yield
+            finally:
+                layer.running = was_running
 
-        def before(_: nn.Module) -> None:
-            # Ctrl-C skips the hooks that follow a forward pass.
-            while id(module) in [id(other) for other, _ in entered] and not in_backward():
-                leave()
-            exits: _Exits = []
-            entered.append((module, exits))
-            if hooks := self._saved.hooks():
-                hooks.__enter__()
-                exits.append(hooks.__exit__)
-            enter(exits, module)
-
-        def after(_: nn.Module) -> None:
-            if entered and entered[-1][0] is module:
-                leave()
-
-        self._undo.enter_context(module.register_forward_pre_hook(Hook(before)))
-        self._undo.enter_context(module.register_forward_hook(Hook(after), always_call=True))
-
-    def _enter_root(self, exits: _Exits, root: nn.Module) -> None:
-        if in_backward() or self._training is not None:
-            return
-        training = self._training = root.training and torch.is_grad_enabled()
-        exits.append(partial(setattr, self, "_training", None))
+    def _begin_pass(self, training: bool) -> None:
         self._latest = None
         if training and torch.is_autocast_enabled(self._arena.device.type) and self._wide:
             self._wide = False
@@ -166,12 +160,8 @@ class Streamer:
                 self._forecasts[False].restart()
         self._need([layer for layer in self._layers if layer.permanent])
 
-    def _enter_layer(self, layer: Layer, exits: _Exits, _: nn.Module) -> None:
-        self._need([layer])
-        layer.running += 1
-        exits.append(lambda: setattr(layer, "running", layer.running - 1))
-
     def _use(self, func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        self._calls.end_interrupted()
         if func == _SET_DATA:
             return self._assign(*args)
         if func in _CONVERSIONS and isinstance(args[0], self._kind):
@@ -265,9 +255,8 @@ class Streamer:
         training = in_backward() or self._training
         cache, forecast = self._cache, self._forecasts[bool(training)]
         cache.follow(forecast)
-        for layer in layers:
-            layer.running += 1
         try:
+            self._arena.wanted = layers
             if not all(map(self._arena.places.__contains__, layers)):
                 self._place(layers)
             for layer in layers:
@@ -283,8 +272,7 @@ class Streamer:
                 cache.complete(layer, self._meet(layer) if together else ())
                 self._session.channel.timeline.waited("wait for weights", start, layer=layer.name)
         finally:
-            for layer in layers:
-                layer.running -= 1
+            self._arena.wanted = ()
 
     def _place(self, layers: list[Layer]) -> None:
         arena, cache = self._arena, self._cache
@@ -292,11 +280,7 @@ class Streamer:
             return
         # They may fit side by side, if not where the first has landed.
         for other in list(arena.places):
-            if (
-                not other.permanent
-                and other.running == (other in layers)
-                and not arena.aliased(other)
-            ):
+            if not (other.permanent or other.running or arena.aliased(other)):
                 cache.release(other)
         if not all(cache.make_room(layer, -1) for layer in layers):
             raise arena.shortage(layers)
