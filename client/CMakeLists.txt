@@ -3,7 +3,7 @@ add_subdirectory(device)
 add_library(farstep_client STATIC
   batch.cc beacon.cc convert.cc council.cc courier.cc discovery.cc edit_search.cc errands.cc
   fleet.cc gauge.cc job.cc landing.cc leader.cc link.cc loader.cc locate.cc merge.cc mover.cc
-  opening.cc plan.cc relocation.cc saver.cc seat.cc unsaved.cc
+  opening.cc plan.cc relocation.cc saver.cc seat.cc
   transport/carrier.cc transport/grpc.cc transport/resolver.cc transport/route.cc transport/shm.cc
   transport/ucx.cc)
 target_link_libraries(farstep_client

@@ -8,8 +8,8 @@
 #include "checkpoint/series.h"
 #include "client/convert.h"
 #include "client/courier.h"
-#include "client/unsaved.h"
 #include "common/log.h"
+#include "common/unsaved.h"
 
 namespace farstep::client {
 namespace {

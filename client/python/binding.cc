@@ -12,7 +12,7 @@
 #include "client/python/context.h"
 #include "client/python/embedded.h"
 #include "client/python/writer.h"
-#include "client/unsaved.h"
+#include "common/unsaved.h"
 #include "farstep/job.h"
 #include "server/host.h"
 
@@ -263,7 +263,7 @@ NB_MODULE(_native, module) {
   // A job is left alive on purpose in a forked child, and by a daemon thread at exit.
   nb::set_leak_warnings(false);
   module.attr("CHUNK") = farstep::kChunkElements;
-  module.attr("UNSAVED_PREFIX") = farstep::client::kUnsavedPrefix;
+  module.attr("UNSAVED_PREFIX") = farstep::kUnsavedPrefix;
   module.attr("CUDA") = farstep::client::BuiltWithCuda();
   module.def("available_memory", [] { return farstep::server::AvailableMemory(); });
   module.def("check_interrupt", [] {

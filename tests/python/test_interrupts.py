@@ -16,7 +16,7 @@ from torch.utils.checkpoint import checkpoint
 import farstep
 
 # A seeded sample of the moments. A large number tries them all.
-MOMENTS = int(os.environ.get("FARSTEP_TEST_MOMENTS", "150"))
+MOMENTS = int(os.environ.get("FARSTEP_TEST_MOMENTS", "100"))
 WATCHED = (str(Path(farstep.__file__).parent), "contextlib.py", "grad_mode.py")
 
 

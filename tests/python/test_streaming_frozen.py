@@ -95,11 +95,20 @@ def test_a_resume_with_other_layers_reuses_their_room(start_server, run):
 
 
 @pytest.mark.parametrize("share", [None, 0.1, 2])
-def test_a_resume_may_stream_in_another_way_or_not_at_all(start_server, run, share):
+def test_a_resume_may_stream_in_another_way_or_not_at_all(start_server, run, share, caplog):
     options = {"servers": start_server().address, "job": "lora", "resume": "auto"}
     oracle = run()
     assert_train_alike(oracle, run(0.25, **options))
     assert_train_alike(oracle, run(share, **options))
+    assert "not in the optimizer" not in caplog.text
+
+
+def test_a_resume_that_has_sent_them_and_taken_no_step_can_be_taken_over(start_server, run):
+    options = {"servers": start_server().address, "job": "lora", "resume": "auto"}
+    oracle = run()
+    assert_train_alike(oracle, run(0.25, **options))
+    run(0.25, **options)
+    assert_train_alike(oracle, run(0.25, **options))
 
 
 @pytest.mark.parametrize("servers_write", [False, True])

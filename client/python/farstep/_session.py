@@ -18,6 +18,7 @@ from ._channel import Channel, Piece
 from ._errors import UsageError
 from ._hosting import open_job
 from ._keepsake import Keepsake
+from ._native import UNSAVED_PREFIX
 from ._node import Node
 from ._ranks import Ranks
 from ._roster import Roster
@@ -88,7 +89,7 @@ class Session:
         self.loss_scale = job.progress().loss_scale
         self._traffic = job.traffic()
         # What a job that was taken over brings: its tensors' names, and this rank's keepsake.
-        self._inherited = set(job.names())
+        self._inherited = {name for name in job.names() if not name.startswith(UNSAVED_PREFIX)}
         self.resumed = self.keepsake_from(job.resumed_states())
         self.committed = self.resumed.user_state if self.resumed else b""  # With the last step.
         _live.add(self)

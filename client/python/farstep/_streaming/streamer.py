@@ -36,7 +36,6 @@ _PLAIN = {Tensor, type(None), bool, int, float, str, torch.dtype, torch.device}
 _NOTHING = nullcontext()
 
 
-
 class Streamer:
     """It must not refer to the optimizer, whose collection ends the job.
 
