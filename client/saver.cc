@@ -11,6 +11,7 @@
 #include "client/convert.h"
 #include "client/courier.h"
 #include "common/log.h"
+#include "common/unsaved.h"
 
 namespace farstep::client {
 namespace {
@@ -30,6 +31,7 @@ void AddShards(const Catalog& catalog, std::vector<uint32_t> order, int servers,
   std::vector<v1::Shard*> open(servers);
   for (const uint32_t id : order) {
     const Catalog::Entry& entry = catalog[id];
+    if (IsUnsaved(entry.spec)) continue;
     for (int chunk = 0; chunk < entry.spec.placement_size(); ++chunk) {
       const auto server = static_cast<int>(entry.spec.placement(chunk));
       v1::Shard*& shard = open[server];
@@ -40,6 +42,25 @@ void AddShards(const Catalog& catalog, std::vector<uint32_t> order, int servers,
       }
       checkpoint::AddChunk(id, entry.elements, chunk, *shard);
     }
+  }
+}
+
+// Renumbers the other tensors. No shard has a chunk of an unsaved one.
+void DropUnsaved(v1::Manifest& manifest) {
+  auto& tensors = *manifest.mutable_tensors();
+  auto& steps = *manifest.mutable_progress()->mutable_tensor_steps();
+  std::vector<int> new_ids(tensors.size());
+  int kept = 0;
+  for (int id = 0; id < tensors.size(); ++id) {
+    if (IsUnsaved(tensors[id])) continue;
+    tensors.SwapElements(kept, id);
+    steps[kept] = steps[id];
+    new_ids[id] = kept++;
+  }
+  tensors.DeleteSubrange(kept, tensors.size() - kept);
+  steps.Truncate(kept);
+  for (v1::Shard& shard : *manifest.mutable_shards()) {
+    for (v1::Range& range : *shard.mutable_ranges()) range.set_tensor(new_ids[range.tensor()]);
   }
 }
 
@@ -103,7 +124,10 @@ absl::Status Saver::Work::Run(const Courier& courier) {
     courier.Thaw(std::exchange(snapshot, 0));
     return status;
   }
+  // Writing a chunk has thawed it, which leaves those that were not written.
+  if (std::ranges::any_of(manifest.tensors(), IsUnsaved)) courier.Thaw(snapshot);
   snapshot = 0;
+  DropUnsaved(manifest);
   FARSTEP_RETURN_IF_ERROR(draft.Publish(manifest));
   if (keep == 0) return absl::OkStatus();
   if (const absl::Status status = checkpoint::PruneSeries(folder, keep, spared); !status.ok()) {

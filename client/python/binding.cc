@@ -9,8 +9,10 @@
 
 #include "client/device/device.h"
 #include "client/python/calls.h"
+#include "client/python/context.h"
 #include "client/python/embedded.h"
 #include "client/python/writer.h"
+#include "common/unsaved.h"
 #include "farstep/job.h"
 #include "server/host.h"
 
@@ -142,7 +144,6 @@ void BindValues(nb::module_& module) {
       .def(nb::init<>())
       .def_rw("servers", &JobOptions::servers)
       .def_rw("name", &JobOptions::name)
-      .def_rw("label", &JobOptions::label)
       .def_rw("resume", &JobOptions::resume)
       .def_rw("checkpoints", &JobOptions::checkpoints)
       .def_rw("credentials", &JobOptions::credentials)
@@ -262,6 +263,7 @@ NB_MODULE(_native, module) {
   // A job is left alive on purpose in a forked child, and by a daemon thread at exit.
   nb::set_leak_warnings(false);
   module.attr("CHUNK") = farstep::kChunkElements;
+  module.attr("UNSAVED_PREFIX") = farstep::kUnsavedPrefix;
   module.attr("CUDA") = farstep::client::BuiltWithCuda();
   module.def("available_memory", [] { return farstep::server::AvailableMemory(); });
   module.def("check_interrupt", [] {
@@ -270,6 +272,7 @@ NB_MODULE(_native, module) {
   });
   python::BindValues(module);
   python::BindWriter(module);
+  python::BindContext(module);
 
   nb::class_<python::PyEmbedded>(module, "Embedded")
       .def("__init__",

@@ -1,10 +1,11 @@
 """The C++ client. include/farstep/job.h has the contracts."""
 
 import enum
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Generator, Sequence
 from typing import TypeAlias
 
 CHUNK: int
+UNSAVED_PREFIX: str  # Checkpoints leave out the tensors whose names begin with it.
 CUDA: bool  # Whether the CUDA path was built.
 
 # Offset, run, stride and count.
@@ -16,6 +17,11 @@ _Buffers: TypeAlias = tuple[
 
 def check_interrupt() -> None: ...
 def available_memory() -> int: ...
+
+class Context:
+    def __init__(self, generator: Generator[None], /) -> None: ...
+    def __enter__(self) -> None: ...
+    def __exit__(self, *exception: object) -> None: ...
 
 class Dtype(enum.Enum):
     BF16 = 1
@@ -71,7 +77,6 @@ class JobOptions:
     timeout: float
     rank: int
     ranks: int
-    label: str
     server_host: str
     pin_memory: bool
     transport: Transport
