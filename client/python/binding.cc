@@ -81,6 +81,7 @@ Transfer Start(const nb::tuple& columns, Begin begin) {
 
 void Open(PyJob* self, JobOptions options, const PyEmbedded* embedded, nb::handle broadcast) {
   options.interrupted = Interrupted;
+  options.ring_slots = kRingSlotsByLink;
   if (embedded != nullptr) {
     options.servers = {(*embedded)->address()};
     options.connect = [endpoint = (*embedded)->endpoint()](const std::string&) { return endpoint; };

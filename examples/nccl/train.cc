@@ -74,8 +74,11 @@ class Rank {
       if (rank == 0) rendezvous.ticket.set_value(mine);
       return std::shared_future(rendezvous.told).get();
     };
-    auto job = farstep::Job::Open(
-        {.servers = servers, .rank = rank, .ranks = ranks, .broadcast = broadcast});
+    auto job = farstep::Job::Open({.servers = servers,
+                                   .rank = rank,
+                                   .ranks = ranks,
+                                   .broadcast = broadcast,
+                                   .ring_slots = farstep::kRingSlotsByLink});
     CHECK_CALL(job.status());
     job_ = *std::move(job);
     CHECK_CALL(job_->ReserveGpu(rank));

@@ -96,7 +96,7 @@ struct JobOptions {
   // server's slots. If pinning fails there is one warning.
   bool pin_memory = true;
   // The frames, of up to 2 MiB, that can be under way in each direction for each GPU.
-  int ring_slots = kRingSlotsByLink;
+  int ring_slots = 8;
   // Replaces CUDA, for tests.
   std::function<absl::StatusOr<std::unique_ptr<client::Device>>(int index)> open_gpu;
 

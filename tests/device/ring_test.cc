@@ -66,7 +66,7 @@ class Distant final : public Endpoint {
 
 TEST_F(RingTest, ItsSizeFollowsTheLinksWithinBounds) {
   const auto slots = [](int servers, int lanes, Clock::duration round_trip,
-                        JobOptions options = {}) {
+                        JobOptions options = {.ring_slots = kRingSlotsByLink}) {
     const auto job = OpenJob(std::move(options), servers, [&](std::shared_ptr<Endpoint> server) {
       return std::make_shared<Distant>(std::move(server), lanes, round_trip);
     });
@@ -82,6 +82,7 @@ TEST_F(RingTest, ItsSizeFollowsTheLinksWithinBounds) {
   EXPECT_GE(slots(1, 3, 1500us), 5 + 5);
   EXPECT_EQ(slots(1, 3, 20ms), 16 + 8);
   EXPECT_EQ(slots(1, 3, 20ms, {.ring_slots = 1}), 1 + 1);
+  EXPECT_EQ(slots(1, 3, 20ms, {}), 8 + 8);
 }
 
 TEST_F(RingTest, ItsMemoryIsReservedUpFrontAndFreedAtClose) {
@@ -104,7 +105,7 @@ TEST_F(RingTest, ItsMemoryIsReservedUpFrontAndFreedAtClose) {
 
 TEST_F(RingTest, AFullGpuIsNamedWithTheBytesWantedAndFree) {
   SimulatedGpuSet("capacity", 5 << 20);
-  const auto job = OpenJob();
+  const auto job = OpenJob({.ring_slots = kRingSlotsByLink});
   EXPECT_FAILS(job->ReserveGpu(0), kResourceExhausted,
                "cuda:0 (physical GPU 3) is out of memory: the transfer ring wants 30.0 MiB and 5.0 "
                "MiB is free");
