@@ -1,10 +1,11 @@
 find_package(CLI11 CONFIG REQUIRED)
 pkg_check_modules(crypto REQUIRED IMPORTED_TARGET libcrypto)
-pkg_check_modules(prometheus REQUIRED IMPORTED_TARGET prometheus-cpp-pull)
+pkg_check_modules(microhttpd REQUIRED IMPORTED_TARGET libmicrohttpd>=0.9.71)
+pkg_check_modules(prometheus REQUIRED IMPORTED_TARGET prometheus-cpp-core)
 
 add_executable(farstep_cli
   base_model.cc bench.cc checkpoint.cc estimate.cc export.cc import.cc job.cc main.cc metrics.cc
-  model_size.cc plan.cc serve.cc settings.cc status.cc survey.cc
+  metrics_endpoint.cc model_size.cc plan.cc serve.cc settings.cc status.cc survey.cc
   doctor/access.cc doctor/devices.cc doctor/host.cc doctor/report.cc doctor/server.cc)
 set_target_properties(farstep_cli PROPERTIES
   OUTPUT_NAME farstep RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)
@@ -16,7 +17,7 @@ if(NOT FARSTEP_SANITIZE)
 endif()
 target_link_libraries(farstep_cli
   PRIVATE farstep_server farstep_client CLI11::CLI11 nlohmann_json::nlohmann_json
-          PkgConfig::crypto PkgConfig::prometheus)
+          PkgConfig::crypto PkgConfig::microhttpd PkgConfig::prometheus)
 
 install(TARGETS farstep_cli COMPONENT native)
 if(SKBUILD)

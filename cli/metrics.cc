@@ -1,13 +1,12 @@
 #include "cli/metrics.h"
 
 #include <prometheus/collectable.h>
-#include <prometheus/exposer.h>
 #include <prometheus/metric_family.h>
 
 #include <algorithm>
-#include <exception>
 #include <vector>
 
+#include "cli/metrics_endpoint.h"
 #include "common/address.h"
 #include "common/status.h"
 
@@ -117,44 +116,13 @@ class Collector final : public prometheus::Collectable {
   const Clock::time_point started_ = Clock::now();
 };
 
-class Exporter final : public Metrics {
- public:
-  // Throws if it cannot listen. The timeout keeps silent connections from holding every thread.
-  Exporter(const Address& address, std::shared_ptr<Collector> collector)
-      : collector_(std::move(collector)),
-        exposer_({"listening_ports", fmt::format("{}:{}", address.host, address.port),
-                  "num_threads", "4", "request_timeout_ms", "3000"}),
-        address_(fmt::format("{}:{}", address.host, exposer_.GetListeningPorts().at(0))) {
-    exposer_.RegisterCollectable(collector_);
-  }
-
-  const std::string& address() const override { return address_; }
-
- private:
-  const std::shared_ptr<Collector> collector_;
-  prometheus::Exposer exposer_;
-  const std::string address_;
-};
-
 }  // namespace
 
 absl::StatusOr<std::unique_ptr<Metrics>> Metrics::Start(const std::string& address,
                                                         server::Server& server,
                                                         const server::Listener& listener) {
   FARSTEP_ASSIGN_OR_RETURN(const Address parsed, ParseAddress(address));
-  // Debian builds the HTTP library without IPv6, and its failure gives no cause.
-  if (parsed.host.starts_with('[')) {
-    return Invalid("cannot serve metrics on {}: IPv6 is not supported; give an IPv4 address",
-                   address);
-  }
-  try {
-    return std::make_unique<Exporter>(parsed, std::make_shared<Collector>(server, listener));
-  } catch (const std::exception&) {
-    return Error(absl::StatusCode::kUnavailable,
-                 "cannot serve metrics on {}: the port is taken or privileged, or the address is "
-                 "not this machine's",
-                 address);
-  }
+  return ServeMetrics(parsed, std::make_unique<Collector>(server, listener));
 }
 
 }  // namespace farstep::cli

@@ -4,11 +4,12 @@ import json
 import math
 import re
 import signal
+import socket
 import subprocess
 import time
 import urllib.parse
 import urllib.request
-from contextlib import closing
+from contextlib import ExitStack, closing
 from pathlib import Path
 
 import pytest
@@ -27,6 +28,14 @@ def get(url):
     direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
     with direct.open(url, timeout=PATIENCE) as reply:
         return reply.read().decode()
+
+
+def has_ipv6():
+    try:
+        socket.create_server(("::1", 0), family=socket.AF_INET6).close()
+    except OSError:
+        return False
+    return True
 
 
 def figures(server):
@@ -166,10 +175,27 @@ def test_a_taken_metrics_port_stops_the_server_before_it_is_ready(server):
     assert f"cannot serve metrics on {server.address}" in result.stderr
 
 
-def test_an_ipv6_metrics_address_is_refused_as_such():
-    result = run_command("serve", "--listen=127.0.0.1:0", "--metrics-listen=[::1]:0")
-    assert (result.returncode, result.stdout) == (1, "")
-    assert "IPv6 is not supported" in result.stderr
+@pytest.mark.skipif(not has_ipv6(), reason="this host has no IPv6")
+@pytest.mark.parametrize("host", ["[::1]", "localhost"])
+def test_metrics_are_served_on_ipv6_and_by_name_with_those_of_the_scrapes(start_server, host):
+    server = start_server(f"--metrics-listen={host}:0")
+    url = server.process.stdout.readline().split()[-1]
+    assert url.startswith(f"http://{host}:")
+    first, second = get(url), get(url)
+    assert "\nfarstep_jobs 0\n" in second
+    assert "\nexposer_scrapes_total 1\n" in second
+    assert f"\nexposer_transferred_bytes_total {len(first)}\n" in second
+    assert "\nexposer_request_latencies_count 1\n" in second
+
+
+def test_silent_connections_do_not_hold_up_a_scrape(monitored):
+    server = monitored()
+    port = urllib.parse.urlsplit(server.metrics).port
+    with ExitStack() as stack:
+        for _ in range(20):
+            silent = stack.enter_context(socket.create_connection(("127.0.0.1", port), PATIENCE))
+        assert figures(server)["jobs"] == 0
+        assert silent.recv(1) == b""
 
 
 def test_the_alerts_pass_their_unit_tests(tools):
@@ -217,7 +243,7 @@ def test_prometheus_answers_every_query_of_the_dashboard(adamw, prometheus, tool
     assert set(re.findall(r"farstep_\w+", (ROOT / "docs/monitoring.md").read_text())) == served
     assert {rule["health"] for rule in ask("rules")["groups"][0]["rules"]} == {"ok"}
     lint = [tools / "promtool", "check", "metrics"]
-    # prometheus-cpp's own series are not ours to name.
+    # The exposer's series have prometheus-cpp's names.
     own = [line for line in get(servers[0].metrics).splitlines(True) if "farstep_" in line]
     subprocess.run(lint, input="".join(own), text=True, check=True)
 
