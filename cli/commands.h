@@ -69,6 +69,14 @@ struct MoveFlags {
 };
 absl::Status MoveJob(const ClientFlags& flags, const std::string& name, const MoveFlags& move);
 
+struct SaveFlags {
+  std::string to;
+  bool stop_trainers = false;
+  double wait = 300;
+};
+// Without a name, every named job that has taken a step.
+absl::Status SaveJobs(const ClientFlags& flags, const std::string& name, const SaveFlags& save);
+
 absl::Status InspectCheckpoint(const std::string& path, bool json);
 absl::Status VerifyCheckpoint(const std::string& path);
 // Becomes the Python package's importer, which reads `arguments`. Returns only if it cannot.

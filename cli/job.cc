@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <atomic>
 #include <csignal>
+#include <limits>
 #include <set>
 
 #include "absl/strings/str_join.h"
@@ -91,6 +92,41 @@ absl::Status MoveIdleJob(const ClientFlags& flags, const v1::JobSummary& job,
   return opened->Move(to).status();
 }
 
+// Adds to the job's series, as a trainer would. Only its trainers know how many to keep.
+absl::Status SaveIdleJob(const ClientFlags& flags, const v1::JobSummary& job,
+                         const SaveFlags& save) {
+  FARSTEP_ASSIGN_OR_RETURN(
+      const auto opened,
+      Job::Open({.servers = SplitAddresses(flags.servers),
+                 .name = job.name(),
+                 .resume = Resume::kYes,
+                 .checkpoints = {.folder = save.to, .keep = std::numeric_limits<int32_t>::max()},
+                 .credentials = flags.credentials,
+                 .timeout = save.wait}));
+  FARSTEP_RETURN_IF_ERROR(opened->Save("", "").Wait());
+  fmt::print("saved step {} of job {} in {}\n", opened->progress().step, Quoted(job.name()),
+             Quoted(save.to));
+  return absl::OkStatus();
+}
+
+absl::Status SaveJob(const ClientFlags& flags, const std::vector<Surveyed>& servers,
+                     const std::string& name, const SaveFlags& save) {
+  FARSTEP_ASSIGN_OR_RETURN(std::vector<Share> shares, Find(servers, name));
+  std::erase_if(shares, [](const Share& share) { return share.job->arriving(); });
+  if (shares.empty()) return NoSuchJob(flags, name, Departures(servers, name, [](auto&&...) {}));
+  const v1::JobSummary& job = *shares[0].job;
+  if (!job.keep())
+    return Invalid("job {} has no name, so only its trainers can save it", Quoted(name));
+  // A takeover may remove such a job.
+  if (job.step() == 0) return OutOfOrder("job {} has taken no step to save", Quoted(name));
+  if (!save.stop_trainers &&
+      std::ranges::any_of(shares, [](const Share& s) { return s.job->holders() > 0; })) {
+    return OutOfOrder("job {} has trainers, which this would stop; pass --stop-trainers to do so",
+                      Quoted(name));
+  }
+  return At(fmt::format("job {}", Quoted(name)), SaveIdleJob(flags, job, save));
+}
+
 absl::Status AskTrainers(const ClientFlags& flags, const Share& first,
                          const std::vector<std::string>& to, double wait) {
   client::Link& link = *first.server->link;
@@ -161,6 +197,30 @@ absl::Status MoveJob(const ClientFlags& flags, const std::string& name, const Mo
                                              : AskTrainers(flags, *first, to, move.wait));
   fmt::print("job {} is on {}\n", Quoted(name), Printable(absl::StrJoin(to, ",")));
   return absl::OkStatus();
+}
+
+absl::Status SaveJobs(const ClientFlags& flags, const std::string& name, const SaveFlags& save) {
+  if (save.to.empty()) return Invalid("--to needs a folder");
+  FARSTEP_ASSIGN_OR_RETURN(const std::vector<Surveyed> servers, Survey(flags));
+  if (!name.empty()) return SaveJob(flags, servers, name, save);
+  std::set<std::string> names;
+  for (const Surveyed& server : servers) {
+    FARSTEP_RETURN_IF_ERROR(server.status);
+    for (const v1::JobSummary& job : server.description.jobs()) {
+      if (job.keep() && !job.arriving() && job.step() > 0) names.insert(job.name());
+    }
+  }
+  if (names.empty()) {
+    return Error(absl::StatusCode::kNotFound, "no job on {} has a name (job=) and has taken a step",
+                 flags.servers);
+  }
+  // One that fails must not cost the others their steps.
+  std::vector<std::string> failures;
+  for (const std::string& each : names) {
+    const absl::Status status = SaveJob(flags, servers, each, save);
+    if (!status.ok()) failures.push_back(MessageOf(status));
+  }
+  return failures.empty() ? absl::OkStatus() : BadFile("{}", absl::StrJoin(failures, "; "));
 }
 
 }  // namespace farstep::cli

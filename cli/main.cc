@@ -26,6 +26,7 @@ struct Invocation {
   ClientFlags status;
   ClientFlags remove;
   ClientFlags move_client;
+  ClientFlags save_client;
   ClientFlags bench_client;
   ClientFlags doctor{.servers = ""};
   std::string config;
@@ -35,6 +36,7 @@ struct Invocation {
   std::string model;
   Scenario scenario;
   MoveFlags move;
+  SaveFlags save;
   BenchFlags bench;
   std::string transport = "auto";
   ExportFlags exported;
@@ -342,6 +344,21 @@ void AddJob(CLI::App& app, Invocation& invocation) {
   AddClientFlags(move, invocation.move_client);
   move.callback([&] {
     invocation.result = MoveJob(invocation.move_client, invocation.job, invocation.move);
+  });
+
+  CLI::App& save = *job.add_subcommand("save", "Save a named job whose trainers have ended");
+  save.add_option("name", invocation.job, "The job's name or id (default: every named job)");
+  save.add_option("--to", invocation.save.to, "The folder that its trainers give as checkpoint=")
+      ->type_name("DIR")
+      ->required();
+  save.add_flag("--stop-trainers", invocation.save.stop_trainers,
+                "Take the job from trainers that are still attached");
+  save.add_option("--wait", invocation.save.wait, "Seconds that the save may make no progress")
+      ->check(Between(0.001, 1e7))
+      ->capture_default_str();
+  AddClientFlags(save, invocation.save_client);
+  save.callback([&] {
+    invocation.result = SaveJobs(invocation.save_client, invocation.job, invocation.save);
   });
 }
 

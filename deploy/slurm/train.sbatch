@@ -4,9 +4,11 @@
 #
 #   sbatch -p gpu -N 4 : -p bigmem -N 2 deploy/slurm/train.sbatch train.py --lr 1e-5
 #
-# The arguments go to torchrun. FARSTEP_SERVE_* variables reach the servers.
+# The arguments go to torchrun. FARSTEP_SERVE_* variables reach the servers. Five minutes before
+# the time limit, it stops the trainers and saves their named jobs in $FARSTEP_SAVE_TO.
 #
 #SBATCH --job-name=farstep --ntasks-per-node=1 --exclusive --mem=0 --gpus-per-node=8
+#SBATCH --signal=B:USR1@300
 #SBATCH hetjob
 #SBATCH --ntasks-per-node=1 --exclusive --mem=0
 set -euo pipefail
@@ -14,6 +16,10 @@ set -euo pipefail
 # Added to the servers' node names, where the fast network has names of its own, such as node1-ib.
 export FARSTEP_NODE_SUFFIX=${FARSTEP_NODE_SUFFIX:-}
 readonly patience=${FARSTEP_START_TIMEOUT:-300}
+# The folder that the optimizer has as checkpoint=.
+readonly save_to=${FARSTEP_SAVE_TO:-${FARSTEP_SERVE_DATA_DIR:-}}
+time_is_short=''
+trap 'time_is_short=1' USR1
 
 die() {
   echo "train.sbatch: $*" >&2
@@ -36,10 +42,26 @@ on_nodes() {
     bash -c "ulimit -Sl hard; $(declare -f "$2"); $2"' "$@"' "$2" "${@:3}"
 }
 
+stop_trainers() {
+  if [[ -n $trainers ]] && kill "$trainers" 2>/dev/null; then wait "$trainers" || true; fi
+  trainers=''
+}
+
+# The servers hold the last committed step, whatever the trainers are doing. The status is that of
+# `timeout`, so that unfinished training does not pass for finished.
+save_and_exit() {
+  trap '' USR1
+  echo "train.sbatch: the time limit is near, so the trainers are stopped and their jobs saved" >&2
+  stop_trainers
+  farstep job save --to "$save_to" --stop-trainers --timeout 60 ||
+    die "the steps since the last checkpoint have not been saved"
+  exit 124
+}
+
 clean_up() {
   trap '' TERM INT
   rm -rf "$private"
-  if [[ -n $trainers ]] && kill "$trainers" 2>/dev/null; then wait "$trainers" || true; fi
+  stop_trainers
   [[ -n $servers ]] || return 0
   # A signal to srun would kill the servers, and log errors even after a good run.
   if [[ -n $server_step ]] && kill -0 "$servers" 2>/dev/null &&
@@ -53,6 +75,8 @@ clean_up() {
 [[ ${SLURM_HET_SIZE:-} == 2 ]] || die "submit it with: sbatch GPU_NODES : SERVER_NODES train.sbatch"
 mapfile -t gpu_nodes < <(scontrol show hostnames "$SLURM_JOB_NODELIST_HET_GROUP_0")
 mapfile -t server_nodes < <(scontrol show hostnames "$SLURM_JOB_NODELIST_HET_GROUP_1")
+[[ -n $save_to ]] ||
+  echo "train.sbatch: without FARSTEP_SAVE_TO, nothing will be saved at the time limit" >&2
 
 servers='' server_step='' trainers=''
 private=$(mktemp -d "$PWD/.farstep-$SLURM_JOB_ID-XXXXXX")
@@ -90,6 +114,7 @@ trainers=$!
 # Without this, trainers would hold their GPUs through a timeout and every restart.
 while kill -0 "$trainers" 2>/dev/null; do
   kill -0 "$servers" 2>/dev/null || die "a server has stopped, so the trainers are stopped too"
+  [[ -z $time_is_short || -z $save_to ]] || save_and_exit
   sleep 1
 done
 wait "$trainers"

@@ -169,3 +169,25 @@ def test_a_cancellation_and_a_servers_death_end_jobs_that_each_had_a_private_tok
         cluster.finish(job)
         assert ("CANCELLED" if fault == "cancellation" else "has stopped") in cluster.output(job)
     assert len(set(tokens)) == 2
+
+
+def test_the_last_step_is_saved_before_the_time_limit(cluster):
+    job = cluster.submit(TRAINER, "--job=run", "--stay", FARSTEP_SAVE_TO="ckpt")
+    wait_until(lambda: '"ranks": 2' in cluster.output(job), "the trainers have taken a step")
+    # Slurm looks at the limits twice a minute, and then sends the signal.
+    cluster.run("scontrol", "update", f"JobId={job}", "TimeLimit=5")
+    assert cluster.finish(job) == 124
+    series = f"/home/{cluster.home.name}/ckpt/run"
+    cluster.run("farstep", "checkpoint", "verify", series)
+    saved = json.loads(cluster.run("farstep", "checkpoint", "inspect", series, "--json"))
+    assert (saved["step"], saved["ranks"]) == (1, 2)
+
+
+def test_a_job_with_nowhere_to_save_says_so_and_uses_its_last_minutes(cluster):
+    wait = "echo training; until [ -e done ]; do sleep 0.2; done"
+    job = cluster.submit("--no-python", "sh", "-c", wait)
+    wait_until(lambda: "training" in cluster.output(job), "the trainers run")
+    cluster.run("scancel", "--batch", "--signal=USR1", f"{job}+0")
+    (cluster.home / "done").touch()
+    assert cluster.finish(job) == 0
+    assert "without FARSTEP_SAVE_TO" in cluster.output(job)

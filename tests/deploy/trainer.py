@@ -3,6 +3,7 @@
 import argparse
 import json
 import os
+import signal
 
 import torch
 import torch.distributed as dist
@@ -14,6 +15,7 @@ def main() -> None:
     parser = argparse.ArgumentParser()
     parser.add_argument("--save", metavar="FOLDER")
     parser.add_argument("--job", help="leave the job on the servers under this name")
+    parser.add_argument("--stay", action="store_true", help="then wait to be killed")
     arguments = parser.parse_args()
     # Servers in the folder's group may then write to it.
     os.umask(0o002)
@@ -32,6 +34,8 @@ def main() -> None:
             opt.save(arguments.save)
         if rank == 0:
             print(json.dumps({"servers": opt.servers, "ranks": ranks}), flush=True)
+        if arguments.stay:
+            signal.pause()
     if dist.is_initialized():
         dist.destroy_process_group()
 
