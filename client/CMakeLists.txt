@@ -8,7 +8,7 @@ add_library(farstep_client STATIC
   transport/ucx.cc)
 target_link_libraries(farstep_client
   PUBLIC farstep_checkpoint farstep_common farstep_device farstep_kernels
-  PRIVATE farstep_ucx PkgConfig::grpc)
+  PRIVATE farstep_grpc_start farstep_ucx PkgConfig::grpc)
 
 # The installed library. It is shared, so that its users need no package but Abseil.
 add_library(farstep SHARED $<TARGET_OBJECTS:farstep_client>)
@@ -18,8 +18,8 @@ set_target_properties(farstep PROPERTIES
 target_compile_features(farstep PUBLIC cxx_std_20)
 target_link_libraries(farstep
   PUBLIC absl::statusor
-  PRIVATE farstep_checkpoint farstep_common farstep_device farstep_kernels farstep_ucx
-          PkgConfig::grpc)
+  PRIVATE farstep_checkpoint farstep_common farstep_device farstep_grpc_start farstep_kernels
+          farstep_ucx PkgConfig::grpc)
 
 include(CMakePackageConfigHelpers)
 set(package_dir ${CMAKE_INSTALL_LIBDIR}/cmake/farstep)

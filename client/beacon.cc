@@ -5,6 +5,8 @@
 
 #include "client/convert.h"
 #include "client/fleet.h"
+#include "common/log.h"
+#include "common/resources.h"
 #include "common/status.h"
 
 namespace farstep::client {
@@ -40,8 +42,10 @@ absl::StatusOr<v1::Refusal> Topic::Follow(Clock::duration timeout,
   }
 }
 
-Beacon::Beacon(Topic topic, Clock::duration timeout)
-    : topic_(std::move(topic)), timeout_(timeout), thread_([this] { Beat(); }) {}
+Beacon::Beacon(Topic topic, Clock::duration timeout) : topic_(std::move(topic)), timeout_(timeout) {
+  const absl::Status started = StartThreads([this] { thread_ = std::thread(&Beacon::Beat, this); });
+  if (!started.ok()) LogWarning("those who wait for rank 0 may time out: {}", MessageOf(started));
+}
 
 void Beacon::Beat() {
   const auto interval = std::min<Clock::duration>(timeout_ / 4, std::chrono::seconds(1));

@@ -27,9 +27,9 @@ absl::Status Courier::RunAll(const std::vector<Task>& tasks) const {
   Batch batch(tasks.size(), cancelled_);
   std::map<int, Lanes> queues;
   for (const Task& task : tasks) {
-    queues.try_emplace(task.queue, kTasksAtOnce).first->second.Add([&] {
-      batch.Run([&] { return task.run(batch); });
-    });
+    Lanes& queue = queues.try_emplace(task.queue, kTasksAtOnce).first->second;
+    const absl::Status queued = queue.Add([&] { batch.Run([&] { return task.run(batch); }); });
+    if (!queued.ok()) batch.Fail(queued);
   }
   return batch.Wait();
 }
@@ -79,7 +79,9 @@ void Courier::Tell(const Request& request) const {
     brief.Send(server, request, reply, batch).IgnoreError();
     return absl::OkStatus();
   };
-  brief.OnEach(tell).IgnoreError();
+  if (brief.OnEach(tell).ok()) return;
+  // For lack of threads. A snapshot that was left would hold up the next step.
+  for (int server = 0; server < size(); ++server) tell(server, Batch(1, nullptr)).IgnoreError();
 }
 
 void Courier::Thaw(uint64_t snapshot) const {

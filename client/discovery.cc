@@ -13,6 +13,7 @@
 #include "client/transport/resolver.h"
 #include "common/limits.h"
 #include "common/log.h"
+#include "common/resources.h"
 #include "common/status.h"
 #include "farstep/v1/optimizer.pb.h"
 
@@ -53,7 +54,7 @@ Probes Ask(const std::vector<ServerAddress>& candidates, const Connector& connec
     Probe& probe = probes.emplace_back();
     probe.address = candidate.ToString();
     probe.ipv6 = candidate.address.host.starts_with('[');
-    probe.result = std::async(std::launch::async, [&] {
+    const auto describe = [&] {
       v1::DescribeReply reply;
       absl::Status status = Link(probe.address, connect(probe.address))
                                 .Invoke({.request = v1::DescribeRequest(),
@@ -62,7 +63,14 @@ Probes Ask(const std::vector<ServerAddress>& candidates, const Connector& connec
                                          .cancelled = [&] { return stop.load(); }});
       if (status.ok()) probe.incarnation = reply.incarnation();
       return status;
-    });
+    };
+    const absl::Status started =
+        StartThreads([&] { probe.result = std::async(std::launch::async, describe); });
+    if (!started.ok()) {
+      std::promise<absl::Status> failure;
+      failure.set_value(started);
+      probe.result = failure.get_future();
+    }
   }
   Clock::time_point enough = Clock::time_point::max();
   for (const Probe& probe : probes) {

@@ -78,6 +78,7 @@ absl::StatusOr<v1::Report> Errands::Move(const std::vector<std::string>& servers
   if (!seat_.leader) successor.fleet = std::make_unique<Fleet>(seat_.options, report->successor());
   predecessor_ = seat_.Take(std::move(successor.fleet), report->standing().rank_states());
   move_ = std::move(successor.move);
+  FARSTEP_RETURN_IF_ERROR(seat_.fleet->Hold());
   FARSTEP_RETURN_IF_ERROR(seat_.Adopt(report->standing()));
   // The ranks meet in the new job, so that none is still listening to the old one when it ends.
   v1::Proposal join;

@@ -9,6 +9,7 @@
 #include "client/convert.h"
 #include "client/discovery.h"
 #include "common/random.h"
+#include "common/resources.h"
 #include "common/status.h"
 
 namespace farstep::client {
@@ -43,8 +44,9 @@ absl::Status Fleet::OnFirst(int servers, const Task& task, bool interruptible) {
   const auto batch =
       std::make_shared<Batch>(servers, interruptible ? options_.interrupted : nullptr);
   for (int server = 0; server < servers; ++server) {
-    link(server).control().Add(
+    const absl::Status queued = link(server).control().Add(
         [batch, server, &task] { batch->Run([&] { return task(server, *batch); }); });
+    if (!queued.ok()) batch->Fail(queued);
   }
   return batch->Wait();
 }
@@ -123,21 +125,22 @@ v1::Stamp Fleet::Stamp(int server) const {
   return stamp;
 }
 
-void Fleet::Hold() {
-  if (!holders_.empty()) return;
-  for (int server = 0; server < size(); ++server) {
+absl::Status Fleet::Hold() {
+  for (auto server = static_cast<int>(holders_.size()); server < size(); ++server) {
     v1::HoldRequest request;
     *request.mutable_stamp() = Stamp(server);
     request.set_rank(options_.rank);
-    holders_.emplace_back([this, server, request] {
+    const auto hold = [this, server, request] {
       v1::HoldReply reply;
       // Whatever ends the hold for good, the job's next call reports.
       link(server)
           .Invoke(
               {.request = request, .reply = reply, .cancelled = [this] { return left_.load(); }})
           .IgnoreError();
-    });
+    };
+    FARSTEP_RETURN_IF_ERROR(StartThreads([&] { holders_.emplace_back(hold); }));
   }
+  return absl::OkStatus();
 }
 
 void Fleet::Leave(const std::string& reason) {

@@ -94,8 +94,8 @@ class Fleet {
   void Address(const Descriptions& descriptions, uint64_t job, uint64_t epoch);
   const v1::Ticket& ticket() const { return ticket_; }
 
-  // Keeps the job alive on every server, from threads of its own, until Leave.
-  void Hold();
+  // Keeps the job alive on every server, from threads of its own, until Leave. May be repeated.
+  absl::Status Hold();
   // Tells the servers that can be reached at once.
   void Leave(const std::string& reason);
 

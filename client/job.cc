@@ -26,6 +26,7 @@ class Member final : public Job {
     v1::Verdict welcome;
     FARSTEP_ASSIGN_OR_RETURN(std::unique_ptr<Fleet> fleet, Connect(*welcome.mutable_joined()));
     seat_.Take(std::move(fleet), welcome.joined().rank_states());
+    FARSTEP_RETURN_IF_ERROR(seat_.fleet->Hold());
 
     v1::Proposal proposal;
     proposal.set_join(true);

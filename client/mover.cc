@@ -47,16 +47,17 @@ std::shared_ptr<Batch> Mover::Queue(std::vector<PlannedFrame> frames, Lanes& (Li
   auto batch = std::make_shared<Batch>(frames.size(), fleet_.options().interrupted);
   for (PlannedFrame& frame : frames) {
     const int server = frame.server;
-    (fleet_.link(server).*lanes)().Add([batch, work, frame = std::move(frame),
-                                        stamp = fleet_.Stamp(server),
-                                        timeout = fleet_.timeout()]() mutable {
+    auto task = [batch, work, frame = std::move(frame), stamp = fleet_.Stamp(server),
+                 timeout = fleet_.timeout()]() mutable {
       batch->Run([&] {
         if (frame.fence) {
           FARSTEP_RETURN_IF_ERROR(frame.fence->Await(timeout, [&] { return batch->failed(); }));
         }
         return work(frame, stamp, *batch);
       });
-    });
+    };
+    const absl::Status queued = (fleet_.link(server).*lanes)().Add(std::move(task));
+    if (!queued.ok()) batch->Fail(queued);
   }
   return batch;
 }

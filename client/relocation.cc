@@ -120,7 +120,7 @@ absl::StatusOr<Successor> BuildSuccessor(Seat& seat, const std::vector<std::stri
 
   absl::Cleanup abandon = [&] { next.Abandon(); };
   FARSTEP_RETURN_IF_ERROR(next.Create(&move));
-  next.Hold();
+  FARSTEP_RETURN_IF_ERROR(next.Hold());
   v1::TensorList tensors = Replace(seat.catalog, move.from().job(), stayers, descriptions);
   const Catalog empty;
   Leader builder(next, empty);

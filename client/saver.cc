@@ -165,10 +165,10 @@ std::shared_ptr<Batch> Saver::Lead(std::shared_ptr<Work> work) {
   const absl::Status begun = Begin(*work);
   auto batch = std::make_shared<Batch>(1, seat_.options.interrupted);
   const Courier courier(*seat_.fleet, [raw = batch.get()] { return raw->failed(); });
-  const auto conclude = [work, courier, begun, step = seat_.progress.step()](bool cancelled) {
+  const auto conclude = [work, courier, begun, step = seat_.progress.step()](absl::Status status) {
     std::optional<Beacon> beacon;
     if (work->topic) beacon.emplace(*work->topic, courier.timeout());
-    absl::Status status = cancelled ? absl::CancelledError("the save was cancelled") : begun;
+    status.Update(begun);
     const uint64_t snapshot = work->snapshot;
     if (status.ok()) status = work->Run(courier);
     if (work->snapshot != 0) courier.Thaw(work->snapshot);
@@ -179,14 +179,15 @@ std::shared_ptr<Batch> Saver::Lead(std::shared_ptr<Work> work) {
     return status;
   };
   if (!lane_) lane_.emplace(1);
-  lane_->Add([batch, conclude] {
+  const absl::Status queued = lane_->Add([batch, conclude] {
     bool ran = false;
     batch->Run([&] {
       ran = true;
-      return conclude(/*cancelled=*/false);
+      return conclude(absl::OkStatus());
     });
-    if (!ran) conclude(/*cancelled=*/true).IgnoreError();
+    if (!ran) conclude(absl::CancelledError("the save was cancelled")).IgnoreError();
   });
+  if (!queued.ok()) batch->Fail(conclude(queued));
   return saves_.emplace_back(std::move(batch));
 }
 
@@ -208,13 +209,14 @@ Transfer Saver::Save(const std::string& folder, const std::string& state) {
   std::erase_if(saves_, [](const auto& save) { return save->Done(); });
   auto batch = std::make_shared<Batch>(1, seat_.options.interrupted);
   if (!lane_) lane_.emplace(1);
-  lane_->Add([batch, topic, timeout = fleet.timeout()] {
+  const absl::Status queued = lane_->Add([batch, topic, timeout = fleet.timeout()] {
     batch->Run([&] {
       const auto result = topic.Follow(timeout, [&] { return batch->failed(); });
       if (result.ok()) return At("rank 0", FromWire(*result));
       return At("rank 0 saves for all, and must be given the same folder", result.status());
     });
   });
+  if (!queued.ok()) batch->Fail(queued);
   return Transfer(saves_.emplace_back(std::move(batch)));
 }
 

@@ -6,7 +6,6 @@ namespace farstep::client {
 
 std::unique_ptr<Fleet> Seat::Take(std::unique_ptr<Fleet> next, Leader::States states) {
   fleet.swap(next);
-  fleet->Hold();
   mover.emplace(*fleet, catalog, gpus, mover ? mover->traffic() : Traffic());
   council.emplace(*fleet);
   if (options.rank == 0) leader.emplace(*fleet, catalog, std::move(states));

@@ -8,7 +8,9 @@
 #include <utility>
 #include <vector>
 
+#include "absl/status/status.h"
 #include "common/mutex.h"
+#include "common/resources.h"
 
 namespace farstep {
 
@@ -34,16 +36,19 @@ class Lanes {
     return *this;
   }
 
-  void Add(std::function<void()> task) {
+  // Makes do with fewer threads if no more can be started. Fails, and drops the task, with none.
+  absl::Status Add(std::function<void()> task) {
     {
       const MutexLock lock(mutex_);
-      queue_.push_back(std::move(task));
-      if (std::ssize(queue_) > idle_ && std::ssize(threads_) < count_) {
-        threads_.emplace_back([this] { Work(); });
+      if (std::ssize(queue_) >= idle_ && std::ssize(threads_) < count_) {
+        absl::Status started = StartThreads([this] { threads_.emplace_back(&Lanes::Work, this); });
+        if (threads_.empty()) return started;
       }
+      queue_.push_back(std::move(task));
     }
     // Outside the lock, for which the woken thread would otherwise sleep again at once.
     changed_.NotifyOne();
+    return absl::OkStatus();
   }
 
  private:

@@ -10,9 +10,11 @@
 #include <unistd.h>
 
 #include <array>
+#include <cerrno>
 #include <filesystem>
 #include <functional>
 #include <mutex>
+#include <numeric>
 #include <set>
 #include <utility>
 #include <vector>
@@ -64,6 +66,11 @@ std::vector<int> OpenDescriptors() {
     if (absl::SimpleAtoi(entry.path().filename().string(), &descriptor))
       descriptors.push_back(descriptor);
   }
+  // The listing takes a descriptor. If there is none left, every number is in use.
+  if (error == std::errc::too_many_files_open) {
+    descriptors.resize(getdtablesize());
+    std::iota(descriptors.begin(), descriptors.end(), 0);
+  }
   return descriptors;
 }
 
@@ -95,6 +102,7 @@ void ShutDownIf(const std::function<bool(int descriptor)>& chosen) {
     if (!chosen(descriptor)) continue;
     // Another thread may close the descriptor and reuse its number, but not this copy's.
     const int copy = fcntl(descriptor, F_DUPFD_CLOEXEC, 0);
+    if (copy < 0 && errno == EMFILE) shutdown(descriptor, SHUT_RDWR);
     if (copy < 0) continue;
     if (chosen(copy)) shutdown(copy, SHUT_RDWR);
     close(copy);

@@ -8,4 +8,4 @@ set_source_files_properties(server.cc PROPERTIES
   COMPILE_DEFINITIONS FARSTEP_VERSION="${PROJECT_VERSION}")
 target_link_libraries(farstep_server
   PUBLIC farstep_checkpoint farstep_common farstep_kernels farstep_ucx
-  PRIVATE PkgConfig::grpc PkgConfig::hwloc PkgConfig::uring)
+  PRIVATE farstep_grpc_start PkgConfig::grpc PkgConfig::hwloc PkgConfig::uring)

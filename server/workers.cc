@@ -12,6 +12,7 @@
 #include <vector>
 
 #include "absl/base/thread_annotations.h"
+#include "absl/cleanup/cleanup.h"
 #include "common/log.h"
 #include "common/mutex.h"
 
@@ -129,6 +130,17 @@ struct Workers::Impl {
     return true;
   }
 
+  void Stop() {
+    {
+      MutexLock lock(mutex);
+      // No pool stops before all are idle, because a task may queue more on another node.
+      while (unfinished > 0) idle.Wait(mutex);
+      stopping = true;
+    }
+    for (CondVar& waiting : queued) waiting.NotifyAll();
+    for (std::thread& thread : threads) thread.join();
+  }
+
   const Topology topology = LoadTopology();
   const std::vector<Node> nodes;
   std::vector<std::thread> threads;
@@ -143,23 +155,17 @@ struct Workers::Impl {
 };
 
 Workers::Workers(int threads) : impl_(std::make_unique<Impl>(std::max(threads, 1))) {
+  // If a thread cannot be started, the destructor does not run.
+  absl::Cleanup stop = [this] { impl_->Stop(); };
   for (size_t node = 0; node < impl_->nodes.size(); ++node) {
     for (int i = 0; i < impl_->nodes[node].threads; ++i) {
       impl_->threads.emplace_back(&Impl::Work, impl_.get(), node);
     }
   }
+  std::move(stop).Cancel();
 }
 
-Workers::~Workers() {
-  {
-    MutexLock lock(impl_->mutex);
-    // No pool stops before all are idle, because a task may queue more on another node.
-    while (impl_->unfinished > 0) impl_->idle.Wait(impl_->mutex);
-    impl_->stopping = true;
-  }
-  for (CondVar& queued : impl_->queued) queued.NotifyAll();
-  for (std::thread& thread : impl_->threads) thread.join();
-}
+Workers::~Workers() { impl_->Stop(); }
 
 int Workers::threads() const { return static_cast<int>(impl_->threads.size()); }
 

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "common/log.h"
+#include "common/resources.h"
 #include "common/status.h"
 #include "server/server.h"
 #include "server/transport/listener.h"
@@ -50,7 +51,10 @@ absl::StatusOr<std::unique_ptr<Embedded>> Embedded::Start(bool listen, const std
     options.spill = *std::move(disk);
     options.memory = memory;
   }
-  auto running = std::make_unique<Running>(options);
+  // For reading the host's topology and memory.
+  FARSTEP_RETURN_IF_ERROR(CheckSpareDescriptors(4));
+  std::unique_ptr<Running> running;
+  FARSTEP_RETURN_IF_ERROR(StartThreads([&] { running = std::make_unique<Running>(options); }));
   FARSTEP_RETURN_IF_ERROR(running->spill_status());
   // The line that names the kernel has been logged. The rest would only clutter a trainer's output.
   SetLeastSeverity(Severity::kNotice);

@@ -9,6 +9,7 @@
 #include "client/transport/grpc.h"
 #include "client/transport/resolver.h"
 #include "common/address.h"
+#include "common/grpc_start.h"
 #include "common/log.h"
 #include "common/status.h"
 
@@ -97,6 +98,7 @@ absl::StatusOr<Connector> MakeConnector(const Credentials& credentials, Transpor
     return Invalid("a client's TLS certificate needs the authority that has signed the servers'");
   }
   FARSTEP_ASSIGN_OR_RETURN(Secrets secrets, LoadSecrets(credentials));
+  FARSTEP_RETURN_IF_ERROR(StartGrpc());
   if (transport == Transport::kUcx && !secrets.ca.empty()) {
     LogWarning("TLS does not cover UCX: gradients and weights will travel unencrypted");
   }

@@ -12,6 +12,7 @@
 #include "common/limits.h"
 #include "common/log.h"
 #include "common/mutex.h"
+#include "common/resources.h"
 #include "common/status.h"
 #include "common/ucx/buffers.h"
 
@@ -67,14 +68,15 @@ class Line {
     request.set_transport(v1::TRANSPORT_UCX);
     request.set_address(session_->address());
     FARSTEP_ASSIGN_OR_RETURN(const v1::ConnectReply ticket, AskToConnect(grpc, request, call));
-    tether_ = std::thread([this, &grpc, key = ticket.key()] {
+    const auto stay = [this, &grpc, key = ticket.key()] {
       v1::TetherRequest tether;
       tether.set_key(key);
       v1::TetherReply reply;
       grpc.Invoke({.request = tether, .reply = reply, .cancelled = [&] { return !alive(); }})
           .IgnoreError();
       session_->Close();
-    });
+    };
+    FARSTEP_RETURN_IF_ERROR(StartThreads([&] { tether_ = std::thread(stay); }));
     FARSTEP_RETURN_IF_ERROR(session_->Join(ticket.address(), ticket.key()));
     absl::Status status = session_->Flush(LimitsOf(call));
     // The greeting. Its answer says that the server's side is wired up too.

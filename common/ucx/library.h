@@ -60,6 +60,10 @@ absl::StatusOr<std::shared_ptr<Session>> StartSession(const Library& ucx,
                                                       std::shared_ptr<ucp_context> context,
                                                       Session::Inbox inbox);
 
+// UCX aborts the process if it finds no descriptor at certain points of opening a context, a worker
+// or an endpoint. This many leave room for several devices, and for others that open at once.
+inline constexpr int kSpareDescriptors = 64;
+
 }  // namespace farstep::ucx
 
 #endif  // FARSTEP_COMMON_UCX_LIBRARY_H_

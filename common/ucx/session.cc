@@ -18,6 +18,7 @@
 #include "common/limits.h"
 #include "common/log.h"
 #include "common/mutex.h"
+#include "common/resources.h"
 #include "common/status.h"
 #include "common/ucx/library.h"
 
@@ -38,7 +39,7 @@ struct Prefix {
   uint32_t total;
 };
 
-// UCX 1.13 has no query for an endpoint's lanes, only lines such as
+// UCX 1.13 has no query for an endpoint's lanes, only lines, which 1.22 still prints, such as
 // "# lane[1]: 3:tcp/lo.0 md[1] -> ... rma_bw#0".
 std::string LanesOf(const Library& ucx, ucp_ep_h endpoint) {
   std::array<char, 8192> text{};
@@ -79,6 +80,7 @@ class Worker final : public Session {
   }
 
   absl::Status Start() {
+    FARSTEP_RETURN_IF_ERROR(CheckSpareDescriptors(kSpareDescriptors));
     const ucp_worker_params_t params{.field_mask = UCP_WORKER_PARAM_FIELD_THREAD_MODE,
                                      .thread_mode = UCS_THREAD_MODE_SERIALIZED};
     FARSTEP_RETURN_IF_ERROR(
@@ -104,8 +106,7 @@ class Worker final : public Session {
         ucx_.Check(ucx_.ucp_worker_set_am_recv_handler(worker_, &handler), "take messages"));
     FARSTEP_RETURN_IF_ERROR(
         ucx_.Check(ucx_.ucp_worker_get_efd(worker_, &events_), "wait for events"));
-    thread_ = std::thread([this] { Run(); });
-    return absl::OkStatus();
+    return StartThreads([this] { thread_ = std::thread(&Worker::Run, this); });
   }
 
   const std::string& address() const override { return address_; }
@@ -114,6 +115,7 @@ class Worker final : public Session {
   absl::Status Join(const std::string& address, const std::string& key) override {
     if (address.empty() || key.size() != kKeyBytes)
       return Invalid("UCX needs an address and a key");
+    FARSTEP_RETURN_IF_ERROR(CheckSpareDescriptors(kSpareDescriptors));
     ucs_status_t created = UCS_OK;
     FARSTEP_RETURN_IF_ERROR(Perform(absl::OkStatus, [&] {
       const ucp_ep_params_t params{

@@ -67,7 +67,7 @@ class Session {
 class Context {
  public:
   // Loads the library if need be. With `loopback`, no other network device is opened unless
-  // UCX_NET_DEVICES names it. Errors are UNIMPLEMENTED.
+  // UCX_NET_DEVICES names it. Errors are UNIMPLEMENTED, or those of common/resources.h.
   static absl::StatusOr<std::shared_ptr<Context>> Open(bool loopback);
   virtual ~Context() = default;
 

@@ -14,7 +14,9 @@
 
 #include "common/address.h"
 #include "common/grpc_bytes.h"
+#include "common/grpc_start.h"
 #include "common/mutex.h"
+#include "common/resources.h"
 #include "common/sockets.h"
 #include "common/status.h"
 #include "common/wire.h"
@@ -281,12 +283,17 @@ class GrpcListener final : public Listener {
 
   ~GrpcListener() override {
     if (server_) {
-      const auto stopped = std::async(std::launch::async, [this] {
+      // Deferred only if there is no thread to be had.
+      const auto stopped = std::async(std::launch::async | std::launch::deferred, [this] {
         server_->Shutdown(std::chrono::system_clock::now() + kPollInterval);
       });
       // gRPC finishes a write whatever the deadline, even to a client that has stopped reading.
-      while (stopped.wait_for(10 * kPollInterval) != std::future_status::ready) {
+      while (stopped.wait_for(10 * kPollInterval) == std::future_status::timeout) {
         ShutDownSocketsAt(number_);
+      }
+      if (stopped.wait_for(Clock::duration()) == std::future_status::deferred) {
+        ShutDownSocketsAt(number_);
+        stopped.wait();
       }
     }
     {
@@ -317,7 +324,6 @@ class GrpcListener final : public Listener {
     builder.AddChannelArgument(GRPC_ARG_MAX_CONCURRENT_STREAMS, 2 * limits.calls_per_connection);
     // gRPC checks a message's size only once it has all of it.
     builder.SetResourceQuota(grpc::ResourceQuota().Resize(limits.receive_buffer_bytes));
-    AllowAllDescriptors();
     builder.AddListeningPort(text, TransportOf(port_.secrets), &number_);
     builder.RegisterAsyncGenericService(&port_.service);
     port_.queue = builder.AddCompletionQueue();
@@ -360,8 +366,12 @@ absl::StatusOr<std::unique_ptr<Listener>> Listener::Start(const std::string& add
   if (!secrets.ca.empty() && secrets.certificate.empty()) {
     return Invalid("mutual TLS needs the server's own certificate too");
   }
+  AllowAllDescriptors();
+  FARSTEP_RETURN_IF_ERROR(StartGrpc());
   auto listener = std::make_unique<GrpcListener>(endpoint, std::move(secrets), limits);
-  FARSTEP_RETURN_IF_ERROR(listener->Bind(address, limits, offer));
+  absl::Status bound;
+  FARSTEP_RETURN_IF_ERROR(StartThreads([&] { bound = listener->Bind(address, limits, offer); }));
+  FARSTEP_RETURN_IF_ERROR(bound);
   return listener;
 }
 

@@ -30,19 +30,20 @@ class UcxDoor::Guest {
     FARSTEP_ASSIGN_OR_RETURN(session_, door_.context_->NewSession([this](ucx::Message message) {
       // An honest client has far fewer under way, so it is enough that this bounds the queue.
       if (++calls_ > kMaxCallsPerConnection) {
-        flooded_ = true;
+        overloaded_ = true;
         return;
       }
-      lanes_.Add([this, message = std::move(message)] {
+      const absl::Status queued = lanes_.Add([this, message = std::move(message)] {
         Serve(message);
         --calls_;
       });
+      if (!queued.ok()) overloaded_ = true;
     }));
     return session_->Join(address, key);
   }
 
   const std::string& address() const { return session_->address(); }
-  bool ended() const { return flooded_ || !session_->status().ok(); }
+  bool ended() const { return overloaded_ || !session_->status().ok(); }
   bool overdue() const { return Clock::now() > expiry_; }
 
  private:
@@ -115,7 +116,7 @@ class UcxDoor::Guest {
   const Clock::time_point expiry_ = Clock::now() + kKeyLife;
   std::atomic<int> calls_ = 0;
   std::atomic<bool> greeted_ = false;
-  std::atomic<bool> flooded_ = false;
+  std::atomic<bool> overloaded_ = false;
   std::shared_ptr<ucx::Session> session_;
   Lanes lanes_{kMaxCallsPerConnection};  // Last, since its calls use the rest.
 };
