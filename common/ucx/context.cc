@@ -7,6 +7,7 @@
 
 #include "absl/cleanup/cleanup.h"
 #include "absl/strings/str_split.h"
+#include "common/resources.h"
 #include "common/status.h"
 #include "common/ucx/library.h"
 
@@ -18,6 +19,13 @@ bool NamesSharedMemory(const char* transports) {
   const std::set<std::string> names = absl::StrSplit(transports, ',');
   return std::ranges::any_of(std::array{"sm", "shm", "mm", "posix", "sysv"},
                              [&](const char* name) { return names.contains(name); });
+}
+
+// For a value of UCX_TLS that does not name it.
+std::string WithoutSharedMemory(const char* transports) {
+  const std::string given = transports == nullptr ? "all" : transports;
+  if (given == "all") return "^mm";
+  return given.starts_with('^') ? given + ",mm" : given;
 }
 
 class OpenContext final : public Context {
@@ -68,6 +76,9 @@ class OpenContext final : public Context {
 }  // namespace
 
 absl::StatusOr<std::shared_ptr<Context>> Context::Open(bool loopback) {
+  FARSTEP_RETURN_IF_ERROR(CheckSpareDescriptors(kSpareDescriptors));
+  // It also aborts without its one thread, for which the connections' own may compete.
+  FARSTEP_RETURN_IF_ERROR(CheckSpareThreads(4));
   FARSTEP_ASSIGN_OR_RETURN(const Library* ucx, Library::Get());
   ucp_config_t* config = nullptr;
   FARSTEP_RETURN_IF_ERROR(
@@ -81,7 +92,13 @@ absl::StatusOr<std::shared_ptr<Context>> Context::Open(bool loopback) {
   if (loopback) prefer("NET_DEVICES", "lo");
   // Otherwise UCX passes its shared memory over for endpoints that report a peer's failure. Only
   // on request, since in that mode it is slower than TCP.
-  if (NamesSharedMemory(std::getenv("UCX_TLS"))) prefer("MM_ERROR_HANDLING", "y");
+  const char* transports = std::getenv("UCX_TLS");
+  if (NamesSharedMemory(transports)) {
+    prefer("MM_ERROR_HANDLING", "y");
+  } else {
+    // Each worker would still make segments, and a kill before it unlinks them leaves them behind.
+    ucx->ucp_config_modify(config, "TLS", WithoutSharedMemory(transports).c_str());
+  }
 
   const ucp_params_t params{
       .field_mask = UCP_PARAM_FIELD_FEATURES | UCP_PARAM_FIELD_MT_WORKERS_SHARED,

@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import farstep
-from servers import CHUNK, addresses, run_command, wait_until
+from servers import CHUNK, MIB, addresses, run_command, wait_until
 from tensors import (
     DTYPES,
     assert_identical,
@@ -144,6 +144,41 @@ def test_a_killed_trainer_leaves_no_buffer_behind(start_server, transport):
     )
     # Python's semaphores are those of other programs on this host.
     assert all(name.startswith("sem.") for name in set(os.listdir("/dev/shm")) - files)  # noqa: PTH208
+
+
+@pytest.mark.parametrize("transports", [None, "all", "^ud"])
+def test_ucx_makes_no_shared_memory_that_was_not_asked_for(
+    adamw, start_server, monkeypatch, transports
+):
+    """A segment has a name for a moment, in which a kill would leave it behind."""
+    monkeypatch.delenv("UCX_TLS", raising=False)
+    if transports:
+        monkeypatch.setenv("UCX_TLS", transports)
+    server = start_server("--ucx")
+    step_with(adamw([ones(3)], servers=server.address, transport="ucx"), 1)
+    maps = Path(f"/proc/{server.pid}/maps").read_text()
+    assert "ucx_shm" not in maps
+    assert "/SYSV" not in maps
+
+
+def test_ucx_connections_that_have_ended_keep_nothing_on_the_server(adamw, start_server):
+    server = start_server("--ucx")
+
+    def connect(times):
+        for _ in range(times):
+            with adamw([ones(3)], servers=server.address, transport="ucx") as optimizer:
+                step_with(optimizer, 1)
+
+    def held():
+        process = Path(f"/proc/{server.pid}")
+        pages = int((process / "statm").read_text().split()[1])
+        return len(list((process / "fd").iterdir())), pages * os.sysconf("SC_PAGESIZE")
+
+    connect(3)
+    descriptors, memory = held()
+    connect(20)
+    wait_until(lambda: held()[0] <= descriptors, "the descriptors are closed")
+    wait_until(lambda: held()[1] < memory + 16 * MIB, "the memory is given back")
 
 
 def test_bench_reports_each_server_and_leaves_no_job(start_server, transport):
