@@ -34,6 +34,18 @@ std::unique_ptr<std::byte[]> Gather(PartReader& reader, int64_t bytes) {
   return gathered;
 }
 
+bool AreRounded(const std::byte* weights, Dtype dtype, int64_t size, const float* masters) {
+  constexpr int64_t kStrip = 1024;
+  alignas(64) std::array<std::byte, 4 * kStrip> rounded;
+  const int64_t width = SizeOf(dtype);
+  for (int64_t at = 0; at < size; at += kStrip) {
+    const int64_t length = std::min(kStrip, size - at);
+    kernels::Narrow(masters + at, length, dtype, rounded.data());
+    if (std::memcmp(rounded.data(), weights + at * width, length * width) != 0) return false;
+  }
+  return true;
+}
+
 }  // namespace
 
 int64_t Chunk::StateBytes(int64_t size) { return 3 * Pitch(size); }
@@ -216,12 +228,12 @@ void Chunk::CacheWeights() {
   content_ = Content::kWeights;
 }
 
-void Chunk::Write(v1::Field field, const Piece& piece, PartReader& reader) {
+bool Chunk::Write(v1::Field field, const Piece& piece, PartReader& reader) {
   if (!HoldsGradient()) content_ = Content::kNothing;
   edition_ = NewEdition();
   if (field == v1::FIELD_STATE) {
     for (const v1::Field each : kStateFields) Write(each, piece, reader);
-    return;
+    return true;
   }
   if (field != v1::FIELD_WEIGHT) {
     piece.ForEachRun([&](int64_t offset, int64_t, int64_t run) {
@@ -235,13 +247,17 @@ void Chunk::Write(v1::Field field, const Piece& piece, PartReader& reader) {
         to += part.size();
       });
     });
-    return;
+    return true;
   }
   const auto weights = Gather(reader, piece.size * SizeOf(dtype_));
+  bool changed = false;
   piece.ForEachRun([&](int64_t offset, int64_t done, int64_t run) {
-    kernels::AdoptEdits(&weights[done * SizeOf(dtype_)], dtype_, run,
-                        State(v1::FIELD_MASTER) + offset);
+    const std::byte* from = &weights[done * SizeOf(dtype_)];
+    float* masters = State(v1::FIELD_MASTER) + offset;
+    changed = changed || !AreRounded(from, dtype_, run, masters);
+    if (changed) kernels::AdoptEdits(from, dtype_, run, masters);
   });
+  return changed;
 }
 
 std::span<const std::byte> Chunk::View(v1::Field field, const Piece& piece) const {

@@ -85,8 +85,9 @@ class Chunk {
   // Puts the weights in the slot, unless it holds a gradient.
   void CacheWeights();
 
-  // Consumes the piece's elements of any field but the gradient.
-  void Write(v1::Field field, const Piece& piece, PartReader& reader);
+  // Consumes the piece's elements of any field but the gradient. Returns false for weights that
+  // were the rounded masters already.
+  bool Write(v1::Field field, const Piece& piece, PartReader& reader);
   // These two take any field but the gradient and FIELD_STATE.
   // The piece's bytes where they lie, or nothing if they have to be computed or gathered.
   std::span<const std::byte> View(v1::Field field, const Piece& piece) const;

@@ -104,7 +104,7 @@ absl::Status Frame::CheckRoom(uint64_t attempt) const {
   return absl::OkStatus();
 }
 
-absl::Status Frame::Write(uint64_t attempt, const Parts& payload) const {
+absl::Status Frame::Write(uint64_t attempt, const Parts& payload) {
   PartReader reader(payload);
   // For the update that gradients announce, or for the edits below.
   if (field_ != v1::FIELD_STATE) {
@@ -118,14 +118,16 @@ absl::Status Frame::Write(uint64_t attempt, const Parts& payload) const {
     }
     const Access access = field_ == v1::FIELD_STATE ? Access::kReplace : Access::kChange;
     FARSTEP_RETURN_IF_ERROR(WithState(*entry.chunk, access, [&] {
-      data.Write(field_, entry.piece, reader);
+      if (data.Write(field_, entry.piece, reader)) {
+        first_changed_ = std::min(first_changed_, entry.wire->tensor());
+      }
       if (entry.chunk->Spilled()) data.CacheWeights();
     }));
   }
   return absl::OkStatus();
 }
 
-absl::Status Frame::Fill(uint64_t attempt, GpuPayload& payload) const {
+absl::Status Frame::Fill(uint64_t attempt, GpuPayload& payload) {
   bool copied = false;
   if (std::ranges::all_of(entries_, [&](const Entry& entry) {
         return entry.chunk->data.AwaitsFirst({attempt, entry.wire->generation()});

@@ -42,11 +42,14 @@ class Frame {
   void EndPull() const;
 
   // These need the chunks marked as being written, or pulled. DATA_LOSS is a page's failure.
-  absl::Status Write(uint64_t attempt, const Parts& payload) const;
+  absl::Status Write(uint64_t attempt, const Parts& payload);
   // As Write, for whole gradients, which the GPU copies into the slots if it can. After a failure
   // of the GPU's, a chunk may have lost what its slot held.
-  absl::Status Fill(uint64_t attempt, GpuPayload& payload) const;
+  absl::Status Fill(uint64_t attempt, GpuPayload& payload);
   absl::Status Deliver(v1::PullReply& reply, const Call& call) const;
+
+  // Whether Write has changed the masters or moments of one of the job's first `tensors`.
+  bool ChangedAnyOf(uint32_t tensors) const { return first_changed_ < tensors; }
 
  private:
   // Whether a pull of the entry needs a page.
@@ -58,6 +61,7 @@ class Frame {
   std::vector<Entry> entries_;
   std::vector<bool> refills_;  // By entry: the pull puts the weights back in the slot.
   int64_t bytes_ = 0;
+  uint32_t first_changed_ = UINT32_MAX;  // The lowest number of such a tensor.
 };
 
 }  // namespace farstep::server

@@ -52,7 +52,8 @@ absl::Status Job::Await(CondVar& condition, const Call& call,
   }
 }
 
-absl::Status Job::Attach(const v1::AttachRequest& request, v1::AttachReply& reply, const Call&) {
+absl::Status Job::Attach(const v1::AttachRequest& request, v1::AttachReply& reply,
+                         const Call& call) {
   if (request.ranks() < 1 || request.ranks() > kMaxRanks) {
     return Invalid("a job must have 1 to {} ranks, not {}", kMaxRanks, request.ranks());
   }
@@ -71,6 +72,15 @@ absl::Status Job::Attach(const v1::AttachRequest& request, v1::AttachReply& repl
     chunks_changed_.NotifyAll();
     ranks_changed_.NotifyAll();
   }
+  FARSTEP_RETURN_IF_ERROR(Await(
+      chunks_changed_, call,
+      [&]() ABSL_NO_THREAD_SAFETY_ANALYSIS -> absl::StatusOr<bool> {
+        FARSTEP_RETURN_IF_ERROR(machine_.CheckEpoch(request.stamp()));
+        return writes_under_way_ == 0;
+      },
+      [] { return "the last edits to be stored"; }));
+  uncommitted_.Abandon();
+  reply.set_uncommitted_writes(uncommitted_.any());
   reply.set_attempt(machine_.attempt());
   reply.set_sealed(machine_.sealed());
   reply.set_version(machine_.version());
@@ -105,6 +115,7 @@ absl::Status Job::Leave(const v1::LeaveRequest& request, v1::LeaveReply&, const 
   FARSTEP_RETURN_IF_ERROR(machine_.CheckEpoch(request.stamp()));
   FARSTEP_RETURN_IF_ERROR(machine_.CheckRank(request.rank()));
   meeting_.Leave(request.rank(), request.reason());
+  if (request.finished()) uncommitted_.Finish(request.rank(), machine_.ranks());
   ranks_changed_.NotifyAll();
   return absl::OkStatus();
 }

@@ -19,6 +19,7 @@
 #include "server/meeting.h"
 #include "server/step_machine.h"
 #include "server/store.h"
+#include "server/uncommitted_writes.h"
 
 namespace farstep::server {
 
@@ -141,6 +142,8 @@ class Job : public std::enable_shared_from_this<Job> {
   CondVar ranks_changed_;
   StepMachine machine_ ABSL_GUARDED_BY(mutex_);
   Meeting meeting_ ABSL_GUARDED_BY(mutex_);
+  UncommittedWrites uncommitted_ ABSL_GUARDED_BY(mutex_);
+  int writes_under_way_ ABSL_GUARDED_BY(mutex_) = 0;  // Frames of any field but the gradient.
   Board board_ ABSL_GUARDED_BY(mutex_);
   Activity activity_ ABSL_GUARDED_BY(mutex_);
   Snapshot snapshot_ ABSL_GUARDED_BY(mutex_);

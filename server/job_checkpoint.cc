@@ -67,6 +67,8 @@ absl::Status Job::Freeze(const v1::FreezeRequest& request, v1::FreezeReply&, con
   FARSTEP_RETURN_IF_ERROR(machine_.CheckVersion(request.version()));
   EndSnapshot();
   snapshot_ = {request.snapshot(), true, Seconds(request.lease()), Clock::now()};
+  // Only the leader is known to have flushed its pushes.
+  if (machine_.ranks() == 1) uncommitted_.Accept();
   snapshot_.contents = {machine_.record()->progress().step(), Clock::now()};
   for (const auto& tensor : tensors_) {
     for (StoredChunk& chunk : tensor->chunks) chunk.frozen = true;

@@ -50,7 +50,9 @@ absl::Status Job::AdmitSums(const Frame& frame, const Call& call) {
 absl::Status Job::Push(const v1::PushRequest& request, v1::PushReply&, const Call& call) {
   const uint64_t attempt = request.stamp().attempt();
   Frame frame;
+  const bool changes_state = request.field() != v1::FIELD_GRADIENT;
   bool extend = false;
+  uint64_t version = 0;
   {
     const MutexLock lock(mutex_);
     FARSTEP_RETURN_IF_ERROR(ended_);
@@ -88,6 +90,8 @@ absl::Status Job::Push(const v1::PushRequest& request, v1::PushReply&, const Cal
     if (request.field() == v1::FIELD_GRADIENT) activity_.push.Mark();
     if (request.field() != v1::FIELD_STATE) carriers_[request.rank()] = call.carrier;
     for (const Frame::Entry& entry : frame.entries()) entry.chunk->writing = true;
+    if (changes_state) ++writes_under_way_;
+    version = machine_.version();
   }
   absl::Status status =
       fill ? frame.Fill(attempt, *call.gpu_payload) : frame.Write(attempt, payload);
@@ -95,6 +99,12 @@ absl::Status Job::Push(const v1::PushRequest& request, v1::PushReply&, const Cal
   if (!status.ok() && !fill) return Lose(status);
   const MutexLock lock(mutex_);
   for (const Frame::Entry& entry : frame.entries()) entry.chunk->writing = false;
+  if (changes_state) --writes_under_way_;
+  // If its repeat was answered first, the frame may be part of a commit by now.
+  if (machine_.version() == version &&
+      frame.ChangedAnyOf(machine_.record()->progress().tensor_steps_size())) {
+    uncommitted_.Add();
+  }
   if (status.ok() && request.field() == v1::FIELD_GRADIENT) {
     const Clock::time_point now = Clock::now();
     activity_.gradient_bytes += frame.bytes();
@@ -149,6 +159,7 @@ absl::Status Job::Commit(const v1::CommitRequest& request, v1::CommitReply& repl
   FARSTEP_ASSIGN_OR_RETURN(const Novelty novelty,
                            machine_.Commit(request, static_cast<int>(tensors_.size())));
   if (novelty == Novelty::kNew) {
+    uncommitted_.Accept();
     CountCommit(before->progress());
     StartUpdates();
   } else {
@@ -183,7 +194,10 @@ absl::Status Job::Discard(const v1::DiscardRequest& request, v1::DiscardReply&, 
   chunks_changed_.NotifyAll();
   activity_.push.Reset();
   activity_.decide.Reset();
-  return machine_.Discard(request.stamp());
+  const uint64_t attempt = machine_.attempt();
+  FARSTEP_RETURN_IF_ERROR(machine_.Discard(request.stamp()));
+  if (machine_.attempt() != attempt) uncommitted_.Abandon();
+  return absl::OkStatus();
 }
 
 absl::Status Job::CheckPull(const v1::PullRequest& request, const Frame& frame) {

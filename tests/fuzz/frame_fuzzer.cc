@@ -53,8 +53,7 @@ void Try(std::span<const std::byte> input) {
     Require(carried == whole.payload() && whole.pieces_size() == request.pieces_size());
   }
 
-  const absl::StatusOr<Frame> frame =
-      Frame::Resolve(request.field(), request.pieces(), store.tensors);
+  absl::StatusOr<Frame> frame = Frame::Resolve(request.field(), request.pieces(), store.tensors);
   if (!frame.ok() || !frame->CheckRoom(++store.attempt).ok()) return;
   // Of the size that the pieces ask for, which a fuzzer would seldom hit.
   const std::vector<std::byte> written(frame->bytes(), input[0]);
