@@ -1,6 +1,6 @@
 #include "client/batch.h"
 
-#include "common/endpoint.h"
+#include "absl/cleanup/cleanup.h"
 #include "farstep/job.h"
 
 namespace farstep {
@@ -10,7 +10,9 @@ absl::Status Transfer::Wait() const {
   return batch_->Wait();
 }
 
-bool Transfer::Done() const { return batch_->Done(); }
+bool Transfer::Done() const { return batch_->Poll(); }
+
+void Transfer::Observe() const { batch_->Observe(); }
 
 namespace client {
 
@@ -40,7 +42,18 @@ bool Batch::Done() const {
   return DoneLocked();
 }
 
+bool Batch::Poll() {
+  polled_ = Clock::now();
+  return Done();
+}
+
+bool Batch::Awaited(Clock::duration period) const {
+  return *waiters_ > 0 || polled_.load() > Clock::now() - period;
+}
+
 absl::Status Batch::Wait() {
+  ++*waiters_;
+  const absl::Cleanup leave = [this] { --*waiters_; };
   // Once seen, an interrupt is reported even if the batch has just succeeded: asking consumed it.
   for (bool interrupted = false;;) {
     {
@@ -55,10 +68,14 @@ absl::Status Batch::Wait() {
   }
 }
 
-void Batch::Cancel() {
-  Fail(absl::CancelledError("the transfer was cancelled"));
+void Batch::Observe() const {
   const MutexLock lock(mutex_);
   while (!DoneLocked()) done_.Wait(mutex_);
+}
+
+void Batch::Cancel() {
+  Fail(absl::CancelledError("the transfer was cancelled"));
+  Observe();
 }
 
 }  // namespace client

@@ -3,9 +3,11 @@
 
 #include <atomic>
 #include <functional>
+#include <memory>
 #include <utility>
 
 #include "absl/status/status.h"
+#include "common/endpoint.h"
 #include "common/mutex.h"
 
 namespace farstep::client {
@@ -14,9 +16,13 @@ namespace farstep::client {
 // once none of them can touch its buffers again. Thread-safe.
 class Batch {
  public:
+  // Counts the threads in Wait, over batches that may hold each other up.
+  using Waiters = std::atomic<int>;
+
   // `interrupted` may be empty.
-  Batch(size_t tasks, std::function<bool()> interrupted)
-      : interrupted_(std::move(interrupted)), unfinished_(tasks) {}
+  Batch(size_t tasks, std::function<bool()> interrupted,
+        std::shared_ptr<Waiters> waiters = std::make_shared<Waiters>(0))
+      : interrupted_(std::move(interrupted)), waiters_(std::move(waiters)), unfinished_(tasks) {}
 
   // Runs one of the tasks, unless the batch has failed.
   void Run(const std::function<absl::Status()>& task);
@@ -27,6 +33,12 @@ class Batch {
   bool Done() const;
   // An interrupt fails the batch.
   absl::Status Wait();
+  // Waits without counting as a waiter.
+  void Observe() const;
+  // As Done, for an owner who polls instead of waiting.
+  bool Poll();
+  // Whether there is a waiter now, or a poll was made within the last `period`.
+  bool Awaited(Clock::duration period) const;
   // Fails the batch and waits for the tasks that have begun.
   void Cancel();
 
@@ -39,9 +51,11 @@ class Batch {
   }
 
   const std::function<bool()> interrupted_;
+  const std::shared_ptr<Waiters> waiters_;
+  std::atomic<Clock::time_point> polled_ = Clock::time_point::min();
   std::atomic<bool> failed_ = false;
   mutable Mutex mutex_;
-  CondVar done_;
+  mutable CondVar done_;
   size_t unfinished_ ABSL_GUARDED_BY(mutex_);
   int running_ ABSL_GUARDED_BY(mutex_) = 0;
   absl::Status status_ ABSL_GUARDED_BY(mutex_);

@@ -80,6 +80,8 @@ v1::Progress ToWire(const Progress& progress) {
   wire.set_overflows(progress.overflows);
   wire.set_skips_in_a_row(progress.skips_in_a_row);
   wire.set_loading(progress.loading);
+  wire.set_last_grad_norm(progress.last_grad_norm);
+  wire.set_last_loss_scale(progress.last_loss_scale);
   return wire;
 }
 
@@ -90,7 +92,9 @@ Progress FromWire(const v1::Progress& progress) {
           .clean_steps = progress.clean_steps(),
           .overflows = progress.overflows(),
           .skips_in_a_row = progress.skips_in_a_row(),
-          .loading = progress.loading()};
+          .loading = progress.loading(),
+          .last_grad_norm = progress.last_grad_norm(),
+          .last_loss_scale = progress.last_loss_scale()};
 }
 
 StepResult FromWire(const v1::Outcome& outcome) {

@@ -140,11 +140,12 @@ void Fleet::Hold() {
   }
 }
 
-void Fleet::Leave(const std::string& reason) {
+void Fleet::Leave(const std::string& reason, bool finished) {
   if (left_ || ticket_.job() == 0) return;
   v1::LeaveRequest request;
   request.set_rank(options_.rank);
   request.set_reason(Shortened(reason));
+  request.set_finished(finished);
   Tell<v1::LeaveReply>(request).IgnoreError();
   left_ = true;
 }

@@ -97,7 +97,7 @@ class Fleet {
   // Keeps the job alive on every server, from threads of its own, until Leave.
   void Hold();
   // Tells the servers that can be reached at once.
-  void Leave(const std::string& reason);
+  void Leave(const std::string& reason, bool finished = false);
 
   uint64_t attempt = 0;
   uint64_t version = 0;

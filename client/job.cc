@@ -114,6 +114,7 @@ class Member final : public Job {
   absl::StatusOr<StepResult> Commit(std::span<const Update> updates,
                                     const StepOptions& options) override {
     FARSTEP_RETURN_IF_ERROR(Settle());
+    FARSTEP_RETURN_IF_ERROR(OrAbort(saver_.TakeRepeatedFailure()));
     FARSTEP_ASSIGN_OR_RETURN(v1::StepProposal step,
                              OrAbort(ToWire(updates, options, seat_.catalog)));
     FARSTEP_ASSIGN_OR_RETURN(const v1::Outcome outcome, Conclude(std::move(step)));
@@ -149,19 +150,27 @@ class Member final : public Job {
   }
 
   absl::StatusOr<std::vector<TensorSpec>> ListSaved(const std::string& folder) override {
+    FARSTEP_ASSIGN_OR_RETURN(Saved saved, Inspect(folder));
+    return std::move(saved.tensors);
+  }
+
+  absl::StatusOr<Saved> Inspect(const std::string& folder) override {
     FARSTEP_ASSIGN_OR_RETURN(const v1::Report report, Attend([&] {
                                return errands_.Run("read a checkpoint",
                                                    [&] { return client::ListSaved(folder); });
                              }));
     std::vector<TensorSpec> specs;
     for (const v1::Tensor& tensor : report.tensors()) specs.push_back(FromWire(tensor));
-    return specs;
+    const auto& states = report.saved_states();
+    return Saved{std::move(specs), {{states.begin(), states.end()}, report.saver_state()}};
   }
 
-  absl::StatusOr<Loaded> Load(const std::string& folder) override {
+  absl::StatusOr<Loaded> Load(const std::string& folder,
+                              const std::vector<std::string>& optional) override {
     FARSTEP_ASSIGN_OR_RETURN(const v1::Report report, Attend([&] {
-                               return errands_.Run("load a checkpoint",
-                                                   [&] { return client::Load(seat_, folder); });
+                               return errands_.Run("load a checkpoint", [&] {
+                                 return client::Load(seat_, folder, optional);
+                               });
                              }));
     saver_.Loaded(report.folder());
     const auto& states = report.standing().rank_states();
@@ -201,11 +210,13 @@ class Member final : public Job {
   bool settled() const override { return ended_.ok() && !unsettled_; }
 
   absl::Status Close(bool remove) override {
+    const bool finished = settled() && seat_.mover && seat_.mover->Delivered();
     if (seat_.mover) seat_.mover->Cancel();
     // Only the leader's save has anything to lose.
     if (!seat_.leader) saver_.Cancel();
     absl::Status status = saver_.Finish();
     status.Update(saver_.TakeUnheard());
+    status.Update(saver_.TakeRepeatedFailure());
     saver_.Closed();
     if (status.ok() && remove && ended_.ok()) {
       v1::Proposal proposal;
@@ -219,7 +230,9 @@ class Member final : public Job {
                 .status();
       }
     }
-    if (seat_.fleet) seat_.fleet->Leave(status.ok() ? "it closed the job" : MessageOf(status));
+    if (seat_.fleet) {
+      seat_.fleet->Leave(status.ok() ? "it closed the job" : MessageOf(status), finished);
+    }
     seat_.gpus.Release();
     ended_ = OutOfOrder("the job is closed");
     return status;

@@ -129,6 +129,13 @@ absl::StatusOr<v1::Verdict> Leader::Step(std::span<const v1::Proposal> proposals
   *decided.verdict.mutable_stepped() =
       Decide({options.loss_scale, options.max_skips, proposals[0].step().max_grad_norm()}, squares,
              record);
+  if (!proposals[0].step().has_restore()) {
+    v1::Outcome& outcome = *decided.verdict.mutable_stepped();
+    for (v1::Progress* after : {record.mutable_progress(), outcome.mutable_progress()}) {
+      after->set_last_grad_norm(outcome.grad_norm());
+      after->set_last_loss_scale(outcome.loss_scale());
+    }
+  }
   *decided.request.mutable_record() = std::move(record);
   // A commit that is refused everywhere could be neither delivered nor discarded.
   if (decided.request.ByteSizeLong() > kMaxMessageBytes - 1024) {

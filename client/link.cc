@@ -14,6 +14,9 @@ namespace farstep::client {
 namespace {
 
 constexpr std::chrono::seconds kWarnAfter{3};
+// A call that times out this long after its deadline shows that this process was suspended, and
+// says nothing of the server.
+constexpr std::chrono::seconds kLatestTimeout{3};
 constexpr int kMostLanes = 16;
 // 25 Gb/s, for a link that has carried too little to be measured.
 constexpr double kAssumedBytesPerSecond = 25e9 / 8;
@@ -58,6 +61,16 @@ int Link::MeasureFramesInTransit(Clock::time_point deadline) {
 }
 
 absl::Status Link::Invoke(const Call& call) {
+  const Clock::time_point start = Clock::now();
+  absl::Status status = InvokeUntilDeadline(call);
+  if (!absl::IsDeadlineExceeded(status) && !absl::IsUnavailable(status)) return status;
+  if (Clock::now() - kLatestTimeout < call.deadline) return status;
+  Call again = call;
+  again.deadline = Clock::now() + (call.deadline - start);
+  return InvokeUntilDeadline(again);
+}
+
+absl::Status Link::InvokeUntilDeadline(const Call& call) {
   const Clock::time_point start = Clock::now();
   for (Clock::duration pause = std::chrono::microseconds(100);;
        pause = std::min<Clock::duration>(2 * pause, kPollInterval)) {

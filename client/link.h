@@ -39,6 +39,7 @@ class Link {
   Lanes& pulls() { return pulls_.Widen(LanesWanted()); }
 
  private:
+  absl::Status InvokeUntilDeadline(const Call& call);
   std::string Name() const;
 
   const std::string address_;

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <map>
+#include <set>
 #include <utility>
 
 #include "checkpoint/damage.h"
@@ -15,8 +16,10 @@ namespace {
 
 using checkpoint::Checkpoint;
 
-// Renumbers the manifest's tensors as the job does, which must have the same ones.
-absl::Status Fit(const Catalog& catalog, Checkpoint& saved) {
+// Renumbers the manifest's tensors as the job does, which must have the same ones, apart from the
+// `optional`.
+absl::Status Fit(const Seat& seat, const std::set<std::string>& optional, Checkpoint& saved) {
+  const Catalog& catalog = seat.catalog;
   v1::Manifest& manifest = saved.manifest;
   const std::string where = Quoted(saved.folder.path());
   std::map<std::string, int> saved_ids;
@@ -29,9 +32,14 @@ absl::Status Fit(const Catalog& catalog, Checkpoint& saved) {
     const v1::Tensor& own = catalog[id].spec;
     const auto found = saved_ids.find(own.name());
     if (found == saved_ids.end()) {
+      // After a load that failed midway, its state may be half written.
+      if (optional.contains(own.name()) && !seat.progress.loading()) {
+        progress.add_tensor_steps(seat.progress.tensor_steps(id));
+        continue;
+      }
       return Invalid(
           "{} has no tensor {}; its names are like {}. Load into the model as it was, and unfreeze "
-          "or add tensors afterwards",
+          "or add tensors afterwards; an optimizer that has done so already must be made anew",
           where, Quoted(own.name()), Quoted(saved_ids.empty() ? "" : saved_ids.begin()->first));
     }
     const v1::Tensor& tensor = manifest.tensors(found->second);
@@ -43,14 +51,24 @@ absl::Status Fit(const Catalog& catalog, Checkpoint& saved) {
     ids[found->second] = id;
     progress.add_tensor_steps(manifest.progress().tensor_steps(found->second));
   }
-  if (const auto extra = std::ranges::find(ids, -1); extra != ids.end()) {
-    return Invalid("{} has tensor {}, which the optimizer has not", where,
-                   Quoted(manifest.tensors(static_cast<int>(extra - ids.begin())).name()));
+  for (int id = 0; id < manifest.tensors_size(); ++id) {
+    const std::string& name = manifest.tensors(id).name();
+    if (ids[id] >= 0 || optional.contains(name)) continue;
+    return Invalid(
+        "{} has tensor {}, which the optimizer has not. Load into an optimizer with the saved "
+        "tensors, and freeze or remove some afterwards",
+        where, Quoted(name));
   }
   *manifest.mutable_progress() = std::move(progress);
   *manifest.mutable_tensors() = catalog.specs().tensors();
   for (v1::Shard& shard : *manifest.mutable_shards()) {
-    for (v1::Range& range : *shard.mutable_ranges()) range.set_tensor(ids[range.tensor()]);
+    google::protobuf::RepeatedPtrField<v1::Range> wanted;
+    for (v1::Range& range : *shard.mutable_ranges()) {
+      if (ids[range.tensor()] < 0) continue;
+      range.set_tensor(ids[range.tensor()]);
+      wanted.Add(std::move(range));
+    }
+    shard.mutable_ranges()->Swap(&wanted);
   }
   return absl::OkStatus();
 }
@@ -176,18 +194,21 @@ absl::StatusOr<v1::Report> ListSaved(const std::string& folder) {
   v1::Report report;
   if (saved.ok()) {
     *report.mutable_tensors() = saved->manifest.tensors();
+    *report.mutable_saved_states() = saved->manifest.rank_states();
+    report.set_saver_state(saved->manifest.saver_state());
   } else {
     *report.mutable_refusal() = ToWire(saved.status());
   }
   return report;
 }
 
-absl::StatusOr<v1::Report> Load(Seat& seat, const std::string& folder) {
+absl::StatusOr<v1::Report> Load(Seat& seat, const std::string& folder,
+                                const std::vector<std::string>& optional) {
   v1::Report report;
   const uint64_t attempt = seat.fleet->attempt;
   const absl::Status status = [&]() -> absl::Status {
     FARSTEP_ASSIGN_OR_RETURN(Checkpoint saved, checkpoint::OpenCheckpoint(folder));
-    FARSTEP_RETURN_IF_ERROR(Fit(seat.catalog, saved));
+    FARSTEP_RETURN_IF_ERROR(Fit(seat, {optional.begin(), optional.end()}, saved));
     Reading reading(*seat.fleet, saved);
     FARSTEP_RETURN_IF_ERROR(reading.Prepare());
     // Only state that training has made is worth reading everything twice.

@@ -4,6 +4,7 @@
 #define FARSTEP_CLIENT_LOADER_H_
 
 #include <string>
+#include <vector>
 
 #include "client/seat.h"
 
@@ -12,7 +13,8 @@ namespace farstep::client {
 absl::StatusOr<v1::Report> ListSaved(const std::string& folder);
 
 // As Job::Load.
-absl::StatusOr<v1::Report> Load(Seat& seat, const std::string& folder);
+absl::StatusOr<v1::Report> Load(Seat& seat, const std::string& folder,
+                                const std::vector<std::string>& optional);
 
 // Fills a job that has just been created from the newest checkpoint of its series that is whole.
 absl::StatusOr<v1::Report> RestoreFromSeries(Seat& seat);

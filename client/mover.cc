@@ -44,7 +44,7 @@ Transfer Mover::Failed(const absl::Status& status) { return Transfer(FailedBatch
 
 std::shared_ptr<Batch> Mover::Queue(std::vector<PlannedFrame> frames, Lanes& (Link::*lanes)(),
                                     const Work& work) {
-  auto batch = std::make_shared<Batch>(frames.size(), fleet_.options().interrupted);
+  auto batch = std::make_shared<Batch>(frames.size(), fleet_.options().interrupted, waiters_);
   for (PlannedFrame& frame : frames) {
     const int server = frame.server;
     (fleet_.link(server).*lanes)().Add([batch, work, frame = std::move(frame),
@@ -112,6 +112,25 @@ Transfer Mover::Pull(v1::Field field, std::span<const Buffer> buffers, bool guar
             })));
 }
 
+absl::Status Mover::Invoke(Link& link, Call call, const Batch& batch) const {
+  // The timeout counts from when the trainer begins to wait. An earlier one might be heard of only
+  // after the stall has ended.
+  const Clock::duration timeout = fleet_.timeout();
+  std::atomic<Clock::time_point> last_unawaited = Clock::now();
+  call.cancelled = [&, cancelled = std::move(call.cancelled)] {
+    if (!batch.Awaited(timeout / 2)) last_unawaited = Clock::now();
+    return cancelled();
+  };
+  for (absl::Status first_timeout;;) {
+    const Clock::time_point since = last_unawaited;
+    call.deadline = since + timeout;
+    absl::Status status = link.Invoke(call);
+    if (!absl::IsDeadlineExceeded(status) && !absl::IsUnavailable(status)) return status;
+    first_timeout.Update(status);
+    if (last_unawaited.load() - since < timeout / 5) return first_timeout;
+  }
+}
+
 absl::Status Mover::Send(v1::Field field, const PlannedFrame& frame, Slot* slot,
                          const v1::Stamp& stamp, const Batch& batch) {
   Link& link = fleet_.link(frame.server);
@@ -134,11 +153,10 @@ absl::Status Mover::Send(v1::Field field, const PlannedFrame& frame, Slot* slot,
   const Call call{.request = request,
                   .reply = reply,
                   .payload = std::move(on_host),
-                  .deadline = Clock::now() + fleet_.timeout(),
                   .cancelled = [&] { return batch.failed() || gpu_failed(); },
                   .gpu_payload = on_gpu ? &*on_gpu : nullptr};
   link.gauge().Begin(Clock::now());
-  const absl::Status status = link.Invoke(call);
+  const absl::Status status = Invoke(link, call, batch);
   link.gauge().End(Clock::now(), status.ok() ? call.PayloadBytes() : 0);
   if (on_gpu) FARSTEP_RETURN_IF_ERROR(on_gpu->status());
   FARSTEP_RETURN_IF_ERROR(status);
@@ -188,11 +206,12 @@ absl::Status Mover::Receive(v1::PullRequest& request, const PlannedFrame& frame,
   }
   v1::PullReply reply;
   FARSTEP_RETURN_IF_ERROR(
-      link.Invoke({.request = request,
-                   .reply = reply,
-                   .deliver = [&](const Parts& payload) { return landing.Deliver(reply, payload); },
-                   .deadline = Clock::now() + fleet_.timeout(),
-                   .cancelled = cancelled}));
+      Invoke(link,
+             {.request = request,
+              .reply = reply,
+              .deliver = [&](const Parts& payload) { return landing.Deliver(reply, payload); },
+              .cancelled = cancelled},
+             batch));
   if (weights) pulled_ += landing.bytes();
   return landing.status();
 }
@@ -214,6 +233,11 @@ void Mover::ListGenerations(google::protobuf::Map<uint32_t, uint32_t>& generatio
 absl::Status Mover::FlushPushes() {
   for (; !pushes_.empty(); pushes_.pop_front()) FARSTEP_RETURN_IF_ERROR(pushes_.front()->Wait());
   return absl::OkStatus();
+}
+
+bool Mover::Delivered() const {
+  return std::ranges::all_of(pushes_,
+                             [](const auto& push) { return push->Done() && !push->failed(); });
 }
 
 absl::Status Mover::Flush() {

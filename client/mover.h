@@ -38,6 +38,8 @@ class Mover {
   // Waits for every transfer. Fails if any push of this attempt did, whoever has been told.
   absl::Status Flush();
   absl::Status FlushPushes();
+  // Whether every push so far has been delivered. Does not wait.
+  bool Delivered() const;
   void Cancel();
 
   // These two need the mover flushed or cancelled.
@@ -61,6 +63,8 @@ class Mover {
   // These run on the lanes, once the frame's fence has passed. `slot` is null for host memory.
   absl::Status Send(v1::Field field, const PlannedFrame& frame, Slot* slot, const v1::Stamp& stamp,
                     const Batch& batch);
+  // Sets the call's deadline, and starts over after a timeout that nobody is waiting to hear of.
+  absl::Status Invoke(Link& link, Call call, const Batch& batch) const;
   absl::Status SendEdits(PlannedFrame& frame, EditSearch& search, const v1::Stamp& stamp,
                          const Batch& batch);
   absl::Status Receive(v1::PullRequest& request, const PlannedFrame& frame, bool guard,
@@ -70,6 +74,7 @@ class Mover {
   Catalog& catalog_;
   Gpus& gpus_;
   Claims claims_;
+  const std::shared_ptr<Batch::Waiters> waiters_ = std::make_shared<Batch::Waiters>(0);
   std::vector<std::atomic<uint64_t>> sequences_;  // By server.
   std::unordered_map<int, Pushed> gradients_;
   std::deque<std::shared_ptr<Batch>> pushes_;

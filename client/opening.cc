@@ -165,11 +165,26 @@ absl::StatusOr<std::optional<Opened>> TakeOver(Fleet& fleet, const Descriptions&
   }
   Opened opened{std::make_unique<Fleet>(options, ticket)};
   FARSTEP_ASSIGN_OR_RETURN(opened.standing, Reconcile(*opened.fleet, replies));
-  if (!opened.standing.progress().loading()) return opened;
-  return Error(absl::StatusCode::kDataLoss,
-               "job {} cannot be resumed: its last trainer stopped while loading state into it; "
-               "remove it with `farstep job rm`, and load that state again",
-               Quoted(options.name));
+  if (opened.standing.progress().loading()) {
+    return Error(absl::StatusCode::kDataLoss,
+                 "job {} cannot be resumed: its last trainer stopped while loading state into it; "
+                 "remove it with `farstep job rm`, and load that state again",
+                 Quoted(options.name));
+  }
+  for (int server = 0; server < fleet.size(); ++server) {
+    // On a server that was behind, they belong to the commit that has just been replayed.
+    if (!listed[server].uncommitted_writes() ||
+        listed[server].version() != opened.standing.version()) {
+      continue;
+    }
+    return Error(absl::StatusCode::kDataLoss,
+                 "job {} cannot be resumed: its last trainer stopped after step {} while editing "
+                 "weights or writing state, and server {} holds changes that no step committed; "
+                 "remove it with `farstep job rm`, and load a checkpoint",
+                 Quoted(options.name), opened.standing.progress().step(),
+                 fleet.link(server).address());
+  }
+  return opened;
 }
 
 // A server that is missing from the list, and still has the job, is a mistake and not a loss.

@@ -18,6 +18,8 @@ namespace {
 // One shard must be written within the timeout, and has a header that a message can carry.
 constexpr int64_t kShardBytes = 256 << 20;
 constexpr int kShardRanges = 1 << 14;
+// One failure may be a passing fault, and is not worth the end of a run.
+constexpr int kMostFailuresInARow = 3;
 
 // Gives each server's chunks shards of their own, with the tensors in `order` first.
 void AddShards(const Catalog& catalog, std::vector<uint32_t> order, int servers,
@@ -245,13 +247,30 @@ absl::Status Saver::TakeUnheard() {
   return status;
 }
 
+absl::Status Saver::TakeRepeatedFailure() {
+  absl::Status last;
+  for (; !periodic_.empty() && periodic_.front()->Done(); periodic_.pop_front()) {
+    const absl::Status status = periodic_.front()->Wait();
+    if (absl::IsCancelled(status)) continue;
+    failures_in_a_row_ = status.ok() ? 0 : failures_in_a_row_ + 1;
+    last = status;
+  }
+  if (failures_in_a_row_ < kMostFailuresInARow) return absl::OkStatus();
+  return BadFile(
+      "the last {} periodic saves have failed, so a server's death would cost all steps since; the "
+      "job is intact at step {}. Mend the cause, or save elsewhere: {}",
+      std::exchange(failures_in_a_row_, 0), seat_.progress.step(), MessageOf(last));
+}
+
 void Saver::Stepped(const v1::Outcome& outcome) {
   if (!seat_.leader || outcome.updated().empty()) return;
   update_order_.assign(outcome.updated().begin(), outcome.updated().end());
   // After a move. If this fails, so does the next save, which reports it.
   if (claimed_for_ != seat_.fleet->ticket().job()) ClaimSeries().IgnoreError();
   const int64_t every = seat_.options.checkpoints.every;
-  if (every > 0 && outcome.progress().step() % every == 0) Lead(std::make_shared<Work>());
+  if (every > 0 && outcome.progress().step() % every == 0) {
+    periodic_.push_back(Lead(std::make_shared<Work>()));
+  }
 }
 
 absl::Status Saver::Finish() {

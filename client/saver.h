@@ -37,6 +37,8 @@ class Saver {
   void Cancel();
   // Once: the failure of a finished Save that nobody has waited for.
   absl::Status TakeUnheard();
+  // Once for each three periodic saves in a row that have failed: the last one's cause.
+  absl::Status TakeRepeatedFailure();
 
  private:
   struct Work;
@@ -52,6 +54,8 @@ class Saver {
   std::map<std::string, int> repeats_;
   std::deque<std::shared_ptr<Batch>> saves_;
   std::deque<std::shared_ptr<Batch>> unheard_;
+  std::deque<std::shared_ptr<Batch>> periodic_;  // Those that have not been counted yet.
+  int failures_in_a_row_ = 0;
   std::vector<std::string> spared_;
   std::optional<checkpoint::SeriesOwner> owner_;
   uint64_t claimed_for_ = 0;  // The id of the job, which a move changes.

@@ -163,7 +163,9 @@ void BindValues(nb::module_& module) {
       .def_rw("clean_steps", &Progress::clean_steps)
       .def_rw("overflows", &Progress::overflows)
       .def_rw("skips_in_a_row", &Progress::skips_in_a_row)
-      .def_rw("loading", &Progress::loading);
+      .def_rw("loading", &Progress::loading)
+      .def_ro("last_grad_norm", &Progress::last_grad_norm)
+      .def_ro("last_loss_scale", &Progress::last_loss_scale);
   nb::class_<StepResult>(module, "StepResult")
       .def_ro("skipped", &StepResult::skipped)
       .def_ro("culprit", &StepResult::culprit)
@@ -178,7 +180,13 @@ void BindValues(nb::module_& module) {
 void BindTransfers(nb::module_& module, nb::class_<PyJob>& job) {
   nb::class_<Transfer>(module, "Transfer")
       .def("wait", [](const Transfer& self) { Unlocked([&] { return self.Wait(); }); })
-      .def("done", &Transfer::Done);
+      .def("done", &Transfer::Done)
+      .def("observe", [](const Transfer& self) {
+        Unlocked([&] {
+          self.Observe();
+          return absl::OkStatus();
+        });
+      });
   job.def("reserve_gpu",
           [](PyJob& self, int index) { Unlocked([&] { return self->ReserveGpu(index); }); });
   job.def("adopt_edits", [](PyJob& self, const nb::tuple& buffers) {
@@ -238,13 +246,17 @@ void BindErrands(nb::class_<PyJob>& job) {
       return absl::StatusOr<Transfer>(self->Save(path, bytes));
     });
   });
-  job.def("list_saved", [](PyJob& self, const nb::bytes& folder) {
-    return NamesOf(Unlocked([&, path = ToString(folder)] { return self->ListSaved(path); }));
+  job.def("inspect", [](PyJob& self, const nb::bytes& folder) {
+    const Saved saved = Unlocked([&, path = ToString(folder)] { return self->Inspect(path); });
+    return nb::make_tuple(NamesOf(saved.tensors), ToBytes(saved.states.states),
+                          ToBytes(saved.states.saver_state));
   });
-  job.def("load", [](PyJob& self, const nb::bytes& folder) {
-    const Loaded loaded = Unlocked([&, path = ToString(folder)] { return self->Load(path); });
-    return nb::make_tuple(ToBytes(loaded.states), ToBytes(loaded.saver_state));
-  });
+  job.def("load",
+          [](PyJob& self, const nb::bytes& folder, const std::vector<std::string>& optional) {
+            const Loaded loaded =
+                Unlocked([&, path = ToString(folder)] { return self->Load(path, optional); });
+            return nb::make_tuple(ToBytes(loaded.states), ToBytes(loaded.saver_state));
+          });
   job.def("move", [](PyJob& self, const std::vector<std::string>& servers) {
     return Unlocked([&] { return self->Move(servers); });
   });

@@ -52,7 +52,9 @@ enum class Resume : uint8_t { kNo, kYes, kIfPresent };
 // The job's series of checkpoints. A named job's lies in a folder of that name within `folder`.
 struct Checkpoints {
   std::string folder;  // Empty: no series.
-  int64_t every = 0;   // Steps between saves. Zero: only when Job::Save says so.
+  // Steps between saves. Zero: only when Job::Save says so. Once three in a row have failed, the
+  // next Commit fails with the cause, and takes no step.
+  int64_t every = 0;
   int64_t keep = 2;
 };
 
@@ -168,14 +170,23 @@ struct Loaded {
   std::string saver_state;          // As given to Job::Save.
 };
 
+// What a checkpoint holds, apart from the tensors' state.
+struct Saved {
+  std::vector<TensorSpec> tensors;
+  Loaded states;
+};
+
 // A transfer under way. Its buffers are borrowed until Wait returns or Done is true, or until the
-// job's next Commit, Abort or Close returns. A thread-safe handle.
+// job's next Commit, Abort or Close returns. A push or a pull times out only while the trainer
+// waits for one, or polls Done. Otherwise it goes on trying. A thread-safe handle.
 class Transfer {
  public:
   explicit Transfer(std::shared_ptr<client::Batch> batch) : batch_(std::move(batch)) {}
 
   absl::Status Wait() const;
   bool Done() const;
+  // Returns once it is done. For an onlooker: this does not count as the trainer's wait.
+  void Observe() const;
 
  private:
   std::shared_ptr<client::Batch> batch_;
@@ -205,7 +216,8 @@ class Job {
                                           const StepOptions& options) = 0;
 
   // Sends the chunks whose checksum differs from that of their last pull. There, each element that
-  // is not its rounded master replaces the master.
+  // is not its rounded master replaces the master. That cannot be undone, so a trainer that dies
+  // before the next Commit, Restore or Close, or with one rank Save, loses the job. So with Write.
   virtual Transfer AdoptEdits(std::span<const Buffer> weights) = 0;
 
   // Sends gradients from the buffers. Those of one tensor are summed in fp32 if `sum` is
@@ -241,10 +253,16 @@ class Job {
   virtual Transfer Save(const std::string& folder, const std::string& state) = 0;
   // The tensors of a checkpoint, or of a series' newest. Collective, with rank 0's `folder`.
   virtual absl::StatusOr<std::vector<TensorSpec>> ListSaved(const std::string& folder) = 0;
+  // The same, with the trainers' states.
+  virtual absl::StatusOr<Saved> Inspect(const std::string& folder) = 0;
   // Replaces the job's state; it must have exactly those tensors. Pull the weights afterwards.
   // A job that has taken a step is not touched until all the files have been checked. Otherwise a
   // failure may leave it `loading`. Collective, with rank 0's `folder`.
-  virtual absl::StatusOr<Loaded> Load(const std::string& folder) = 0;
+  absl::StatusOr<Loaded> Load(const std::string& folder) { return Load(folder, {}); }
+  // The tensors that rank 0 names in `optional` may be in only one of the two. Those in the
+  // checkpoint alone are passed over, and those in the job alone keep their state.
+  virtual absl::StatusOr<Loaded> Load(const std::string& folder,
+                                      const std::vector<std::string>& optional) = 0;
 
   // Puts the job on other servers, between two steps, and returns the number of parameters that
   // have changed servers. After a failure the job is whole on one of the two sets. Collective, with

@@ -79,6 +79,9 @@ struct Progress {
   int64_t skips_in_a_row = 0;
   // A load has begun and not ended. The job can be neither stepped, saved, moved nor resumed.
   bool loading = false;
+  // The last step's StepResult::grad_norm and loss_scale. The scale is zero if they are not known.
+  double last_grad_norm = 0;
+  double last_loss_scale = 0;
 };
 
 }  // namespace farstep

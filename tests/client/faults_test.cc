@@ -122,6 +122,54 @@ TEST_P(FaultsTest, WeightsThatAnInterruptedPullLeftOldAreNoEdit) {
   ExpectSteps(*trainer, 3);
 }
 
+TEST_P(FaultsTest, AChangeThatNoCommitFollowedLosesTheJob) {
+  float moment = 7;
+  const Buffer buffer{1, &moment};
+  ASSERT_OK((*trainer)->Write(State::kExpAvg, {&buffer, 1}).Wait());
+  // The first refusal must not clear the way for the second.
+  for (int i = 0; i < 2; ++i) EXPECT_FAILS(Job::Open(Resuming()), kDataLoss, "no step committed");
+}
+
+TEST_P(FaultsTest, AWriteOutlastsAnOrderlyClose) {
+  float moment = 7;
+  const Buffer buffer{1, &moment};
+  ASSERT_OK((*trainer)->Write(State::kExpAvg, {&buffer, 1}).Wait());
+  trainer.reset();
+  EXPECT_TRUE(Near(Trainer(Resuming()).Read(State::kExpAvg, 1), {7}));
+}
+
+TEST_P(FaultsTest, AnAbandonedWriteIsNotMadeWholeByAClose) {
+  float moment = 7;
+  const Buffer buffer{1, &moment};
+  ASSERT_OK((*trainer)->Write(State::kExpAvg, {&buffer, 1}).Wait());
+  (*trainer)->Abort("interrupted");
+  ASSERT_OK((*trainer)->Settle());
+  trainer.reset();
+  EXPECT_FAILS(Job::Open(Resuming()), kDataLoss, "no step committed");
+}
+
+TEST_P(FaultsTest, AWriteIsWholeOnlyOnceEveryRankHasFinished) {
+  trainer.reset();
+  OnRanks(Resuming(), 2, [](const JobOptions& options) {
+    Trainer rank(options);
+    float moment = 7;
+    const Buffer buffer{1, &moment};
+    if (options.rank == 0) {
+      EXPECT_OK(rank->Write(State::kExpAvg, {&buffer, 1}).Wait());
+    }
+    EXPECT_OK(rank->Add({}));
+    if (options.rank == 1) rank->Abort("it died before it had written its part");
+  });
+  EXPECT_FAILS(Job::Open(Resuming()), kDataLoss, "no step committed");
+}
+
+TEST_P(FaultsTest, AnEditSurvivesWithItsCommitThoughOnlyOneServerHeardThat) {
+  for (const int tensor : {0, 1}) trainer->weight(tensor).Set(0, 0.5);
+  InterruptStep("Commit", 1, /*gradient=*/1, [&] { return cluster.Inspect(0).step == 2; });
+  Trainer heir(Resuming());
+  for (const int tensor : {0, 1}) EXPECT_TRUE(Near(heir.Read(State::kMaster, tensor), {0.4}));
+}
+
 TEST_P(FaultsTest, ResumingFencesTheEarlierTrainerAndDropsItsGradients) {
   ASSERT_OK(trainer->Push(0, {100}, /*sum=*/true));
   Trainer heir(Resuming());

@@ -5,6 +5,7 @@ import re
 import signal
 import sys
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import closing, contextmanager
 
@@ -12,6 +13,7 @@ import pytest
 import torch
 
 import farstep
+from overlapping import Valve, Weighted
 from relay import Relay
 from servers import CHUNK, MIB, PATIENCE, addresses
 from tensors import assert_state, fill_gradients, ones, step_with
@@ -65,6 +67,37 @@ def test_a_stalled_server_is_named_and_the_step_can_be_tried_again(adamw, start_
     stalled.resume()
     step_with(opt, 1.0)
     assert_state(opt, p, master=0.9, exp_avg=0.1, step=1)
+
+
+@pytest.mark.usefixtures("transport")
+def test_a_stall_that_ended_before_the_step_is_no_error(adamw, start_server):
+    server, model = start_server(), Weighted()
+    opt = adamw(model.named_parameters(), servers=server.address, timeout=1)
+    farstep.overlap(model, opt)
+    model(1).backward()
+    opt.step()
+    opt.zero_grad()
+    loss = model(1)
+    server.pause()
+    loss.backward()
+    time.sleep(2.5)  # The push times out, with nobody waiting for it.
+    server.resume()
+    opt.step()
+    opt.synchronize()
+    assert_state(opt, model.weight, master=0.8, exp_avg=0.19, step=2)
+
+
+def test_a_stall_that_ended_before_the_weights_were_needed_is_no_error(adamw, server, tmp_path):
+    with closing(Valve(server.address)) as valve:
+        model = Weighted()
+        options = {"timeout": 1, "timeline": tmp_path / "trace.json"}
+        with adamw(model.named_parameters(), servers=valve.address, **options) as opt:
+            farstep.overlap(model, opt)
+            model(1).backward()
+            with valve.shut():
+                opt.step()
+                time.sleep(2)  # The pull times out, with nobody waiting for it.
+            assert model(1).item() == 512 * torch.tensor(0.9).bfloat16().item()
 
 
 @pytest.mark.usefixtures("transport")

@@ -146,3 +146,38 @@ def test_a_job_that_was_given_up_for_lost_cannot_prune_its_heirs_checkpoints(
         first.save()
     assert names_in(tmp_path / "run") == ["000001-step-1", "000002-step-1"]
     first.save(tmp_path / "elsewhere")
+
+
+def test_periodic_saves_that_keep_failing_reach_the_trainer(adamw, tmp_path):
+    p, series = ones(3), tmp_path / "series"
+    optimizer = adamw([p], lr=0.01, checkpoint=farstep.Checkpoints(series, every=1))
+    series.rmdir()
+    series.touch()
+
+    def train():
+        # A save begins only when the one before has ended.
+        for _ in range(5):
+            step_with(optimizer, 1)
+
+    with pytest.raises(farstep.CheckpointError, match="the last 3 periodic saves have failed"):
+        train()
+    steps = optimizer.last_step.step
+    assert steps in (3, 4)
+    series.unlink()
+    train()
+    assert_state(optimizer, p, step=steps + 5, master=0.95 - 0.01 * steps)
+    optimizer.close()
+    assert names_in(series)[-1].endswith(f"step-{steps + 5}")
+
+
+def test_a_job_that_has_lost_its_series_hears_of_it(adamw, start_server, tmp_path):
+    make = partial(adamw, job="run", checkpoint=farstep.Checkpoints(tmp_path, every=1))
+    home = start_server()
+    first = make([ones(3)], servers=home.address)
+    home.pause()
+    make([ones(3)], servers=start_server().address)
+    home.resume()
+    for _ in range(3):
+        step_with(first, 1)
+    with pytest.raises(farstep.CheckpointError, match=r"periodic saves.*another job of this name"):
+        first.close()

@@ -18,8 +18,8 @@ from ._errors import (
 from ._optimizer import Adam, AdamW
 from ._overlap import overlap
 from ._pretrained import Pretrained
+from ._report import StepReport
 from ._scaler import GradScaler
-from ._session import StepReport
 from ._settings import Checkpoints, LossScale, Spill
 from ._streaming.start import stream_weights
 

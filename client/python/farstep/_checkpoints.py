@@ -1,6 +1,8 @@
 """Saves, loads and moves, which the client carries out, as PyTorch's side sees them."""
 
+import logging
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import TypeVar
 
 from . import _native
@@ -9,6 +11,7 @@ from ._keepsake import Keepsake
 from ._session import Session
 
 _T = TypeVar("_T")
+_log = logging.getLogger("farstep")
 
 
 class PendingSave:
@@ -41,6 +44,7 @@ def errand(session: Session, call: Callable[[], _T]) -> _T:
 
 def save(session: Session, folder: bytes, keepsake: Keepsake) -> PendingSave:
     session.check_whole()
+    keepsake.removed = session.removed()
     alone = len(session.ranks.members) == 1
     if not alone and keepsake.user_state != session.committed:
         warn("with several ranks, a checkpoint has each user_state as of the last step()")
@@ -53,20 +57,50 @@ def save(session: Session, folder: bytes, keepsake: Keepsake) -> PendingSave:
         return PendingSave(session.channel.job.save(folder, keepsake.encode()))
 
 
-def load(session: Session, folder: bytes) -> Keepsake:
-    """Collective. The job has the checkpoint's tensors. Returns what this rank had saved."""
+@dataclass(frozen=True)
+class Contents:
+    """A checkpoint's tensors, by their names on the servers."""
+
+    names: set[str]
+    removed: set[str]  # Those that the optimizer no longer listed.
+
+
+def inspect(session: Session, folder: bytes) -> Contents:
+    """Collective."""
+    names, states, at_the_save = errand(session, lambda: session.channel.job.inspect(folder))
+    if at_the_save:
+        states = [at_the_save, *states[1:]]
+    return Contents(set(names), {name for s in states for name in Keepsake.decode(s).removed})
+
+
+def load(session: Session, folder: bytes, contents: Contents) -> Keepsake:
+    """Collective. Returns what this rank had saved.
+
+    The job has the checkpoint's tensors, apart from any that either optimizer has removed.
+    """
+    optional = sorted(contents.removed.union(session.removed()))
     job, was_half_loaded = session.channel.job, session.half_loaded
     version = job.version()
     session.half_loaded = True
     try:
-        states, at_the_save = errand(session, lambda: job.load(folder))
+        states, at_the_save = errand(session, lambda: job.load(folder, optional))
     except BaseException:
         if job.version() == version:
             session.half_loaded = was_half_loaded
         raise
+    session.last_step.forget()
     with session.channel.guard():
-        session.reload_weights(session.roster.tensors)
+        tensors = session.roster.tensors
+        session.reload_weights(
+            [t for t in tensors if session.name_on_servers(t.name) in contents.names]
+        )
     session.half_loaded = False
+    if (left_out := contents.names.difference(job.names())) and session.ranks.leading:
+        _log.warning(
+            "The checkpoint has %d trained tensors, such as %r, that are not in the optimizer. The "
+            "model has not been given their weights.",
+            *(len(left_out), min(left_out)),
+        )
 
     own = session.keepsake_from(states) or Keepsake()
     session.committed = own.user_state

@@ -26,11 +26,17 @@ class Keepsake:
     user_state: bytes = b""
     # An import's groups, each with its "names". The new optimizer's may be other ones.
     by_name: Groups = field(default_factory=list)
+    # The job's tensors that had been taken out of the optimizer, by their names on the servers.
+    removed: list[str] = field(default_factory=list)
 
     def encode(self) -> bytes:
-        kept = {"groups": [_options(group) | _members(group) for group in self.groups]}
+        kept: dict[str, Any] = {
+            "groups": [_options(group) | _members(group) for group in self.groups]
+        }
         if self.by_name:
             kept["by_name"] = [_options(group) for group in self.by_name]
+        if self.removed:
+            kept["removed"] = self.removed
         line = json.dumps(kept, skipkeys=True)
         return b"".join((_HEADING, line.encode(), b"\n", self.user_state))
 
@@ -40,7 +46,7 @@ class Keepsake:
             return cls(user_state=data)  # A C++ trainer's.
         _, line, user_state = data.split(b"\n", 2)
         kept = json.loads(line)
-        return cls(kept["groups"], user_state, kept.get("by_name", []))
+        return cls(kept["groups"], user_state, kept.get("by_name", []), kept.get("removed", []))
 
     def restore_options(self, groups: Groups, index: int) -> None:
         """Gives one of the optimizer's groups the options that its tensors had."""

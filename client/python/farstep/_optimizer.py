@@ -22,8 +22,9 @@ from ._errors import UsageError, warn
 from ._keepsake import Keepsake, check_user_state
 from ._opening import Opening, inherited
 from ._pretrained import FilePath, Origin, Pretrained, Seeds, parse_init_from
-from ._roster import listed
-from ._session import Session, StepReport
+from ._report import StepReport
+from ._roster import is_positional, listed
+from ._session import Session
 from ._settings import (
     Checkpoints,
     LossScale,
@@ -120,7 +121,6 @@ class Adam(Optimizer):
         pretrained = None if seeds else parse_init_from(init_from, params)
         parse_max_grad_norm(max_grad_norm)
         self.max_grad_norm = max_grad_norm
-        self.last_step: StepReport | None = None
         addresses = parse_servers(servers)
         self._settings = Settings(
             servers=addresses,
@@ -142,6 +142,8 @@ class Adam(Optimizer):
         self._session: Session | None = None
         self._user_state = b""
         self._restored: Keepsake | None = None  # By a resume or a load, for groups added later.
+        self._restored_from: str | None = None
+        self._stepped = False
         self._closed = self._warned_of_fp32 = self._scale_read = self._loaded = False
         defaults = {
             "lr": lr,
@@ -195,23 +197,30 @@ class Adam(Optimizer):
         groups = [group_options(group) for group in self.param_groups]
         max_grad_norm = parse_max_grad_norm(self.max_grad_norm)
         session = self._follow()
-        if self.last_step is None:
+        if not self._stepped:
             _callers.check_first_step(
                 scale_unread=session.loss_scale != 1 and not self._scale_read,
                 resumed_unnoticed=bool(session.resumed) and not (self._loaded or self._user_state),
             )
+            session.check_unclaimed()
         if session.begun:
             check_untouched(self.state, session)
-        keepsake = Keepsake(self.param_groups, self._user_state).encode()
+        keepsake = Keepsake(self.param_groups, self._user_state, removed=session.removed())
         with session.channel.guard():
-            self.last_step, culprit = session.step(groups, max_grad_norm, keepsake)
+            report, culprit = session.step(groups, max_grad_norm, keepsake.encode())
+        self._stepped = True
         session.committed = self._user_state
         # Overflows are how a dynamic scale finds its level.
-        if self.last_step.skipped and not self._settings.dynamic:
+        if report.skipped and not self._settings.dynamic:
             warn(
-                f"step {self.last_step.step + 1} was skipped: the gradient of tensor {culprit!r} "
+                f"step {report.step + 1} was skipped: the gradient of tensor {culprit!r} "
                 "is not finite"
             )
+
+    @property
+    def last_step(self) -> StepReport | None:
+        """The job's last step, even if that raised, or came before a resume or a load."""
+        return self._session.last_step.get() if self._session else None
 
     @property
     def user_state(self) -> bytes:
@@ -230,7 +239,7 @@ class Adam(Optimizer):
     @property
     def restored_from(self) -> str | None:
         """The checkpoint from which the job was resumed, if the servers had lost it."""
-        return os.fsdecode(self._open_session().channel.job.restored_from()) or None
+        return self._restored_from if self.resumed else None
 
     @property
     def servers(self) -> list[str]:
@@ -356,10 +365,10 @@ class Adam(Optimizer):
     def load(self, folder: FilePath) -> None:
         """Loads a checkpoint, or a series' newest, and sets the model's weights. Collective."""
         path, session = parse_folder(folder), self._follow()
-        saved = set(_checkpoints.errand(session, lambda: session.channel.job.list_saved(path)))
-        params = listed(self.param_groups)
+        contents = _checkpoints.inspect(session, path)
+        params, saved = listed(self.param_groups), contents.names
         session = self._follow({id(p) for n, p, _ in params if session.name_on_servers(n) in saved})
-        self._take_back(_checkpoints.load(session, path))
+        self._take_back(_checkpoints.load(session, path, contents))
         self._loaded = True
 
     def move(self, servers: str | Sequence[str]) -> int:
@@ -425,10 +434,12 @@ class Adam(Optimizer):
             return self._reopen(frozen_too)
         # The state of a parameter that is still the same object can be read.
         if differences.changed and (admit or not differences.changed.changed()):
+            name = differences.changed.name
             raise UsageError(
-                f"tensor {differences.changed.name!r} was swapped, cast, reshaped or moved after "
+                f"tensor {name!r} was swapped, cast, reshaped or moved after "
                 "the first step or overlap(); do that earlier, or take the state_dict() first and "
                 "load it into a new optimizer"
+                + ("; to replace a group, pass named_parameters()" if is_positional(name) else "")
             )
         if new_ranks and dist.get_world_size() > 1:
             raise UsageError("torch.distributed was started after the first step or overlap()")
@@ -453,6 +464,9 @@ class Adam(Optimizer):
         elif settings.resume is _native.Resume.IF_PRESENT and session.ranks.leading:
             _log.warning("There is no job %r to resume; starting it afresh.", settings.job)
         self._session = session
+        # A job that is opened again, as after a cast, is alive by then.
+        if folder := session.channel.job.restored_from():
+            self._restored_from = os.fsdecode(folder)
         weakref.finalize(self, session.close).atexit = False
         self._note_growth(session)
         return session

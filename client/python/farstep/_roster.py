@@ -1,5 +1,6 @@
 """Compares the optimizer's parameter groups with the tensors that the job has."""
 
+import re
 from collections.abc import Container, Iterator
 from dataclasses import dataclass
 from itertools import pairwise
@@ -32,6 +33,11 @@ def listed(groups: Groups) -> Iterator[tuple[str, Tensor, int]]:
             yield name, param, index
 
 
+def is_positional(name: str) -> bool:
+    """Whether `listed` made the name up from the parameter's position."""
+    return re.search(r"\bparameter \d+$", name) is not None
+
+
 @dataclass
 class Differences:
     fresh: list[Tracked]  # Trainable, and not in the job yet.
@@ -55,9 +61,10 @@ class Roster:
     def compare(self, groups: Groups, frozen_too: Container[int] = ()) -> Differences:
         """Also notes each tensor's group. `frozen_too` has the id() of those to take anyway."""
         for tensor in self.tensors:
-            tensor.group = None
             if tensor.changed():
                 return Differences([], tensor)
+        for tensor in self.tensors:
+            tensor.group = None
         unknown = set()
         for index, group in enumerate(groups):
             for param in group["params"]:

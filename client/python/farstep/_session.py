@@ -1,12 +1,12 @@
 """One job as this rank takes part in it: its tensors and its steps."""
 
 import atexit
+import logging
 import time
 import weakref
 from collections import defaultdict
 from collections.abc import Mapping
 from contextlib import ExitStack
-from dataclasses import dataclass
 from functools import partial
 from itertools import pairwise
 from typing import Protocol
@@ -20,24 +20,14 @@ from ._hosting import open_job
 from ._keepsake import Keepsake
 from ._node import Node
 from ._ranks import Ranks
-from ._roster import Roster
+from ._report import LastStep, StepReport
+from ._roster import Roster, is_positional
 from ._settings import GroupOptions, Settings
 from ._timeline import Timeline
 from ._tracked import DTYPES, Tracked
 from ._weights import Weights
 
-
-@dataclass(frozen=True)
-class StepReport:
-    """What `step()` did. Bytes are this rank's, since the step before."""
-
-    step: int  # Steps applied so far; a skipped one does not count.
-    skipped: bool
-    grad_norm: float  # Of the averaged, unscaled gradient, before clipping.
-    loss_scale: float  # The scale that the gradients carried.
-    bytes_pushed: int
-    bytes_pulled: int
-    seconds: Mapping[str, float]  # Spent in step(): "push", "decide", "pull" and their "total".
+_log = logging.getLogger("farstep")
 
 
 class Schedule(Protocol):
@@ -80,6 +70,7 @@ class Session:
         self.node = Node(self.ranks, self.channel) if self.ranks.widest_node > 1 else None
         self.weights = Weights(self.channel, self.node)
         self.roster = Roster()
+        self.last_step = LastStep(self.channel)
         self.schedule: Schedule | None = None
         self.at_close = ExitStack()  # For what else hangs on the model while the job is open.
         self.begun = False  # From now on the parameters may not be swapped, cast or moved.
@@ -91,6 +82,10 @@ class Session:
         self._inherited = set(job.names())
         self.resumed = self.keepsake_from(job.resumed_states())
         self.committed = self.resumed.user_state if self.resumed else b""  # With the last step.
+        # Those of them that the optimizer has not listed yet. Other stages list their own.
+        self._unclaimed = set(self._inherited)
+        if len(self.ranks.stage_leaders) > 1:
+            self._unclaimed.intersection_update(self.resumed.removed if self.resumed else ())
         _live.add(self)
 
     def _names_of_this_stage_alone(self, names: list[str]) -> set[str] | None:
@@ -120,6 +115,30 @@ class Session:
                     f"{min(self._inherited, default='')!r}. Resume with the model as it was, and "
                     "unfreeze or add tensors afterwards"
                 )
+
+    def check_unclaimed(self) -> None:
+        """Before the first step, by when the optimizer has all the groups that it resumes with."""
+        if not self.resumed or not self._unclaimed:
+            return
+        removed = set(self.resumed.removed)
+        taken = (self.name_on_servers(t.name) for t in self.roster.tensors if t.group is not None)
+        shifted = next((name for name in taken if name in removed and is_positional(name)), None)
+        if shifted and self._unclaimed - removed:
+            raise UsageError(
+                f"{shifted!r} had been removed from job {self.settings.job!r}, and another tensor "
+                "now has its position and its weights; resume with the groups as they first were "
+                "and remove it again, or train with named_parameters()"
+            )
+        _log.warning(
+            "Job %r has %d trained tensors, such as %r, that are not in the optimizer. The model "
+            "has not been given their weights.",
+            *(self.settings.job, len(self._unclaimed), min(self._unclaimed)),
+        )
+
+    def removed(self) -> list[str]:
+        """The names on the servers of this stage's tensors that are in none of the groups."""
+        own = [self.name_on_servers(t.name) for t in self.roster.tensors if t.group is None]
+        return own + sorted(self._unclaimed)
 
     def keepsake_from(self, states: list[bytes]) -> Keepsake | None:
         """This rank's, or the first rank's if there were fewer ranks then."""
@@ -163,6 +182,7 @@ class Session:
         if self.node:
             self.node.append([tensor for tensor in tensors if not tensor.shard])
         self.roster.extend(tensors)
+        self._unclaimed.difference_update(name for name, _, _ in specs)
         if self.begun:
             self._compare_weights([tensor for tensor in tensors if not self.inherits(tensor.name)])
 
@@ -247,12 +267,15 @@ class Session:
 
         # If the commit is interrupted, nobody knows yet whether these have changed.
         weights.owe(list(factors))
-        result = job.commit(updates, groups, max_grad_norm, keepsake)
+        self.last_step.expect()
+        try:
+            result = job.commit(updates, groups, max_grad_norm, keepsake)
+        finally:  # A skip that raises NonFiniteError has lowered the scale too.
+            progress = job.progress()
+            self.loss_scale = progress.loss_scale
         by_id = self.roster.by_id
         updated = [by_id[number] for number in result.updated if number in by_id]
         weights.owe(updated)
-        progress = job.progress()
-        self.loss_scale = progress.loss_scale
         decided = time.perf_counter()
 
         torch.autograd.graph.increment_version([tensor.param for tensor in updated])
@@ -280,6 +303,7 @@ class Session:
                 "total": end - start,
             },
         )
+        self.last_step.set(report, progress)
         self._chart(report, start, pushed, decided, end)
         return report, job.names()[result.culprit] if result.skipped else ""
 
@@ -319,6 +343,7 @@ class Session:
     def close(self, drain: bool = True, delete: bool = False) -> None:
         """With `drain`, the model first gets the weights that are on their way."""
         try:
+            self.last_step.get()  # While the job can still be asked.
             if drain and self.channel.idle and not self.weights.interrupted:
                 with self.channel.guard():
                     self.weights.wait_for_all(together=False)

@@ -142,6 +142,7 @@ def write(
     progress = job.progress()
     # This waits until no rank is reading any more, and warns off whoever may resume the job.
     progress.loading = True
+    session.last_step.forget()
     job.restore(progress, b"")
     steps = progress.tensor_steps
     written = [
@@ -175,6 +176,7 @@ def write(
         restored.loss_scale = float(counters["loss_scale"])
         for key in _SCALE_COUNTERS:
             setattr(restored, key, counters.get(key, 0))
+    keepsake.removed = session.removed()
     job.restore(restored, keepsake.encode())
     session.loss_scale, session.committed = restored.loss_scale, keepsake.user_state
     return written

@@ -13,7 +13,7 @@ from typing import Any, TextIO
 from torch import Tensor
 
 from . import _native
-from ._errors import Error, UsageError, warn
+from ._errors import UsageError, warn
 
 _TRACKS = ("compute", "optimizer", "to the servers", "from the servers")
 _in_use: set[Path] = set()
@@ -110,8 +110,7 @@ class Timeline:
     def _follow(self, track: str, queue: SimpleQueue[Any]) -> None:
         end = 0.0
         for transfer, queued, nbytes in iter(queue.get, None):
-            with suppress(Error):
-                transfer.wait()
+            transfer.observe()
             start, end = max(queued, end), time.perf_counter()
             self.add(track, "transfer", start, end, bytes=nbytes)
 

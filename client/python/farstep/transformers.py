@@ -204,7 +204,7 @@ class Trainer(_Base):  # type: ignore[misc]
         return None if self.__live else self.accelerator.clip_grad_norm_(params, limit)
 
     def __step(self, run: Run) -> None:
-        if run.optimizer.last_step is None:
+        if not run.optimizer._stepped:
             unseen = outsiders(run.model, run.optimizer)
             if name := next((name for name, p in unseen.items() if p.grad is not None), None):
                 warn(

@@ -68,6 +68,23 @@ def test_a_kill_after_a_skipped_step_leaves_the_scheduler(framework, rank_server
     spawn(resumes_after_a_skip, 1, rank_servers, plan=plan)
 
 
+def knows_of_its_restore(plan):
+    first = train(replace(plan, steps=3))
+    last = first.optimizer.last_step
+    first.optimizer.close(delete=True)
+    heir = train(replace(plan, steps=3)).optimizer
+    assert heir.restored_from.endswith("step-3")
+    assert (heir.last_step.step, heir.last_step.grad_norm) == (3, last.grad_norm)
+    heir.close(delete=True)
+
+
+@each_framework
+def test_a_restored_run_knows_its_checkpoint_and_its_last_step(framework, rank_servers, tmp_path):
+    options = {"checkpoint": farstep.Checkpoints(tmp_path / "series", every=3)}
+    plan = named(Plan(framework, tmp_path, options=options))
+    spawn(knows_of_its_restore, 1, rank_servers, plan=plan)
+
+
 def rewinds(plan):
     oracle = uninterrupted(plan)
     # Within an epoch, and at its end.

@@ -52,6 +52,7 @@ _OWN_OPTIONS = (
     "device_memory",
     "gather",
 )
+_RESTORED_FROM = "restored from"
 _NEED_OVERLAP = ("delay_after", "gradient_memory", "device_memory")
 # As GradScaler's, which has no floor: by this scale, nothing is left of an fp16 gradient.
 FP16_SCALE = LossScale(minimum=2.0**-24)
@@ -85,6 +86,9 @@ def live_point(framework: str, options: dict[str, Any]) -> Point | None:
     needed = {key: options[key] for key in (*_JOB_OPTIONS, *_LINK_OPTIONS) if key in options}
     with Adam([{"params": []}], **needed) as visitor:
         if visitor.resumed:
+            # The run's own optimizer will find the job alive.
+            if visitor.restored_from:
+                options[_RESTORED_FROM] = visitor.restored_from
             return _own_point(framework, visitor)
         visitor.close(delete=True)
     return None
@@ -121,6 +125,7 @@ class Run:
         is_decoupled(optimizer)
         self.model, self._framework = model, framework
         self._local = options.get("accumulate_on") == "trainer"
+        restored_from = options.pop(_RESTORED_FROM, None)
         own = {key: options[key] for key in _OWN_OPTIONS if options.get(key) is not None}
         options = {key: value for key, value in options.items() if key not in _OWN_OPTIONS}
         if dtype is torch.float16:
@@ -149,6 +154,7 @@ class Run:
                 window = own.get("gradient_memory")
                 overlap(root, self.optimizer, own.get("delay_after"), gradient_memory=window)
 
+        self.optimizer._restored_from = self.optimizer._restored_from or restored_from
         session = self.optimizer._open_session()
         with session.channel.guard():
             session.begin()
