@@ -143,11 +143,12 @@ absl::Status Fleet::Hold() {
   return absl::OkStatus();
 }
 
-void Fleet::Leave(const std::string& reason) {
+void Fleet::Leave(const std::string& reason, bool finished) {
   if (left_ || ticket_.job() == 0) return;
   v1::LeaveRequest request;
   request.set_rank(options_.rank);
   request.set_reason(Shortened(reason));
+  request.set_finished(finished);
   Tell<v1::LeaveReply>(request).IgnoreError();
   left_ = true;
 }
