@@ -4,6 +4,7 @@
 
 #include "common/limits.h"
 #include "common/status.h"
+#include "common/unsaved.h"
 
 namespace farstep::server {
 namespace {
@@ -118,7 +119,7 @@ absl::Status Frame::Write(uint64_t attempt, const Parts& payload) {
     }
     const Access access = field_ == v1::FIELD_STATE ? Access::kReplace : Access::kChange;
     FARSTEP_RETURN_IF_ERROR(WithState(*entry.chunk, access, [&] {
-      if (data.Write(field_, entry.piece, reader)) {
+      if (data.Write(field_, entry.piece, reader) && !IsUnsaved(entry.tensor->spec)) {
         first_changed_ = std::min(first_changed_, entry.wire->tensor());
       }
       if (entry.chunk->Spilled()) data.CacheWeights();
