@@ -18,7 +18,7 @@
 #include "bench/kernel_roof.h"
 #include "farstep/dtype.h"
 #include "kernels/cpu/kernels.h"
-#include "server/chunk.h"
+#include "server/store/chunk.h"
 
 namespace farstep::bench {
 namespace {

@@ -33,7 +33,10 @@ def trainer_seconds(model: nn.Module, optimizer: farstep.AdamW | None) -> float:
 
 def unbatched(case: Callable[[], float]) -> float:
     """Gives each tensor its own transfers, as large ones have, whose arithmetic would hide them."""
-    with patch("farstep._outflow.BATCH_BYTES", 1), patch("farstep._overlap.BATCH_BYTES", 1):
+    with (
+        patch("farstep._overlap.gradient_pusher.BATCH_BYTES", 1),
+        patch("farstep._overlap.overlap.BATCH_BYTES", 1),
+    ):
         return case()
 
 

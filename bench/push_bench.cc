@@ -18,7 +18,7 @@
 
 #include "absl/strings/numbers.h"
 #include "cli/samples.h"
-#include "common/status.h"
+#include "common/base/status.h"
 #include "farstep/job.h"
 
 namespace farstep {

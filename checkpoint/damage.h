@@ -8,7 +8,7 @@
 #include <utility>
 
 #include "absl/strings/cord.h"
-#include "common/status.h"
+#include "common/base/status.h"
 
 namespace farstep::checkpoint {
 

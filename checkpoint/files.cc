@@ -15,8 +15,8 @@
 
 #include "absl/strings/str_split.h"
 #include "checkpoint/damage.h"
-#include "common/limits.h"
-#include "common/status.h"
+#include "common/base/status.h"
+#include "common/protocol/limits.h"
 
 namespace farstep::checkpoint {
 namespace {

@@ -15,7 +15,7 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
-#include "common/descriptor.h"
+#include "common/base/descriptor.h"
 
 namespace farstep::checkpoint {
 

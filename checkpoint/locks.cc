@@ -7,8 +7,8 @@
 #include <cerrno>
 #include <system_error>
 
-#include "common/log.h"
-#include "common/status.h"
+#include "common/base/log.h"
+#include "common/base/status.h"
 
 namespace farstep::checkpoint {
 namespace {

@@ -11,11 +11,11 @@
 #include "checkpoint/damage.h"
 #include "checkpoint/locks.h"
 #include "checkpoint/shard.h"
-#include "common/decision.h"
-#include "common/layout.h"
-#include "common/limits.h"
-#include "common/random.h"
-#include "common/status.h"
+#include "common/base/random.h"
+#include "common/base/status.h"
+#include "common/protocol/decision.h"
+#include "common/protocol/layout.h"
+#include "common/protocol/limits.h"
 
 namespace farstep::checkpoint {
 namespace {

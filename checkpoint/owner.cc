@@ -6,9 +6,9 @@
 #include "absl/strings/str_join.h"
 #include "checkpoint/damage.h"
 #include "checkpoint/locks.h"
-#include "common/address.h"
-#include "common/random.h"
-#include "common/status.h"
+#include "common/base/random.h"
+#include "common/base/status.h"
+#include "common/net/address.h"
 
 namespace farstep::checkpoint {
 namespace {

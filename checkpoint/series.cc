@@ -10,7 +10,7 @@
 #include "absl/strings/str_replace.h"
 #include "absl/strings/str_split.h"
 #include "checkpoint/manifest.h"
-#include "common/status.h"
+#include "common/base/status.h"
 
 namespace farstep::checkpoint {
 namespace {

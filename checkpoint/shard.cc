@@ -8,9 +8,9 @@
 #include "absl/cleanup/cleanup.h"
 #include "checkpoint/damage.h"
 #include "checkpoint/safetensors.h"
-#include "common/layout.h"
-#include "common/limits.h"
-#include "common/status.h"
+#include "common/base/status.h"
+#include "common/protocol/layout.h"
+#include "common/protocol/limits.h"
 
 namespace farstep::checkpoint {
 namespace {

@@ -9,7 +9,7 @@
 #include <system_error>
 
 #include "absl/strings/str_replace.h"
-#include "common/status.h"
+#include "common/base/status.h"
 
 namespace farstep::cli {
 namespace {

@@ -11,9 +11,9 @@
 #include "cli/samples.h"
 #include "cli/survey.h"
 #include "cli/table.h"
-#include "common/layout.h"
-#include "common/log.h"
-#include "common/status.h"
+#include "common/base/log.h"
+#include "common/base/status.h"
+#include "common/protocol/layout.h"
 #include "farstep/job.h"
 
 namespace farstep::cli {
@@ -33,7 +33,7 @@ struct Measurement {
   double LinkRate() const { return BytesPerSecond((push + pull) / 2); }
 
   std::string label;
-  std::string carrier;
+  std::string transport_name;
   int64_t parameters = 0;
   double round_trip = 0;
   double push = 0;
@@ -41,18 +41,18 @@ struct Measurement {
   double pull = 0;
 };
 
-absl::StatusOr<std::string> CarrierOfOwnJob(ClientFlags flags,
-                                            const std::vector<std::string>& addresses) {
+absl::StatusOr<std::string> TransportOfOwnJob(ClientFlags flags,
+                                              const std::vector<std::string>& addresses) {
   flags.servers = absl::StrJoin(addresses, ",");
   FARSTEP_ASSIGN_OR_RETURN(const std::vector<Surveyed> servers, Survey(flags));
-  std::set<std::string> carriers;
+  std::set<std::string> transport_names;
   for (const Surveyed& server : servers) {
     for (const v1::JobSummary& job : server.description.jobs()) {
       if (job.keep() || !job.name().ends_with(fmt::format(":{}", getpid()))) continue;
-      carriers.insert(job.carriers().begin(), job.carriers().end());
+      transport_names.insert(job.carriers().begin(), job.carriers().end());
     }
   }
-  return Printable(absl::StrJoin(carriers, ", "));
+  return Printable(absl::StrJoin(transport_names, ", "));
 }
 
 absl::StatusOr<Measurement> Measure(const ClientFlags& client, const BenchFlags& flags,
@@ -93,10 +93,10 @@ absl::StatusOr<Measurement> Measure(const ClientFlags& client, const BenchFlags&
     for (int i = 0; i < 5; ++i)
       FARSTEP_RETURN_IF_ERROR(trips.Time([&] { return pull(one_weight); }));
   }
-  FARSTEP_ASSIGN_OR_RETURN(std::string carrier, CarrierOfOwnJob(client, servers));
+  FARSTEP_ASSIGN_OR_RETURN(std::string transport_name, TransportOfOwnJob(client, servers));
   FARSTEP_RETURN_IF_ERROR(job->Close(/*remove=*/true));
   return Measurement{servers.size() == 1 ? servers[0] : "all",
-                     std::move(carrier),
+                     std::move(transport_name),
                      size,
                      trips.Median(),
                      pushes.Median(),
@@ -127,13 +127,13 @@ Verdict Judge(const std::vector<Measurement>& alone, const Measurement& together
   }
   return {"link", slowest.label,
           fmt::format("the link to {}. {}", slowest.label,
-                      slowest.carrier == "shm"
+                      slowest.transport_name == "shm"
                           ? "It is shared memory, so its copies are bound by this host's memory"
                           : "Use overlap(), a faster link or transport, or more servers")};
 }
 
 nlohmann::ordered_json ToJson(const Measurement& m) {
-  return {{"address", m.label},         {"transport", m.carrier},
+  return {{"address", m.label},         {"transport", m.transport_name},
           {"parameters", m.parameters}, {"round_trip_seconds", m.round_trip},
           {"push_seconds", m.push},     {"update_seconds", m.update},
           {"pull_seconds", m.pull}};
@@ -144,7 +144,7 @@ void PrintReport(std::vector<Measurement> measurements, const Measurement& toget
   if (measurements.size() > 1) measurements.push_back(together);
   std::vector<Row> rows = {{"SERVER", "TRANSPORT", "ROUND TRIP", "PUSH", "PULL", "UPDATE"}};
   for (const Measurement& m : measurements) {
-    rows.push_back({m.label, m.carrier, fmt::format("{:.2f} ms", m.round_trip * 1e3),
+    rows.push_back({m.label, m.transport_name, fmt::format("{:.2f} ms", m.round_trip * 1e3),
                     fmt::format("{:.2f} GB/s", m.BytesPerSecond(m.push) / 1e9),
                     fmt::format("{:.2f} GB/s", m.BytesPerSecond(m.pull) / 1e9),
                     fmt::format("{:.0f} M parameters/s", m.ParametersPerSecond(m.update) / 1e6)});

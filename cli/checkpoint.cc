@@ -3,9 +3,9 @@
 #include "checkpoint/series.h"
 #include "checkpoint/shard.h"
 #include "cli/commands.h"
-#include "common/bytes.h"
-#include "common/layout.h"
-#include "common/status.h"
+#include "common/base/bytes.h"
+#include "common/base/status.h"
+#include "common/protocol/layout.h"
 
 namespace farstep::cli {
 namespace {

@@ -3,13 +3,13 @@
 #include <algorithm>
 #include <cmath>
 
-#include "client/device/ring.h"
-#include "common/bytes.h"
-#include "common/limits.h"
-#include "common/spill.h"
-#include "common/status.h"
+#include "client/device/staging_pool.h"
+#include "common/base/bytes.h"
+#include "common/base/status.h"
+#include "common/protocol/limits.h"
+#include "common/protocol/spill.h"
 #include "farstep/types.h"
-#include "server/memory.h"
+#include "server/host/memory_budget.h"
 
 namespace farstep::cli {
 namespace {
@@ -173,9 +173,10 @@ absl::StatusOr<Estimate> EstimateRun(const Scenario& scenario) {
   if (scenario.gpus == 0) {
     estimate.host = {device.plain + rank, device.overlap + rank};
   } else {
-    const int64_t ring = client::Ring::SizeFor(kFramesPerLink * estimate.servers.count).bytes();
-    estimate.gpu = {device.plain + ring, device.overlap + ring};
-    estimate.host.plain = estimate.host.overlap = scenario.gpus * (rank + ring);
+    const int64_t staging =
+        client::StagingPool::SizeFor(kFramesPerLink * estimate.servers.count).bytes();
+    estimate.gpu = {device.plain + staging, device.overlap + staging};
+    estimate.host.plain = estimate.host.overlap = scenario.gpus * (rank + staging);
   }
   return estimate;
 }

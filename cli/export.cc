@@ -15,8 +15,8 @@
 #include "checkpoint/shard.h"
 #include "cli/base_model.h"
 #include "cli/commands.h"
-#include "common/layout.h"
-#include "common/status.h"
+#include "common/base/status.h"
+#include "common/protocol/layout.h"
 #include "kernels/cpu/kernels.h"
 
 namespace farstep::cli {

@@ -8,7 +8,7 @@
 #include <system_error>
 
 #include "cli/commands.h"
-#include "common/status.h"
+#include "common/base/status.h"
 
 namespace farstep::cli {
 namespace {

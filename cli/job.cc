@@ -9,11 +9,11 @@
 #include "absl/strings/str_join.h"
 #include "absl/strings/str_split.h"
 #include "cli/survey.h"
-#include "client/beacon.h"
-#include "client/convert.h"
-#include "common/address.h"
-#include "common/random.h"
-#include "common/status.h"
+#include "client/base/proto_convert.h"
+#include "client/coordination/heartbeat.h"
+#include "common/base/random.h"
+#include "common/base/status.h"
+#include "common/net/address.h"
 
 namespace farstep::cli {
 namespace {
@@ -129,24 +129,25 @@ absl::Status SaveJob(const ClientFlags& flags, const std::vector<Surveyed>& serv
 
 absl::Status AskTrainers(const ClientFlags& flags, const Share& first,
                          const std::vector<std::string>& to, double wait) {
-  client::Link& link = *first.server->link;
+  client::ServerClient& client = *first.server->client;
   const v1::Stamp stamp = StampOf(*first.server, first.job->id());
-  const client::Topic wishes{&link, stamp, kWishTopic};
-  const client::Topic answer{&link, stamp, fmt::format("wish {:x}", RandomId())};
-  v1::Wish wish;
-  wish.set_topic(answer.name);
-  wish.mutable_move_to()->Add(to.begin(), to.end());
-  FARSTEP_RETURN_IF_ERROR(wishes.Post(wish.SerializeAsString(), Seconds(flags.timeout)));
+  const client::Topic operator_requests{&client, stamp, kOperatorTopic};
+  const client::Topic answer{&client, stamp, fmt::format("wish {:x}", RandomId())};
+  v1::OperatorRequest operator_request;
+  operator_request.set_topic(answer.name);
+  operator_request.mutable_move_to()->Add(to.begin(), to.end());
+  FARSTEP_RETURN_IF_ERROR(
+      operator_requests.Post(operator_request.SerializeAsString(), Seconds(flags.timeout)));
   static std::atomic<bool> interrupted;
   for (const int signal : {SIGINT, SIGTERM}) std::signal(signal, [](int) { interrupted = true; });
   fmt::print(stderr, "waiting for the trainers' next step\n");
   const auto result = answer.Follow(Seconds(wait), [] { return interrupted.load(); });
   if (result.ok()) return client::FromWire(*result);
   if (!absl::IsNotFound(result.status())) {
-    wishes.Post("", Seconds(flags.timeout)).IgnoreError();
+    operator_requests.Post("", Seconds(flags.timeout)).IgnoreError();
     return At("the request is withdrawn, unless the move has begun", result.status());
   }
-  // The old job ends with the move, and its board with it.
+  // The old job ends with the move, and its topics with it.
   const std::vector<std::string> said = absl::StrSplit(result.status().message(), "has moved to ");
   return Names(SplitAddresses(said.back())) == Names(to) ? absl::OkStatus() : result.status();
 }
@@ -162,7 +163,7 @@ absl::Status RemoveJob(const ClientFlags& flags, const std::string& name) {
     *request.mutable_stamp() = StampOf(server, job);
     request.set_forget(true);
     v1::RemoveReply reply;
-    status.Update(server.link->Invoke(
+    status.Update(server.client->Invoke(
         {.request = request, .reply = reply, .deadline = Clock::now() + Seconds(flags.timeout)}));
   };
   for (const Share& share : shares) remove(*share.server, share.job->id());

@@ -11,9 +11,9 @@
 #include "cli/commands.h"
 #include "cli/model_size.h"
 #include "cli/settings.h"
-#include "common/address.h"
-#include "common/limits.h"
-#include "common/status.h"
+#include "common/base/status.h"
+#include "common/net/address.h"
+#include "common/protocol/limits.h"
 
 namespace farstep::cli {
 namespace {

@@ -7,8 +7,8 @@
 #include <vector>
 
 #include "cli/metrics_endpoint.h"
-#include "common/address.h"
-#include "common/status.h"
+#include "common/base/status.h"
+#include "common/net/address.h"
 
 namespace farstep::cli {
 namespace {
@@ -39,7 +39,7 @@ struct Sampler {
   Labels labels;
 };
 
-void AddJob(const v1::JobSummary& job, const server::Activity& done,
+void AddJob(const v1::JobSummary& job, const server::JobStats& done,
             std::vector<MetricFamily>& families) {
   // "job" is Prometheus's own label. Unnamed jobs can share a name, so the id is needed too.
   const Sampler add{
@@ -99,9 +99,9 @@ class Collector final : public prometheus::Collectable {
     add("spill_read_bytes_total", "Read from the disk", disk.read());
     add("spill_written_bytes_total", "Written to the disk", disk.written());
     add("spill_errors_total", "Transfers that failed, and corrupt blocks", disk.errors());
-    const server::Traffic::Totals traffic = listener_.traffic();
-    add("in_flight_bytes", "Charged for the calls that are under way", traffic.bytes);
-    add("busy_refusals_total", "Calls refused for a limit on traffic", traffic.refusals);
+    const server::AdmissionControl::Totals admission = listener_.admission();
+    add("in_flight_bytes", "Charged for the calls that are under way", admission.bytes);
+    add("busy_refusals_total", "Calls refused for a limit on traffic", admission.refusals);
     const auto activities = server_.Activities();
     for (const v1::JobSummary& job : own.jobs()) {
       const auto found = activities.find(job.id());

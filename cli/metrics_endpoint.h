@@ -7,7 +7,7 @@
 
 #include "absl/status/statusor.h"
 #include "cli/metrics.h"
-#include "common/address.h"
+#include "common/net/address.h"
 
 namespace farstep::cli {
 

@@ -11,7 +11,7 @@
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_replace.h"
 #include "cli/base_model.h"
-#include "common/status.h"
+#include "common/base/status.h"
 
 namespace farstep::cli {
 namespace {

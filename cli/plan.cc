@@ -6,8 +6,8 @@
 #include "cli/commands.h"
 #include "cli/model_size.h"
 #include "cli/table.h"
-#include "common/bytes.h"
-#include "common/status.h"
+#include "common/base/bytes.h"
+#include "common/base/status.h"
 
 namespace farstep::cli {
 namespace {

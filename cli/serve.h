@@ -8,7 +8,7 @@
 
 #include "absl/status/statusor.h"
 #include "cli/commands.h"
-#include "common/secrets.h"
+#include "common/net/secrets.h"
 
 namespace farstep::cli {
 

@@ -15,8 +15,8 @@
 #include "absl/strings/str_join.h"
 #include "absl/strings/str_replace.h"
 #include "absl/strings/str_split.h"
-#include "common/status.h"
-#include "common/text_file.h"
+#include "common/base/status.h"
+#include "common/base/text_file.h"
 
 namespace farstep::cli {
 namespace {

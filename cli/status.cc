@@ -1,4 +1,4 @@
-#include "common/status.h"
+#include "common/base/status.h"
 
 #include <fmt/chrono.h>
 #include <unistd.h>
@@ -14,7 +14,7 @@
 #include "absl/strings/str_join.h"
 #include "cli/survey.h"
 #include "cli/table.h"
-#include "common/bytes.h"
+#include "common/base/bytes.h"
 
 namespace farstep::cli {
 namespace {
@@ -26,7 +26,7 @@ absl::StatusOr<std::vector<Surveyed>> Distinct(absl::StatusOr<std::vector<Survey
   std::set<uint64_t> incarnations;
   std::vector<Surveyed> servers;
   for (Surveyed& server : *listed) {
-    if (!addresses.insert(server.link->address()).second) continue;
+    if (!addresses.insert(server.client->address()).second) continue;
     if (server.status.ok() && !incarnations.insert(server.description.incarnation()).second)
       continue;
     servers.push_back(std::move(server));
@@ -48,7 +48,7 @@ void PrintDisks(const std::vector<Surveyed>& servers) {
   for (const Surveyed& server : servers) {
     if (!server.description.has_spill()) continue;
     const v1::Spill& disk = server.description.spill();
-    rows.push_back({server.link->address(), FormatBytes(disk.used()), FormatBytes(disk.free()),
+    rows.push_back({server.client->address(), FormatBytes(disk.used()), FormatBytes(disk.free()),
                     FormatBytes(disk.budget()), FormatBytes(disk.read()),
                     FormatBytes(disk.written()), std::to_string(disk.errors())});
   }
@@ -60,12 +60,13 @@ void PrintDisks(const std::vector<Surveyed>& servers) {
 void PrintServers(const std::vector<Surveyed>& servers) {
   std::vector<Row> rows = {
       {"SERVER", "VERSION", "KERNEL", "THREADS", "USED", "FREE", "BUDGET", "OFFERS"}};
-  for (const auto& [link, status, server] : servers) {
+  for (const auto& [client, status, server] : servers) {
     if (!status.ok()) {
-      rows.push_back({link->address(), absl::IsUnauthenticated(status) ? "refused" : "no answer"});
+      rows.push_back(
+          {client->address(), absl::IsUnauthenticated(status) ? "refused" : "no answer"});
       continue;
     }
-    rows.push_back({link->address(), Printable(server.version()),
+    rows.push_back({client->address(), Printable(server.version()),
                     Printable(server.instruction_set()), std::to_string(server.threads()),
                     FormatBytes(server.memory_used()), FormatBytes(server.memory_free()),
                     FormatBytes(server.memory_budget()), absl::StrJoin(TransportsOf(server), ",")});
@@ -141,12 +142,12 @@ void PrintJobs(const std::vector<Surveyed>& servers, const Paces* paces) {
     int64_t parameters = 0;
     int64_t memory = 0;
     int64_t spilled = 0;
-    std::set<std::string> carriers;
+    std::set<std::string> transport_names;
     for (const v1::JobSummary& share : shares) {
       parameters += share.parameters();
       memory += share.memory();
       spilled += share.spilled();
-      carriers.insert(share.carriers().begin(), share.carriers().end());
+      transport_names.insert(share.carriers().begin(), share.carriers().end());
     }
     const v1::JobSummary& job = shares[0];
     rows.push_back(
@@ -156,7 +157,7 @@ void PrintJobs(const std::vector<Surveyed>& servers, const Paces* paces) {
          std::to_string(job.tensors()), std::to_string(parameters),
          FormatBytes(memory) + (spilled > 0 ? " + " + FormatBytes(spilled) + " on disk" : ""),
          std::to_string(shares.size()), fmt::format("{} of {}", job.holders(), job.ranks()),
-         carriers.empty() ? "-" : Printable(absl::StrJoin(carriers, ", "))});
+         transport_names.empty() ? "-" : Printable(absl::StrJoin(transport_names, ", "))});
     if (paces != nullptr) append(paces->Cells(job.id()));
   }
   PrintTable(rows);
@@ -164,7 +165,7 @@ void PrintJobs(const std::vector<Surveyed>& servers, const Paces* paces) {
 
 nlohmann::ordered_json ToJson(const Surveyed& surveyed) {
   if (!surveyed.status.ok()) {
-    return {{"address", surveyed.link->address()}, {"error", MessageOf(surveyed.status)}};
+    return {{"address", surveyed.client->address()}, {"error", MessageOf(surveyed.status)}};
   }
   const v1::DescribeReply& server = surveyed.description;
   auto jobs = nlohmann::ordered_json::array();
@@ -183,7 +184,7 @@ nlohmann::ordered_json ToJson(const Surveyed& surveyed) {
                     {"transports", std::vector(job.carriers().begin(), job.carriers().end())}});
   }
   const v1::Spill& disk = server.spill();
-  return {{"address", surveyed.link->address()},
+  return {{"address", surveyed.client->address()},
           {"version", server.version()},
           {"isa", server.instruction_set()},
           {"threads", server.threads()},

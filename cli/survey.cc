@@ -2,9 +2,9 @@
 
 #include <future>
 
-#include "client/discovery.h"
-#include "common/address.h"
-#include "common/status.h"
+#include "client/cluster/discovery.h"
+#include "common/base/status.h"
+#include "common/net/address.h"
 
 namespace farstep::cli {
 namespace {
@@ -14,11 +14,11 @@ std::vector<Surveyed> SurveyEntry(const std::string& entry, const client::Connec
   std::vector<Surveyed> servers;
   for (const auto& [address, status] : client::Discover(entry, connect, timeout, nullptr)) {
     Surveyed& server = servers.emplace_back(
-        Surveyed{std::make_unique<client::Link>(address, connect(address)), status});
+        Surveyed{std::make_unique<client::ServerClient>(address, connect(address)), status});
     if (!status.ok()) continue;
-    server.status = server.link->Invoke({.request = v1::DescribeRequest(),
-                                         .reply = server.description,
-                                         .deadline = Clock::now() + timeout});
+    server.status = server.client->Invoke({.request = v1::DescribeRequest(),
+                                           .reply = server.description,
+                                           .deadline = Clock::now() + timeout});
   }
   return servers;
 }

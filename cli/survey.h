@@ -6,14 +6,14 @@
 
 #include "absl/status/statusor.h"
 #include "cli/commands.h"
-#include "client/link.h"
-#include "client/transport/route.h"
+#include "client/cluster/server_client.h"
+#include "client/transport/transport_selector.h"
 #include "farstep/v1/optimizer.pb.h"
 
 namespace farstep::cli {
 
 struct Surveyed {
-  std::unique_ptr<client::Link> link;
+  std::unique_ptr<client::ServerClient> client;
   absl::Status status;
   v1::DescribeReply description;
 };

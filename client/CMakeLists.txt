@@ -1,10 +1,10 @@
 add_subdirectory(device)
 
 add_library(farstep_client STATIC
-  batch.cc beacon.cc convert.cc council.cc courier.cc discovery.cc edit_search.cc errands.cc
-  fleet.cc gauge.cc job.cc landing.cc leader.cc link.cc loader.cc locate.cc merge.cc mover.cc
-  opening.cc plan.cc relocation.cc saver.cc seat.cc
-  transport/carrier.cc transport/grpc.cc transport/resolver.cc transport/route.cc transport/shm.cc
+  base/batch.cc coordination/heartbeat.cc base/proto_convert.cc coordination/coordinator.cc transfer/state_copier.cc cluster/discovery.cc transfer/edit_search.cc lifecycle/leader_tasks.cc
+  cluster/server_group.cc cluster/bandwidth_estimator.cc job.cc transfer/pull_receiver.cc coordination/leader.cc cluster/server_client.cc lifecycle/loader.cc lifecycle/locate.cc coordination/merge_proposals.cc transfer/transfer_engine.cc
+  lifecycle/open_job.cc transfer/frame_planner.cc lifecycle/migration.cc lifecycle/saver.cc coordination/rank_context.cc
+  transport/data_transport.cc transport/grpc.cc transport/resolver.cc transport/transport_selector.cc transport/shm.cc
   transport/ucx.cc)
 target_link_libraries(farstep_client
   PUBLIC farstep_checkpoint farstep_common farstep_device farstep_kernels

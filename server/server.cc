@@ -5,13 +5,13 @@
 #include <utility>
 
 #include "absl/strings/str_join.h"
-#include "common/bytes.h"
-#include "common/limits.h"
-#include "common/log.h"
-#include "common/random.h"
-#include "common/status.h"
+#include "common/base/bytes.h"
+#include "common/base/log.h"
+#include "common/base/random.h"
+#include "common/base/status.h"
+#include "common/protocol/limits.h"
 #include "kernels/cpu/kernels.h"
-#include "server/job.h"
+#include "server/job/job.h"
 
 namespace farstep::server {
 namespace {
@@ -35,7 +35,7 @@ absl::Status CheckMove(const v1::Move& move) {
   return Invalid("a move needs two jobs and their servers, in at most {} bytes", kMaxBytes);
 }
 
-absl::Status CheckCharter(const v1::CreateRequest& request) {
+absl::Status CheckCreateRequest(const v1::CreateRequest& request) {
   if (request.has_move()) FARSTEP_RETURN_IF_ERROR(CheckMove(request.move()));
   const auto is_name = [](const std::string& name) {
     return !name.empty() && std::ssize(name) <= kMaxNameBytes;
@@ -157,9 +157,9 @@ std::vector<std::shared_ptr<Job>> Server::Jobs() {
   return jobs;
 }
 
-std::map<uint64_t, Activity> Server::Activities() {
-  std::map<uint64_t, Activity> activities;
-  for (const auto& job : Jobs()) activities[job->charter().stamp().job()] = job->activity();
+std::map<uint64_t, JobStats> Server::Activities() {
+  std::map<uint64_t, JobStats> activities;
+  for (const auto& job : Jobs()) activities[job->create_request().stamp().job()] = job->stats();
   return activities;
 }
 
@@ -180,12 +180,12 @@ absl::Status Server::Describe(const v1::DescribeRequest&, v1::DescribeReply& rep
 }
 
 absl::Status Server::Create(const v1::CreateRequest& request, v1::CreateReply&, const Call&) {
-  FARSTEP_RETURN_IF_ERROR(CheckCharter(request));
+  FARSTEP_RETURN_IF_ERROR(CheckCreateRequest(request));
   const MutexLock lock(mutex_);
   FARSTEP_RETURN_IF_ERROR(CheckServing(request.stamp()));
   std::weak_ptr<Job> predecessor;
   for (const auto& [id, job] : jobs_) {
-    const v1::CreateRequest& other = job->charter();
+    const v1::CreateRequest& other = job->create_request();
     if (id == request.stamp().job()) {
       if (other.server() == request.server()) return absl::OkStatus();
       return Invalid("the job lists this server twice");
@@ -214,7 +214,7 @@ absl::Status Server::Create(const v1::CreateRequest& request, v1::CreateReply&, 
   const uint64_t id = request.stamp().job();
   jobs_[id] =
       std::make_shared<Job>(request, predecessor, Storage{memory_, tier()}, *workers_, data_dir_,
-                            [this, id](const absl::Status& reason) { Bury(id, reason); });
+                            [this, id](const absl::Status& reason) { DropLostJob(id, reason); });
   LogInfo("job {}: created", Quoted(request.name()));
   return absl::OkStatus();
 }
@@ -224,7 +224,7 @@ absl::Status Server::Leave(const v1::LeaveRequest& request, v1::LeaveReply& repl
   const absl::StatusOr<std::shared_ptr<Job>> job = Find(request.stamp());
   if (!job.ok()) return absl::IsNotFound(job.status()) ? absl::OkStatus() : job.status();
   FARSTEP_RETURN_IF_ERROR((*job)->Leave(request, reply, call));
-  if (!(*job)->charter().keep() && (*job)->EveryoneLeft()) {
+  if (!(*job)->create_request().keep() && (*job)->EveryoneLeft()) {
     Free(request.stamp().job(), "its trainers closed it");
   }
   return absl::OkStatus();
@@ -238,7 +238,7 @@ absl::Status Server::Remove(const v1::RemoveRequest& request, v1::RemoveReply&, 
   }
   const absl::StatusOr<std::shared_ptr<Job>> job = Find(request.stamp());
   if (!job.ok()) return absl::IsNotFound(job.status()) ? absl::OkStatus() : job.status();
-  FARSTEP_RETURN_IF_ERROR((*job)->Condemn(request.stamp()));
+  FARSTEP_RETURN_IF_ERROR((*job)->ForbidTakeover(request.stamp()));
   Free(request.stamp().job(), "it was removed");
   return absl::OkStatus();
 }
@@ -256,7 +256,7 @@ absl::Status Server::Switch(const v1::SwitchRequest& request, v1::SwitchReply&, 
   if (request.stamp().job() != move.from().job()) return Invalid("the stamp is another job's");
   const absl::StatusOr<std::shared_ptr<Job>> old = Find(request.stamp());
   if (old.ok()) {
-    FARSTEP_RETURN_IF_ERROR((*old)->Retire(request.stamp(), Moved(move), call));
+    FARSTEP_RETURN_IF_ERROR((*old)->DrainAndClose(request.stamp(), Moved(move), call));
     {
       const MutexLock lock(mutex_);
       std::erase_if(departures_, [&](const v1::Move& earlier) {
@@ -267,15 +267,15 @@ absl::Status Server::Switch(const v1::SwitchRequest& request, v1::SwitchReply&, 
       jobs_.erase(move.from().job());
     }
     (*old)->End(Moved(move));
-    LogInfo("job {}: {}", Quoted((*old)->charter().name()), MessageOf(Moved(move)));
+    LogInfo("job {}: {}", Quoted((*old)->create_request().name()), MessageOf(Moved(move)));
   } else if (!absl::IsNotFound(old.status()) ||
              (request.stamp().has_epoch() && old.status() != Moved(move))) {
     return old.status();
   }
   const std::vector<std::shared_ptr<Job>> jobs = Jobs();
   for (const auto& job : jobs) {
-    const uint64_t id = job->charter().stamp().job();
-    if (job->charter().move().from().job() != move.from().job()) continue;
+    const uint64_t id = job->create_request().stamp().job();
+    if (job->create_request().move().from().job() != move.from().job()) continue;
     if (id == move.to().job()) {
       // While it was arriving, a dead trainer's late Create may have taken its name.
       for (const auto& other : jobs) {
@@ -303,10 +303,10 @@ void Server::Free(uint64_t id, const std::string& why) {
     std::erase_if(departures_, [&](const v1::Move& move) { return move.to().job() == id; });
   }
   job->End(Error(absl::StatusCode::kNotFound, "the job is gone: {}", why));
-  LogInfo("job {}: freed: {}", Quoted(job->charter().name()), why);
+  LogInfo("job {}: freed: {}", Quoted(job->create_request().name()), why);
 }
 
-void Server::Bury(uint64_t id, const absl::Status& reason) {
+void Server::DropLostJob(uint64_t id, const absl::Status& reason) {
   const MutexLock lock(mutex_);
   if (jobs_.erase(id) == 0) return;
   if (std::ssize(losses_) == kMaxJobs) losses_.pop_front();
@@ -324,7 +324,7 @@ void Server::Reap() {
     for (const auto& job : Jobs()) {
       job->ExpireSnapshot();
       if (job->Abandoned(options_.abandon_after)) {
-        Free(job->charter().stamp().job(), "its trainers are gone");
+        Free(job->create_request().stamp().job(), "its trainers are gone");
       }
     }
     if (tier() != nullptr) tier()->Tidy();

@@ -10,14 +10,14 @@
 #include <thread>
 
 #include "absl/status/statusor.h"
-#include "common/endpoint.h"
-#include "common/mutex.h"
+#include "common/base/mutex.h"
+#include "common/protocol/endpoint.h"
 #include "farstep/v1/optimizer.pb.h"
-#include "server/activity.h"
-#include "server/data_dir.h"
-#include "server/memory.h"
+#include "server/host/memory_budget.h"
+#include "server/host/workers.h"
+#include "server/job/data_dir.h"
+#include "server/job/job_stats.h"
 #include "server/spill/tier.h"
-#include "server/workers.h"
 
 namespace farstep::server {
 
@@ -50,7 +50,7 @@ class Server final : public Endpoint {
   int Lanes() const override;
 
   // By job id.
-  std::map<uint64_t, Activity> Activities();
+  std::map<uint64_t, JobStats> Activities();
 
   // Ends the calls that wait and refuses new ones, as UNAVAILABLE.
   void Stop();
@@ -71,7 +71,7 @@ class Server final : public Endpoint {
   std::vector<std::shared_ptr<Job>> Jobs() ABSL_LOCKS_EXCLUDED(mutex_);
   void Free(uint64_t id, const std::string& why) ABSL_LOCKS_EXCLUDED(mutex_);
   // Forgets a job whose state is lost, but for the reason.
-  void Bury(uint64_t id, const absl::Status& reason) ABSL_LOCKS_EXCLUDED(mutex_);
+  void DropLostJob(uint64_t id, const absl::Status& reason) ABSL_LOCKS_EXCLUDED(mutex_);
   Tier* tier() const { return tier_.ok() ? tier_->get() : nullptr; }
   // Frees abandoned jobs, ends abandoned snapshots and tidies the tier, until the server stops.
   void Reap();
@@ -79,7 +79,7 @@ class Server final : public Endpoint {
   const ServerOptions options_;
   const uint64_t incarnation_;
   std::unique_ptr<Workers> workers_;
-  Memory memory_;
+  MemoryBudget memory_;
   const absl::StatusOr<std::unique_ptr<Tier>> tier_;
   const DataDir data_dir_;
 

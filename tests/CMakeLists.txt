@@ -6,7 +6,7 @@ add_custom_target(farstep_tests DEPENDS kernels_test)
 if(FARSTEP_WITH_CUDA)
   add_subdirectory(simulated_gpu)
 endif()
-add_subdirectory(device)
+add_subdirectory(client/device)
 
 # One program and one CTest entry for each source folder.
 function(add_folder_test folder)
@@ -18,13 +18,13 @@ function(add_folder_test folder)
 endfunction()
 
 add_folder_test(common
-  address_test.cc bytes_test.cc decision_test.cc layout_test.cc placement_test.cc wire_test.cc)
+  net/address_test.cc base/bytes_test.cc protocol/decision_test.cc protocol/layout_test.cc protocol/placement_test.cc protocol/wire_test.cc)
 add_folder_test(server
-  chunk_test.cc host_test.cc listener_test.cc meeting_test.cc memory_test.cc server_test.cc
-  spill_faults_test.cc spill_test.cc step_machine_test.cc traffic_test.cc transports_test.cc
-  workers_test.cc)
+  store/chunk_test.cc host/host_test.cc transport/listener_test.cc job/barrier_test.cc host/memory_budget_test.cc server_test.cc
+  spill/spill_faults_test.cc spill/spill_test.cc job/step_machine_test.cc transport/admission_control_test.cc transport/transports_test.cc
+  host/workers_test.cc)
 add_folder_test(client
-  checkpoints_test.cc deltas_test.cc faults_test.cc job_test.cc moves_test.cc ranks_test.cc
+  lifecycle/checkpoints_test.cc transfer/deltas_test.cc faults_test.cc job_test.cc lifecycle/moves_test.cc coordination/ranks_test.cc
   schedules_test.cc)
 # The client's tests take longest, so they run in four parts.
 foreach(part RANGE 3)

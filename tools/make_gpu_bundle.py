@@ -14,7 +14,7 @@ LIMIT = 50_000_000
 SIMULATION = "tests/simulated_gpu"
 SOURCES = ["bench/gpu_training.py", "bench/processes.py", "pyproject.toml", f"{SIMULATION}/run"]
 CACHES = shutil.ignore_patterns("__pycache__")
-PROGRAMS = ["tests/device/gpu_test", "examples/nccl/train_nccl"]
+PROGRAMS = ["tests/client/device/gpu_test", "examples/nccl/train_nccl"]
 PACKAGES = ["hjson", "pytest", "pytest-timeout", "safetensors", "tqdm"]
 HOST_LIBRARIES = re.compile(r"lib(c|m|dl|rt|pthread|gcc_s|stdc\+\+|cuda|nccl)\.so")
 

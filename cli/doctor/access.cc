@@ -14,10 +14,10 @@
 #include "absl/strings/str_join.h"
 #include "cli/doctor/checks.h"
 #include "cli/survey.h"
-#include "client/transport/route.h"
-#include "common/bytes.h"
-#include "common/secrets.h"
-#include "common/status.h"
+#include "client/transport/transport_selector.h"
+#include "common/base/bytes.h"
+#include "common/base/status.h"
+#include "common/net/secrets.h"
 
 namespace farstep::cli {
 namespace {
@@ -91,9 +91,9 @@ for name in "farstep", "torch":
 }
 
 void CheckServer(const Surveyed& surveyed, Findings& findings) {
-  const auto& [link, status, server] = surveyed;
+  const auto& [client, status, server] = surveyed;
   if (absl::IsUnauthenticated(status)) {
-    return findings.Fail(link->address() + " refuses this host's token, or its lack of one",
+    return findings.Fail(client->address() + " refuses this host's token, or its lack of one",
                          "set FARSTEP_TOKEN_FILE to a copy of the server's --token-file");
   }
   if (absl::StrContains(status.message(), "cannot resolve")) {
@@ -106,11 +106,11 @@ void CheckServer(const Surveyed& surveyed, Findings& findings) {
                          "start `farstep serve --listen 0.0.0.0:PORT` there and open the port; for "
                          "TLS, set FARSTEP_TLS_CA and list the name in the server's certificate");
   }
-  findings.Ok(fmt::format("{} answers: {}, {}, {} free", link->address(),
+  findings.Ok(fmt::format("{} answers: {}, {}, {} free", client->address(),
                           Printable(server.version()), Printable(server.instruction_set()),
                           FormatBytes(server.memory_free())));
   if (server.version() != FARSTEP_VERSION) {
-    findings.Warn(fmt::format("{} is version {}, and this command {}", link->address(),
+    findings.Warn(fmt::format("{} is version {}, and this command {}", client->address(),
                               Printable(server.version()), FARSTEP_VERSION),
                   "install one version on every host");
   }
@@ -182,7 +182,7 @@ Findings CheckServers(const ClientFlags& flags) {
     CheckServer(server, findings);
     if (!server.status.ok()) continue;
     kernels.insert(Printable(server.description.instruction_set()));
-    const std::string& address = server.link->address();
+    const std::string& address = server.client->address();
     if (const auto [first, added] = seen.emplace(server.description.incarnation(), address);
         !added) {
       findings.Fail(fmt::format("{} and {} are the same server", first->second, address),

@@ -9,7 +9,7 @@
 #include <vector>
 
 #include "cli/commands.h"
-#include "common/secrets.h"
+#include "common/net/secrets.h"
 
 namespace farstep::cli {
 

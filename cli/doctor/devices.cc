@@ -12,9 +12,9 @@
 #include "absl/strings/strip.h"
 #include "cli/doctor/checks.h"
 #include "client/device/device.h"
-#include "common/status.h"
-#include "common/ucx/session.h"
-#include "server/kernel_files.h"
+#include "common/base/status.h"
+#include "common/net/ucx/session.h"
+#include "server/host/procfs.h"
 
 namespace farstep::cli {
 namespace {

@@ -1,14 +1,14 @@
 // The checks of processors, memory and limits.
 
-#include "server/host.h"
+#include "server/host/host.h"
 
 #include "absl/strings/match.h"
 #include "cli/doctor/checks.h"
-#include "common/bytes.h"
-#include "common/limits.h"
-#include "common/status.h"
+#include "common/base/bytes.h"
+#include "common/base/status.h"
+#include "common/protocol/limits.h"
 #include "kernels/cpu/kernels.h"
-#include "server/kernel_files.h"
+#include "server/host/procfs.h"
 
 namespace farstep::cli {
 namespace {

@@ -5,7 +5,7 @@
 
 #include "cli/doctor/checks.h"
 #include "cli/table.h"
-#include "common/status.h"
+#include "common/base/status.h"
 
 namespace farstep::cli {
 

@@ -5,8 +5,8 @@
 #include "checkpoint/files.h"
 #include "cli/doctor/checks.h"
 #include "cli/serve.h"
-#include "common/bytes.h"
-#include "common/status.h"
+#include "common/base/bytes.h"
+#include "common/base/status.h"
 #include "server/spill/disk.h"
 
 namespace farstep::cli {

@@ -1,4 +1,4 @@
-add_library(farstep_device STATIC device.cc gpus.cc payload.cc pins.cc ring.cc slot.cc)
+add_library(farstep_device STATIC device.cc gpus.cc payload.cc pins.cc staging_pool.cc staging_buffer.cc)
 target_link_libraries(farstep_device PUBLIC farstep_common farstep_kernels)
 if(FARSTEP_WITH_CUDA)
   target_sources(farstep_device PRIVATE cuda.cc driver.cc)

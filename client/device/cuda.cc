@@ -10,8 +10,8 @@
 
 #include "client/device/device.h"
 #include "client/device/driver.h"
-#include "common/log.h"
-#include "common/status.h"
+#include "common/base/log.h"
+#include "common/base/status.h"
 #include "kernels/cuda/image.h"
 
 // Makes one call of the driver's with the context current, and gives its status.
@@ -287,7 +287,8 @@ class CudaDevice final : public Device {
  private:
   const std::shared_ptr<Context> context_;
   const int index_;
-  // Not at opening, so that a full GPU fails in the ring's reservation, which gives the numbers.
+  // Not at opening, so that a full GPU fails in the staging pool's reservation, which gives the
+  // numbers.
   std::once_flag loading_;
   absl::Status loaded_;
 };

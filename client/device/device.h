@@ -1,4 +1,4 @@
-// The little that the ring needs of a GPU. cuda.cc implements it.
+// The little that the staging pool needs of a GPU. cuda.cc implements it.
 
 #ifndef FARSTEP_CLIENT_DEVICE_DEVICE_H_
 #define FARSTEP_CLIENT_DEVICE_DEVICE_H_

@@ -1,6 +1,6 @@
 #include "client/device/gpus.h"
 
-#include "common/status.h"
+#include "common/base/status.h"
 
 namespace farstep::client {
 namespace {
@@ -10,7 +10,7 @@ constexpr int kMaxRingSlots = 256;
 }  // namespace
 
 absl::Status Gpus::Reserve(int index, const std::function<int()>& frames) {
-  if (rings_.contains(index)) return absl::OkStatus();
+  if (pools_.contains(index)) return absl::OkStatus();
   if (index < 0) return Invalid("a GPU's index must be at least 0, not {}", index);
   const int slots = options_.ring_slots;
   if (slots != kRingSlotsByLink && (slots < 1 || slots > kMaxRingSlots)) {
@@ -18,31 +18,31 @@ absl::Status Gpus::Reserve(int index, const std::function<int()>& frames) {
   }
   FARSTEP_ASSIGN_OR_RETURN(auto device,
                            options_.open_gpu ? options_.open_gpu(index) : OpenCudaDevice(index));
-  const Ring::Size size =
-      slots == kRingSlotsByLink ? Ring::SizeFor(frames()) : Ring::Size{slots, slots};
-  FARSTEP_ASSIGN_OR_RETURN(auto ring, Ring::Reserve(std::move(device), size, pins_));
-  rings_.emplace(index, std::move(ring));
+  const StagingPool::Size size =
+      slots == kRingSlotsByLink ? StagingPool::SizeFor(frames()) : StagingPool::Size{slots, slots};
+  FARSTEP_ASSIGN_OR_RETURN(auto pool, StagingPool::Reserve(std::move(device), size, pins_));
+  pools_.emplace(index, std::move(pool));
   return absl::OkStatus();
 }
 
 void Gpus::Release() {
   pins_.Release();
-  rings_.clear();
+  pools_.clear();
 }
 
 absl::StatusOr<std::shared_ptr<Fence>> Gpus::Admit(const Gpu& gpu, const void* data,
                                                    Fences& fences) {
-  const auto found = rings_.find(gpu.index);
-  if (found == rings_.end()) {
+  const auto found = pools_.find(gpu.index);
+  if (found == pools_.end()) {
     return OutOfOrder("its buffer is on cuda:{0}; call ReserveGpu({0}) first", gpu.index);
   }
-  Ring& ring = *found->second;
-  FARSTEP_RETURN_IF_ERROR(ring.device().CheckAddress(data));
+  StagingPool& pool = *found->second;
+  FARSTEP_RETURN_IF_ERROR(pool.device().CheckAddress(data));
   for (const auto& [place, fence] : fences) {
     if (place == gpu) return fence;
   }
-  FARSTEP_ASSIGN_OR_RETURN(auto event, ring.device().Record(gpu.stream));
-  return fences.emplace_back(gpu, std::make_shared<Fence>(ring, std::move(event))).second;
+  FARSTEP_ASSIGN_OR_RETURN(auto event, pool.device().Record(gpu.stream));
+  return fences.emplace_back(gpu, std::make_shared<Fence>(pool, std::move(event))).second;
 }
 
 }  // namespace farstep::client

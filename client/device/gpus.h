@@ -7,7 +7,7 @@
 #include <utility>
 #include <vector>
 
-#include "client/device/ring.h"
+#include "client/device/staging_pool.h"
 #include "farstep/job.h"
 
 namespace farstep::client {
@@ -33,7 +33,7 @@ class Gpus {
  private:
   const JobOptions& options_;
   Pins pins_;
-  std::map<int, std::unique_ptr<Ring>> rings_;
+  std::map<int, std::unique_ptr<StagingPool>> pools_;
 };
 
 }  // namespace farstep::client

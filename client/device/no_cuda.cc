@@ -1,7 +1,7 @@
 // Takes the place of cuda.cc in a build without the CUDA Toolkit.
 
 #include "client/device/device.h"
-#include "common/status.h"
+#include "common/base/status.h"
 
 namespace farstep::client {
 

@@ -5,30 +5,30 @@
 #include <span>
 #include <vector>
 
-#include "client/device/ring.h"
-#include "common/gpu_payload.h"
+#include "client/device/staging_pool.h"
+#include "common/base/gpu_payload.h"
 
 namespace farstep::client {
 
-// A frame's spans on a GPU, which leave it through one of its ring's slots.
-class SlotPayload final : public GpuPayload {
+// A frame's spans on a GPU, which leave it through one of its staging pool's buffers.
+class StagedPayload final : public GpuPayload {
  public:
-  // Borrows the ring and the slot. The spans are as for Slot::Fetch.
-  SlotPayload(Ring& ring, Slot& slot, Slot::Spans spans);
+  // Borrows the staging pool and the buffer. The spans are as for StagingBuffer::Fetch.
+  StagedPayload(StagingPool& pool, StagingBuffer& staging, StagingBuffer::Spans spans);
 
   int64_t size() const override { return size_; }
   absl::StatusOr<bool> CopyTo(const std::vector<std::span<std::byte>>& places) override;
   absl::StatusOr<std::span<const std::byte>> Stage() override;
   absl::StatusOr<std::span<const std::byte>> Gather() override;
-  void EnterGpu() override { ring_.device().MakeCurrent(); }
+  void EnterGpu() override { pool_.device().MakeCurrent(); }
 
   // The GPU's first failure.
   const absl::Status& status() const { return status_; }
 
  private:
-  Ring& ring_;
-  Slot& slot_;
-  const Slot::Spans spans_;
+  StagingPool& pool_;
+  StagingBuffer& staging_;
+  const StagingBuffer::Spans spans_;
   int64_t size_ = 0;
   bool staged_ = false;
   absl::Status status_;

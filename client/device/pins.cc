@@ -7,9 +7,9 @@
 #include <utility>
 #include <vector>
 
-#include "common/bytes.h"
-#include "common/log.h"
-#include "common/status.h"
+#include "common/base/bytes.h"
+#include "common/base/log.h"
+#include "common/base/status.h"
 
 namespace farstep::client {
 
@@ -24,9 +24,9 @@ Device::Memory Pins::Allocate(Device& device, int64_t bytes) {
   return nullptr;
 }
 
-std::optional<Parts> Pins::Pin(Device& device, const Parts& parts, int most) {
+std::optional<ByteSpans> Pins::Pin(Device& device, const ByteSpans& parts, int most) {
   // The driver refuses a copy that runs from one pinned range into the next.
-  Parts runs;
+  ByteSpans runs;
   std::vector<std::shared_ptr<Pinnable::Section>> sections;  // By run.
   for (std::span<const std::byte> rest : parts) {
     while (!rest.empty()) {

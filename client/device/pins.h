@@ -8,9 +8,9 @@
 #include <set>
 
 #include "client/device/device.h"
-#include "common/mutex.h"
-#include "common/parts.h"
-#include "common/pinnable.h"
+#include "common/base/byte_spans.h"
+#include "common/base/mutex.h"
+#include "common/base/pinnable.h"
 
 namespace farstep::client {
 
@@ -30,7 +30,7 @@ class Pins {
 
   // Pins the parts until Release, or the end of their offers. Returns the same bytes in as few
   // parts as the driver can copy, or nothing unless all are pinned and they come to at most `most`.
-  std::optional<Parts> Pin(Device& device, const Parts& parts, int most);
+  std::optional<ByteSpans> Pin(Device& device, const ByteSpans& parts, int most);
 
   // No copy may be under way.
   void Release();

@@ -12,9 +12,9 @@
 #include "client/python/context.h"
 #include "client/python/embedded.h"
 #include "client/python/writer.h"
-#include "common/unsaved.h"
+#include "common/protocol/unsaved.h"
 #include "farstep/job.h"
-#include "server/host.h"
+#include "server/host/host.h"
 
 namespace farstep::python {
 namespace {
@@ -242,7 +242,7 @@ void BindSteps(nb::class_<PyJob>& job) {
   job.def("resumed_states", [](const PyJob& self) { return ToBytes(self->resumed_states()); });
 }
 
-void BindErrands(nb::class_<PyJob>& job) {
+void BindLeaderTasks(nb::class_<PyJob>& job) {
   job.def("save", [](PyJob& self, const nb::bytes& folder, const nb::bytes& state) {
     return Unlocked([&, path = ToString(folder), bytes = ToString(state)] {
       return absl::StatusOr<Transfer>(self->Save(path, bytes));
@@ -301,5 +301,5 @@ NB_MODULE(_native, module) {
           nb::arg("broadcast"));
   python::BindTransfers(module, job);
   python::BindSteps(job);
-  python::BindErrands(job);
+  python::BindLeaderTasks(job);
 }

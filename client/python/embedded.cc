@@ -2,9 +2,9 @@
 
 #include <algorithm>
 
-#include "common/log.h"
-#include "common/resources.h"
-#include "common/status.h"
+#include "common/base/log.h"
+#include "common/base/resources.h"
+#include "common/base/status.h"
 #include "server/server.h"
 #include "server/transport/listener.h"
 

@@ -6,7 +6,7 @@
 #include <string>
 
 #include "absl/status/statusor.h"
-#include "common/endpoint.h"
+#include "common/protocol/endpoint.h"
 
 namespace farstep::python {
 

@@ -9,11 +9,11 @@
 
 #include "checkpoint/manifest.h"
 #include "checkpoint/shard.h"
-#include "client/convert.h"
+#include "client/base/proto_convert.h"
 #include "client/python/calls.h"
-#include "common/decision.h"
-#include "common/layout.h"
-#include "common/status.h"
+#include "common/base/status.h"
+#include "common/protocol/decision.h"
+#include "common/protocol/layout.h"
 
 namespace farstep::python {
 namespace {

@@ -12,14 +12,14 @@
 
 #include "absl/cleanup/cleanup.h"
 #include "absl/strings/match.h"
-#include "client/transport/carrier.h"
-#include "common/address.h"
-#include "common/grpc_bytes.h"
-#include "common/mutex.h"
-#include "common/random.h"
-#include "common/sockets.h"
-#include "common/status.h"
-#include "common/wire.h"
+#include "client/transport/data_transport.h"
+#include "common/base/mutex.h"
+#include "common/base/random.h"
+#include "common/base/status.h"
+#include "common/net/address.h"
+#include "common/net/grpc_bytes.h"
+#include "common/net/sockets.h"
+#include "common/protocol/wire.h"
 
 namespace farstep::client {
 namespace {
@@ -61,7 +61,7 @@ class Loans {
   int open_ ABSL_GUARDED_BY(mutex_) = 0;
 };
 
-grpc::ByteBuffer Encode(const Call& call, const Parts& payload, Loans& loans) {
+grpc::ByteBuffer Encode(const Call& call, const ByteSpans& payload, Loans& loans) {
   std::vector<grpc::Slice> slices;
   slices.emplace_back(EncodeHead(call.request, SizeOf(payload)));
   for (const auto& part : payload) slices.push_back(loans.Lend(part));
@@ -142,7 +142,7 @@ class GrpcConnection final : public Endpoint {
       return status;
     }
     const ReceivedBytes received(reply);
-    FARSTEP_ASSIGN_OR_RETURN(const Parts payload, Decode(received.parts(), call.reply));
+    FARSTEP_ASSIGN_OR_RETURN(const ByteSpans payload, Decode(received.parts(), call.reply));
     return call.deliver ? call.deliver(payload) : absl::OkStatus();
   }
 
@@ -162,7 +162,7 @@ class GrpcConnection final : public Endpoint {
   // its memory, whatever the deadline. Shutting the socket down does both.
   absl::Status Exchange(Channel& channel, const Call& call, grpc::ByteBuffer& reply) const {
     using std::chrono::system_clock;
-    FARSTEP_ASSIGN_OR_RETURN(const Parts payload, call.PayloadOnHost());
+    FARSTEP_ASSIGN_OR_RETURN(const ByteSpans payload, call.PayloadOnHost());
     Loans loans;
     grpc::Status status;
     std::string peer;

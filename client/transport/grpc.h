@@ -4,8 +4,8 @@
 #include <memory>
 #include <string>
 
-#include "common/endpoint.h"
-#include "common/secrets.h"
+#include "common/net/secrets.h"
+#include "common/protocol/endpoint.h"
 
 namespace farstep::client {
 

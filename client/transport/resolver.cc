@@ -10,9 +10,9 @@
 
 #include "absl/cleanup/cleanup.h"
 #include "absl/strings/match.h"
-#include "client/transport/carrier.h"
-#include "common/mutex.h"
-#include "common/status.h"
+#include "client/transport/data_transport.h"
+#include "common/base/mutex.h"
+#include "common/base/status.h"
 
 namespace farstep::client {
 namespace {

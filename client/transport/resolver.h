@@ -6,8 +6,8 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
-#include "client/transport/route.h"
-#include "common/address.h"
+#include "client/transport/transport_selector.h"
+#include "common/net/address.h"
 
 namespace farstep::client {
 

@@ -1,20 +1,20 @@
-#include "common/shm.h"
+#include "common/net/shm.h"
 
 #include <utility>
 #include <vector>
 
 #include "absl/cleanup/cleanup.h"
-#include "client/transport/carrier.h"
-#include "common/limits.h"
-#include "common/mutex.h"
-#include "common/pinnable.h"
-#include "common/status.h"
+#include "client/transport/data_transport.h"
+#include "common/base/mutex.h"
+#include "common/base/pinnable.h"
+#include "common/base/status.h"
+#include "common/protocol/limits.h"
 
 namespace farstep::client {
 namespace {
 
 // A lane for each call that is under way.
-class Shm final : public Carrier {
+class Shm final : public DataTransport {
  public:
   explicit Shm(Endpoint& grpc) : grpc_(grpc) {}
 
@@ -82,6 +82,6 @@ class Shm final : public Carrier {
 
 }  // namespace
 
-std::unique_ptr<Carrier> ShmCarrier(Endpoint& grpc) { return std::make_unique<Shm>(grpc); }
+std::unique_ptr<DataTransport> ShmTransport(Endpoint& grpc) { return std::make_unique<Shm>(grpc); }
 
 }  // namespace farstep::client

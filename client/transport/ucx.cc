@@ -8,13 +8,13 @@
 #include <utility>
 
 #include "absl/cleanup/cleanup.h"
-#include "client/transport/carrier.h"
-#include "common/limits.h"
-#include "common/log.h"
-#include "common/mutex.h"
-#include "common/resources.h"
-#include "common/status.h"
-#include "common/ucx/buffers.h"
+#include "client/transport/data_transport.h"
+#include "common/base/log.h"
+#include "common/base/mutex.h"
+#include "common/base/resources.h"
+#include "common/base/status.h"
+#include "common/net/ucx/buffers.h"
+#include "common/protocol/limits.h"
 
 namespace farstep::client {
 
@@ -91,11 +91,11 @@ class Line {
     return Error(status.code(),
                  "timed out waiting for {} to connect (set UCX_NET_DEVICES, on both ends, to "
                  "devices that reach each other)",
-                 carrier());
+                 transport_name());
   }
 
   bool alive() const { return session_->status().ok(); }
-  const std::string& carrier() const { return session_->carrier(); }
+  const std::string& transport_name() const { return session_->transport_name(); }
 
   absl::Status Send(const Call& call) {
     v1::Receipt receipt;
@@ -166,10 +166,10 @@ class Line {
     std::call_once(probed_, [&] {
       call.gpu_payload->EnterGpu();
       const std::string report = devices_.context->ProbeGpuMemory();
-      gpu_direct_ = ucx::ReadsGpuMemory(carrier(), report);
+      gpu_direct_ = ucx::ReadsGpuMemory(transport_name(), report);
       if (report.empty()) return;
       Log(Severity::kNotice,
-          fmt::format("{}: {}", carrier(),
+          fmt::format("{}: {}", transport_name(),
                       gpu_direct_ ? "gradients leave the GPU by GPUDirect RDMA"
                                   : "no GPUDirect RDMA, so gradients pass through the host"));
     });
@@ -186,14 +186,14 @@ class Line {
   std::thread tether_;
 };
 
-class Ucx final : public Carrier {
+class Ucx final : public DataTransport {
  public:
   Ucx(Endpoint& grpc, std::shared_ptr<UcxDevices> devices, bool loopback)
       : grpc_(grpc), devices_(std::move(devices)), loopback_(loopback) {}
 
   std::string name() const override {
     const MutexLock lock(mutex_);
-    return line_ ? line_->carrier() : "ucx";
+    return line_ ? line_->transport_name() : "ucx";
   }
   bool OverNetwork() const override { return true; }
 
@@ -242,8 +242,8 @@ class Ucx final : public Carrier {
 
 std::shared_ptr<UcxDevices> NewUcxDevices() { return std::make_shared<UcxDevices>(); }
 
-std::unique_ptr<Carrier> UcxCarrier(Endpoint& grpc, std::shared_ptr<UcxDevices> devices,
-                                    bool loopback) {
+std::unique_ptr<DataTransport> UcxTransport(Endpoint& grpc, std::shared_ptr<UcxDevices> devices,
+                                            bool loopback) {
   return std::make_unique<Ucx>(grpc, std::move(devices), loopback);
 }
 

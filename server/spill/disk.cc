@@ -13,8 +13,8 @@
 #include <system_error>
 
 #include "checkpoint/files.h"
-#include "common/bytes.h"
-#include "common/status.h"
+#include "common/base/bytes.h"
+#include "common/base/status.h"
 
 namespace farstep::server {
 namespace {
@@ -70,7 +70,7 @@ absl::StatusOr<std::shared_ptr<Disk>> Disk::Open(const std::string& folder,
   if (system.f_type == TMPFS_MAGIC || fcntl(file.get(), F_SETFL, O_DIRECT) != 0) {
     return OutOfOrder("the file system of {} has no direct I/O; {}", Quoted(path), kAdvice);
   }
-  FARSTEP_ASSIGN_OR_RETURN(std::unique_ptr<Ring> ring, Ring::Start());
+  FARSTEP_ASSIGN_OR_RETURN(std::unique_ptr<IoUring> ring, IoUring::Start());
   const std::shared_ptr<Disk> disk(new Disk(
       std::move(file), fmt::format("{}/#{}", path, status.st_ino), budget, std::move(ring)));
 
@@ -88,7 +88,7 @@ absl::StatusOr<std::shared_ptr<Disk>> Disk::Open(const std::string& folder,
 }
 
 Disk::Disk(Descriptor file, std::string name, std::optional<int64_t> budget,
-           std::unique_ptr<Ring> ring)
+           std::unique_ptr<IoUring> ring)
     : file_(std::move(file)),
       name_(std::move(name)),
       holes_{{0, std::numeric_limits<int64_t>::max()}},

@@ -12,10 +12,10 @@
 #include <utility>
 
 #include "absl/status/statusor.h"
-#include "common/descriptor.h"
-#include "common/mutex.h"
+#include "common/base/descriptor.h"
+#include "common/base/mutex.h"
 #include "farstep/v1/optimizer.pb.h"
-#include "server/spill/ring.h"
+#include "server/spill/io_uring.h"
 
 namespace farstep::server {
 
@@ -62,7 +62,7 @@ class Disk {
   // Gives the space of dead extents back to the file system.
   void Sweep();
 
-  // `done` is as in Ring::Transfer. Its error is DATA_LOSS, and names the file and the bytes.
+  // `done` is as in IoUring::Transfer. Its error is DATA_LOSS, and names the file and the bytes.
   void Read(int64_t offset, std::span<std::byte> bytes, Done done);
   void Write(int64_t offset, std::span<std::byte> bytes, Done done);
   // These wait.
@@ -80,7 +80,7 @@ class Disk {
   using Ranges = std::map<int64_t, int64_t>;  // From begin to end. None touch.
 
   Disk(Descriptor file, std::string name, std::optional<int64_t> budget,
-       std::unique_ptr<Ring> ring);
+       std::unique_ptr<IoUring> ring);
 
   void Submit(bool write, int64_t offset, std::span<std::byte> bytes, Done done);
   absl::Status Transfer(bool write, int64_t offset, std::span<std::byte> bytes);
@@ -100,7 +100,7 @@ class Disk {
   int64_t used_ ABSL_GUARDED_BY(mutex_) = 0;
   const int64_t budget_;
 
-  const std::unique_ptr<Ring> ring_;  // Last, since its thread uses the rest.
+  const std::unique_ptr<IoUring> ring_;  // Last, since its thread uses the rest.
 };
 
 }  // namespace farstep::server

@@ -6,10 +6,10 @@
 #include <utility>
 
 #include "checkpoint/shard.h"
-#include "common/bytes.h"
-#include "common/log.h"
-#include "common/spill.h"
-#include "common/status.h"
+#include "common/base/bytes.h"
+#include "common/base/log.h"
+#include "common/base/status.h"
+#include "common/protocol/spill.h"
 
 namespace farstep::server {
 
@@ -18,7 +18,7 @@ namespace farstep::server {
 struct Shelf {
   std::byte* start() const { return block->OnNode(node); }
 
-  std::unique_ptr<Memory::Block> block;
+  std::unique_ptr<MemoryBudget::Block> block;
   int node = 0;
   std::vector<std::weak_ptr<Page>> pages;
   int64_t filled = 0;
@@ -62,8 +62,8 @@ std::byte* Shelve(const std::shared_ptr<Page>& page, const std::shared_ptr<Shelf
 
 }  // namespace
 
-absl::StatusOr<std::unique_ptr<Tier>> Tier::Start(Disk& disk, Memory& memory, int nodes) {
-  static_assert(kMostSpillBuffers + 1 <= Ring::kDepth, "an eviction needs no buffer");
+absl::StatusOr<std::unique_ptr<Tier>> Tier::Start(Disk& disk, MemoryBudget& memory, int nodes) {
+  static_assert(kMostSpillBuffers + 1 <= IoUring::kDepth, "an eviction needs no buffer");
   const int64_t count = SpillPoolBytes(memory.budget()) / kSpillBufferBytes;
   std::vector<int64_t> bytes(nodes);
   for (int64_t i = 0; i < count; ++i) bytes[i % nodes] += kSpillBufferBytes;
@@ -79,7 +79,7 @@ absl::StatusOr<std::unique_ptr<Tier>> Tier::Start(Disk& disk, Memory& memory, in
       new Tier(disk, memory, nodes, *std::move(block), std::move(buffers)));
 }
 
-Tier::Tier(Disk& disk, Memory& memory, int nodes, std::unique_ptr<Memory::Block> block,
+Tier::Tier(Disk& disk, MemoryBudget& memory, int nodes, std::unique_ptr<MemoryBudget::Block> block,
            std::vector<std::byte*> buffers)
     : disk_(disk),
       memory_(memory),
@@ -216,9 +216,8 @@ absl::Status Tier::CheckFixed(std::span<const int64_t> bytes_per_node, int64_t b
                FormatExactly(fixed), FormatExactly(most), FormatBytes(memory_.budget()));
 }
 
-absl::StatusOr<std::unique_ptr<Memory::Block>> Tier::Admit(std::span<const int64_t> bytes_per_node,
-                                                           int64_t bookkeeping,
-                                                           const Pages& pages) {
+absl::StatusOr<std::unique_ptr<MemoryBudget::Block>> Tier::Admit(
+    std::span<const int64_t> bytes_per_node, int64_t bookkeeping, const Pages& pages) {
   const MutexLock placing(placing_);
   Compact();
   FARSTEP_RETURN_IF_ERROR(CheckFixed(bytes_per_node, bookkeeping));

@@ -8,8 +8,8 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
-#include "server/memory.h"
-#include "server/spill/pool.h"
+#include "server/host/memory_budget.h"
+#include "server/spill/buffer_pool.h"
 
 namespace farstep::server {
 
@@ -20,24 +20,24 @@ using Pages = std::vector<std::shared_ptr<Page>>;
 class Tier {
  public:
   // Charges the pool to `memory`. The references outlive the tier.
-  static absl::StatusOr<std::unique_ptr<Tier>> Start(Disk& disk, Memory& memory, int nodes);
+  static absl::StatusOr<std::unique_ptr<Tier>> Start(Disk& disk, MemoryBudget& memory, int nodes);
 
   // Admits a block, as Memory::Allocate does, and spills older pages if it needs their room. Then
   // gives each of the new `pages` a place, with zeros in it. RESOURCE_EXHAUSTED gives the bytes
   // needed and free, and changes nothing.
-  absl::StatusOr<std::unique_ptr<Memory::Block>> Admit(std::span<const int64_t> bytes_per_node,
-                                                       int64_t bookkeeping, const Pages& pages);
+  absl::StatusOr<std::unique_ptr<MemoryBudget::Block>> Admit(
+      std::span<const int64_t> bytes_per_node, int64_t bookkeeping, const Pages& pages);
   // Whether so much could be in memory, once every page had left it.
   absl::Status CheckFixed(std::span<const int64_t> bytes_per_node, int64_t bookkeeping) const;
 
   // Gives back the room of dead pages, and brings a few spilled ones into memory that is free.
   void Tidy();
 
-  Pool& pool() { return pool_; }
+  BufferPool& pool() { return pool_; }
   v1::Spill Describe() const;
 
  private:
-  Tier(Disk& disk, Memory& memory, int nodes, std::unique_ptr<Memory::Block> block,
+  Tier(Disk& disk, MemoryBudget& memory, int nodes, std::unique_ptr<MemoryBudget::Block> block,
        std::vector<std::byte*> buffers);
 
   // The memory that may be filled.
@@ -55,10 +55,10 @@ class Tier {
   void Promote() ABSL_EXCLUSIVE_LOCKS_REQUIRED(placing_);
 
   Disk& disk_;
-  Memory& memory_;
+  MemoryBudget& memory_;
   const int nodes_;
-  const std::unique_ptr<Memory::Block> buffers_;
-  Pool pool_;
+  const std::unique_ptr<MemoryBudget::Block> buffers_;
+  BufferPool pool_;
 
   // Held while pages change places, which also takes holding them. It guards shelves' contents.
   Mutex placing_ ABSL_ACQUIRED_BEFORE(mutex_);

@@ -4,8 +4,8 @@
 #include <exception>
 #include <utility>
 
-#include "common/endpoint.h"
-#include "common/status.h"
+#include "common/base/status.h"
+#include "common/protocol/endpoint.h"
 #include "farstep/v1/optimizer.pb.h"
 
 namespace farstep::server {
@@ -25,9 +25,9 @@ inline v1::Receipt Refusal(const absl::Status& status) {
 }
 
 // Runs the call in an envelope. The other arguments are as in Call.
-inline v1::Receipt Answer(Endpoint& endpoint, const v1::Envelope& envelope, Parts payload,
-                          std::function<absl::Status(const Parts&)> deliver,
-                          std::function<bool()> cancelled, std::string_view carrier) try {
+inline v1::Receipt Answer(Endpoint& endpoint, const v1::Envelope& envelope, ByteSpans payload,
+                          std::function<absl::Status(const ByteSpans&)> deliver,
+                          std::function<bool()> cancelled, std::string_view transport_name) try {
   using google::protobuf::Message;
   const bool pull = envelope.has_pull();
   if (!pull && !envelope.has_push()) return Refusal(Invalid("only frames travel this way"));
@@ -40,7 +40,7 @@ inline v1::Receipt Answer(Endpoint& endpoint, const v1::Envelope& envelope, Part
        .deliver = std::move(deliver),
        .deadline = ServerDeadline(TimeoutOf(envelope)),
        .cancelled = std::move(cancelled),
-       .carrier = carrier});
+       .transport_name = transport_name});
   return status.ok() ? receipt : Refusal(status);
 } catch (const std::exception& error) {
   return Refusal(Error(absl::StatusCode::kInternal, "the call failed: {}", error.what()));

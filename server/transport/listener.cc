@@ -12,18 +12,18 @@
 #include <optional>
 #include <utility>
 
-#include "common/address.h"
-#include "common/grpc_bytes.h"
-#include "common/grpc_start.h"
-#include "common/mutex.h"
-#include "common/resources.h"
-#include "common/sockets.h"
-#include "common/status.h"
-#include "common/wire.h"
+#include "common/base/mutex.h"
+#include "common/base/resources.h"
+#include "common/base/status.h"
+#include "common/net/address.h"
+#include "common/net/grpc_bytes.h"
+#include "common/net/grpc_start.h"
+#include "common/net/sockets.h"
+#include "common/protocol/wire.h"
 #include "farstep/v1/optimizer.pb.h"
-#include "server/transport/doors.h"
 #include "server/transport/pollers.h"
 #include "server/transport/reflection.h"
+#include "server/transport/transport_acceptor.h"
 
 namespace farstep::server {
 namespace {
@@ -86,7 +86,7 @@ grpc::ByteBuffer BufferOf(const std::string& bytes) {
 // What a listener's calls share.
 struct Port {
   Port(Endpoint& endpoint, Secrets secrets, const TrafficLimits& limits)
-      : secrets(std::move(secrets)), traffic(limits), doors(endpoint, traffic) {
+      : secrets(std::move(secrets)), admission(limits), acceptor(endpoint, admission) {
     for (int i = 0; i < Service().method_count(); ++i) {
       methods[MethodPath(*New(Service().method(i)->input_type()))] = Service().method(i);
     }
@@ -94,8 +94,8 @@ struct Port {
 
   const Secrets secrets;
   std::map<std::string, const MethodDescriptor*> methods;  // By path.
-  Traffic traffic;
-  Doors doors;
+  AdmissionControl admission;
+  TransportAcceptor acceptor;
   // Generic, since generated code reads a request before anyone can refuse it, and copies its
   // payload into a string.
   grpc::AsyncGenericService service;
@@ -164,7 +164,7 @@ class Exchange {
     if (Metadata(context_, kAskKey)) {
       invite = [this] { stream_.SendInitialMetadata(Then(&Exchange::Read)); };
     }
-    const absl::StatusOr<bool> admitted = port_.traffic.Enter(pass_, peer, caller, invite);
+    const absl::StatusOr<bool> admitted = port_.admission.Enter(permit_, peer, caller, invite);
     if (!admitted.ok()) return Fail(admitted.status());
     if (*admitted) invite ? invite() : Read(true);
   }
@@ -178,7 +178,7 @@ class Exchange {
   void OnRequest(bool ok) {
     if (!ok) return Fail(Invalid("the call has no request"));
     const bool pulls = method_->output_type()->FindFieldByNumber(kPayloadField) != nullptr;
-    port_.traffic.Charge(pass_, request_.Length() + (pulls ? kMaxPayloadBytes : 0));
+    port_.admission.Charge(permit_, request_.Length() + (pulls ? kMaxPayloadBytes : 0));
     absl::StatusOr<grpc::ByteBuffer> reply =
         Error(absl::StatusCode::kUnavailable, "{}: the system gives it no more threads", kBusy);
     port_.pollers.Block([&] {
@@ -189,7 +189,7 @@ class Exchange {
       }
     });
     request_.Clear();
-    port_.traffic.Charge(pass_, reply.ok() ? reply->Length() : 0);
+    port_.admission.Charge(permit_, reply.ok() ? reply->Length() : 0);
     reply.ok() ? Reply(*reply) : Fail(reply.status());
   }
 
@@ -198,27 +198,27 @@ class Exchange {
     const std::unique_ptr<Message> reply = New(method_->output_type());
     std::optional<ReceivedBytes> received(request_);
     request_.Clear();
-    FARSTEP_ASSIGN_OR_RETURN(Parts payload, Decode(received->parts(), *request));
+    FARSTEP_ASSIGN_OR_RETURN(ByteSpans payload, Decode(received->parts(), *request));
     // The few bytes of a Hold would keep a whole read buffer for as long as it lasts.
     if (payload.empty()) received.reset();
 
     std::array<grpc::Slice, 2> slices;  // The head and the payload.
     // A copy, because gRPC holds a reply for as long as its reader stalls, and a borrowed slot
     // would then hold up the job, even for the trainer that takes it over.
-    const auto copy_payload = [&](const Parts& parts) {
+    const auto copy_payload = [&](const ByteSpans& parts) {
       PartReader reader(parts);
       grpc_slice slice = grpc_slice_malloc(reader.remaining());
       reader.CopyTo(GRPC_SLICE_START_PTR(slice), reader.remaining());
       slices[1] = grpc::Slice(slice, grpc::Slice::STEAL_REF);
       return absl::OkStatus();
     };
-    FARSTEP_RETURN_IF_ERROR(port_.doors.Invoke({.request = *request,
-                                                .reply = *reply,
-                                                .payload = std::move(payload),
-                                                .deliver = copy_payload,
-                                                .deadline = DeadlineOf(context_),
-                                                .cancelled = [&] { return cancelled_.load(); },
-                                                .carrier = "grpc"}));
+    FARSTEP_RETURN_IF_ERROR(port_.acceptor.Invoke({.request = *request,
+                                                   .reply = *reply,
+                                                   .payload = std::move(payload),
+                                                   .deliver = copy_payload,
+                                                   .deadline = DeadlineOf(context_),
+                                                   .cancelled = [&] { return cancelled_.load(); },
+                                                   .transport_name = "grpc"}));
     slices[0] = grpc::Slice(EncodeHead(*reply, static_cast<int64_t>(slices[1].size())));
     return grpc::ByteBuffer(slices.data(), slices.size());
   }
@@ -242,14 +242,14 @@ class Exchange {
   }
 
   void OnFinished(bool) {
-    port_.traffic.Leave(pass_);
+    port_.admission.Leave(permit_);
     Release();
   }
 
   // Runs beside the steps, at any time after the call has arrived.
   void OnClosed(bool) {
     cancelled_ = true;
-    if (port_.traffic.Withdraw(pass_)) Fail(absl::CancelledError());
+    if (port_.admission.Withdraw(permit_)) Fail(absl::CancelledError());
     Release();
   }
 
@@ -271,7 +271,7 @@ class Exchange {
   Event closed_{this, &Exchange::OnClosed};
   std::atomic<int> holders_ = 2;  // The steps, and `closed_`.
   std::atomic<bool> cancelled_ = false;
-  Traffic::Pass pass_;
+  AdmissionControl::Permit permit_;
   const MethodDescriptor* method_ = nullptr;  // Null for reflection.
   grpc::ByteBuffer request_;
 };
@@ -307,8 +307,9 @@ class GrpcListener final : public Listener {
 
   absl::Status Bind(const std::string& text, const TrafficLimits& limits, Offer offer) {
     FARSTEP_ASSIGN_OR_RETURN(const Address address, ParseAddress(text));
-    if (offer.shm) port_.doors.OpenShm();
-    if (offer.ucx) FARSTEP_RETURN_IF_ERROR(At("--ucx", port_.doors.OpenUcx(address.IsLoopback())));
+    if (offer.shm) port_.acceptor.OpenShm();
+    if (offer.ucx)
+      FARSTEP_RETURN_IF_ERROR(At("--ucx", port_.acceptor.OpenUcx(address.IsLoopback())));
     grpc::ServerBuilder builder;
     for (const auto& [name, value] : kGrpcArguments) builder.AddChannelArgument(name, value);
     // Otherwise a second server would share the port, and get half of the connections.
@@ -348,7 +349,7 @@ class GrpcListener final : public Listener {
   }
 
   const std::string& address() const override { return address_; }
-  Traffic::Totals traffic() const override { return port_.traffic.totals(); }
+  AdmissionControl::Totals admission() const override { return port_.admission.totals(); }
 
  private:
   Port port_;

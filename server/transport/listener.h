@@ -5,9 +5,9 @@
 #include <string>
 
 #include "absl/status/statusor.h"
-#include "common/endpoint.h"
-#include "common/secrets.h"
-#include "server/transport/traffic.h"
+#include "common/net/secrets.h"
+#include "common/protocol/endpoint.h"
+#include "server/transport/admission_control.h"
 
 namespace farstep::server {
 
@@ -32,7 +32,7 @@ class Listener {
 
   // With the port that was bound.
   virtual const std::string& address() const = 0;
-  virtual Traffic::Totals traffic() const = 0;
+  virtual AdmissionControl::Totals admission() const = 0;
 };
 
 }  // namespace farstep::server

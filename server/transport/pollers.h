@@ -5,7 +5,7 @@
 #include <list>
 #include <thread>
 
-#include "common/mutex.h"
+#include "common/base/mutex.h"
 
 namespace farstep::server {
 

@@ -3,7 +3,7 @@
 #include <google/protobuf/descriptor.pb.h>
 #include <google/protobuf/unknown_field_set.h>
 
-#include "common/status.h"
+#include "common/base/status.h"
 
 namespace farstep::server {
 namespace {
@@ -62,7 +62,7 @@ bool IsReflection(std::string_view path) {
 }
 
 absl::StatusOr<std::string> Reflect(const google::protobuf::ServiceDescriptor& service,
-                                    const Parts& request) {
+                                    const ByteSpans& request) {
   PartReader reader(request);
   if (reader.remaining() > kMaxRequestBytes) {
     return Invalid("a reflection request may have at most {} bytes", kMaxRequestBytes);

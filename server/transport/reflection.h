@@ -10,7 +10,7 @@
 #include <string_view>
 
 #include "absl/status/statusor.h"
-#include "common/parts.h"
+#include "common/base/byte_spans.h"
 
 namespace farstep::server {
 
@@ -18,7 +18,7 @@ bool IsReflection(std::string_view path);
 
 // Turns a ServerReflectionRequest into a ServerReflectionResponse, both as on the wire.
 absl::StatusOr<std::string> Reflect(const google::protobuf::ServiceDescriptor& service,
-                                    const Parts& request);
+                                    const ByteSpans& request);
 
 }  // namespace farstep::server
 

@@ -8,9 +8,9 @@
 #include <stdexcept>
 #include <utility>
 
-#include "common/log.h"
-#include "common/random.h"
-#include "common/status.h"
+#include "common/base/log.h"
+#include "common/base/random.h"
+#include "common/base/status.h"
 #include "server/server.h"
 #include "server/transport/listener.h"
 

@@ -11,8 +11,8 @@
 #include <set>
 #include <utility>
 
-#include "common/log.h"
-#include "common/status.h"
+#include "common/base/log.h"
+#include "common/base/status.h"
 #include "server/server.h"
 #include "tests/client/cluster.h"
 #include "tests/statuses.h"
@@ -103,7 +103,7 @@ class Route {
         .Invoke({.request = *message.request,
                  .reply = *message.reply,
                  .payload = {message.payload},
-                 .deliver = [](const Parts&) { return absl::OkStatus(); }})
+                 .deliver = [](const ByteSpans&) { return absl::OkStatus(); }})
         .IgnoreError();
   }
 

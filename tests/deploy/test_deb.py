@@ -14,7 +14,7 @@ NOT_APPLICABLE = (
 )
 
 
-class Node:
+class NodeReducer:
     def __init__(self, network, root):
         self.root = root
         self.host = network.add("node")
@@ -52,7 +52,7 @@ class Node:
 def node(bare_system, scratch, network):
     root = scratch / "node"
     run("cp", "--archive", bare_system, root)
-    return Node(network, root)
+    return NodeReducer(network, root)
 
 
 def test_lintian_has_no_complaint(deb):

@@ -9,7 +9,7 @@
 #include "checkpoint/manifest.h"
 #include "checkpoint/safetensors.h"
 #include "checkpoint/shard.h"
-#include "common/status.h"
+#include "common/base/status.h"
 
 namespace farstep::checkpoint {
 namespace {

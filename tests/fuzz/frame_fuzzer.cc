@@ -3,8 +3,8 @@
 
 #include <cstdlib>
 
-#include "common/wire.h"
-#include "server/frame.h"
+#include "common/protocol/wire.h"
+#include "server/store/frame.h"
 
 namespace farstep::server {
 namespace {
@@ -29,7 +29,7 @@ struct Store {
   }
 
   Workers workers{1};
-  Memory memory{64 << 20, workers};
+  MemoryBudget memory{64 << 20, workers};
   Tensors tensors;
   uint64_t attempt = 0;
 };
@@ -38,12 +38,12 @@ void Try(std::span<const std::byte> input) {
   static Store store;
   const size_t cut = 1 + static_cast<size_t>(input[0]);
   const auto message = input.subspan(1);
-  Parts wire;
+  ByteSpans wire;
   for (size_t at = 0; at < message.size(); at += cut) {
     wire.push_back(message.subspan(at, std::min(cut, message.size() - at)));
   }
   v1::PushRequest request;
-  const absl::StatusOr<Parts> payload = Decode(wire, request);
+  const absl::StatusOr<ByteSpans> payload = Decode(wire, request);
   if (!payload.ok()) return;
   // Protobuf's own parser is the reference.
   if (v1::PushRequest whole;
@@ -60,7 +60,7 @@ void Try(std::span<const std::byte> input) {
   Require(frame->Write(store.attempt, {written}).ok());
   if (request.field() == v1::FIELD_GRADIENT) return;
   v1::PullReply reply;
-  const auto check = [&](const Parts& parts) {
+  const auto check = [&](const ByteSpans& parts) {
     std::vector<std::byte> read(written.size());
     Require(CopyExactly(parts, read).ok());
     Require(request.field() == v1::FIELD_WEIGHT || read == written);

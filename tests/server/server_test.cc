@@ -4,16 +4,16 @@
 
 #include <future>
 
-#include "common/layout.h"
-#include "common/limits.h"
-#include "common/status.h"
+#include "common/base/status.h"
+#include "common/protocol/layout.h"
+#include "common/protocol/limits.h"
 #include "tests/messages.h"
 #include "tests/statuses.h"
 
 namespace farstep::server {
 namespace {
 
-constexpr const char* kCharter = "name: 'run' keep: true ranks: 2 servers: ['a:1', 'b:1']";
+constexpr const char* kCreateRequest = "name: 'run' keep: true ranks: 2 servers: ['a:1', 'b:1']";
 constexpr const char* kGradient = "field: FIELD_GRADIENT pieces {}";
 
 using Cases = std::vector<std::pair<std::string, std::string>>;  // A request and its refusal.
@@ -25,7 +25,7 @@ class ServerTest : public testing::Test {
   void SetUp() override {
     stamp = FromText<v1::Stamp>("job: 7 epoch { number: 1 }");
     stamp.set_incarnation(Describe().incarnation());
-    ASSERT_OK(Create(kCharter));
+    ASSERT_OK(Create(kCreateRequest));
     ASSERT_OK(Register(
         "revision: 1 tensors { name: 'w' shape: 4 dtype: DTYPE_FP32 placement: 0 } "
         "tensors { name: 'big' shape: [6, 262144] dtype: DTYPE_BF16 placement: [0,0,0,0,0,1] }"));
@@ -83,7 +83,7 @@ class ServerTest : public testing::Test {
 
   absl::StatusOr<std::vector<float>> Pull(const std::string& text) {
     std::vector<float> values;
-    const auto deliver = [&](const Parts& payload) {
+    const auto deliver = [&](const ByteSpans& payload) {
       values.resize(SizeOf(payload) / 4);
       PartReader(payload).CopyTo(values.data(), 4 * std::ssize(values));
       return absl::OkStatus();
@@ -109,7 +109,7 @@ std::string Repeat(const std::string& text, int times) {
 }
 
 TEST_F(ServerTest, ALateCreateDoesNotBringASuccessorBack) {
-  const std::string successor = std::string(kCharter) +
+  const std::string successor = std::string(kCreateRequest) +
                                 " move { from { job: 7 servers: 'a:1' incarnations: 1 }"
                                 "        to { job: 8 servers: 'a:1' incarnations: 1 } }";
   stamp.set_job(8);
@@ -131,13 +131,13 @@ TEST_F(ServerTest, RefusesMalformedJobs) {
              {"name: 'x' ranks: 1" + Repeat(" servers: 'a:1'", kMaxServers + 1), "1024 servers"}}) {
     EXPECT_FAILS(Create(request), kInvalidArgument, refusal);
   }
-  EXPECT_FAILS(Create(kCharter), kAlreadyExists, "'run'");
+  EXPECT_FAILS(Create(kCreateRequest), kAlreadyExists, "'run'");
   stamp.set_job(0);
-  EXPECT_FAILS(Create(kCharter), kInvalidArgument, "an id");
+  EXPECT_FAILS(Create(kCreateRequest), kInvalidArgument, "an id");
 }
 
 TEST_F(ServerTest, ARepeatedCreateOrRegisterChangesNothing) {
-  EXPECT_OK(Create(kCharter));
+  EXPECT_OK(Create(kCreateRequest));
   EXPECT_OK(Register("revision: 1"));
 }
 
@@ -245,12 +245,12 @@ TEST_F(ServerTest, RemovingAJobEndsTheCallsThatWaitInIt) {
     std::call_once(once, [&] { waiting.set_value(); });
     return false;
   };
-  auto meeting = std::async(std::launch::async, [&] {
+  auto barrier = std::async(std::launch::async, [&] {
     return Meet("", [&](Call& call) { call.cancelled = report_waiting; });
   });
   waiting.get_future().wait();
   EXPECT_OK((Send<v1::RemoveRequest, v1::RemoveReply>("")));
-  EXPECT_FAILS(meeting.get(), kNotFound, "it was removed");
+  EXPECT_FAILS(barrier.get(), kNotFound, "it was removed");
   EXPECT_OK((Send<v1::RemoveRequest, v1::RemoveReply>("")));
 }
 

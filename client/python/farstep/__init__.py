@@ -1,8 +1,7 @@
 """Adam for PyTorch, with the fp32 masters and moments on servers."""
 
-from ._checkpoints import PendingSave
+from . import _moved  # noqa: F401
 from ._credentials import Credentials
-from ._deepspeed.engine import Engine, from_deepspeed_config
 from ._errors import (
     AbortedError,
     AccessError,
@@ -15,11 +14,13 @@ from ._errors import (
     UnavailableError,
     UsageError,
 )
-from ._optimizer import Adam, AdamW
-from ._overlap import overlap
-from ._pretrained import Pretrained
-from ._report import StepReport
-from ._scaler import GradScaler
+from ._frameworks.engine import Engine, from_deepspeed_config
+from ._job.checkpoints import PendingSave
+from ._job.report import StepReport
+from ._loading.pretrained import Pretrained
+from ._optim.optimizer import Adam, AdamW
+from ._optim.scaler import GradScaler
+from ._overlap.overlap import overlap
 from ._settings import Checkpoints, LossScale, Spill
 from ._streaming.start import stream_weights
 

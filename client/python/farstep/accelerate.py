@@ -8,12 +8,12 @@ import torch
 from accelerate.utils import FullyShardedDataParallelPlugin, parse_flag_from_env
 from torch import Tensor, nn
 
-from ._adoption.accelerator import STATE, Adopting, agreed_stamp, write_stamp
-from ._adoption.cursor import Cursor
-from ._adoption.run import Run, split_options
-from ._adoption.saved import check_saved, saved_names
-from ._adoption.untrained import load_untrained
 from ._errors import CheckpointError, UsageError
+from ._frameworks.accelerator_base import STATE, AcceleratorBase, agreed_stamp, write_stamp
+from ._frameworks.loader_position import LoaderPosition
+from ._frameworks.run import Run, split_options
+from ._frameworks.saved import check_saved, saved_names
+from ._frameworks.untrained import load_untrained
 
 __all__ = ["Accelerator"]
 
@@ -21,7 +21,7 @@ _OPTIMIZER_FILE = "optimizer.bin"
 _PLACES_FILE = "data_places_{}.pt"
 
 
-class Accelerator(Adopting):
+class Accelerator(AcceleratorBase):
     """accelerate.Accelerator, which also takes Farstep's options, such as `servers` and `job`.
 
     `prepare` puts the state of a torch.optim.AdamW or Adam on the servers. After a resume, go on
@@ -35,7 +35,7 @@ class Accelerator(Adopting):
         super().__init__(*args, **kwargs)
         self.shard_on_cpu(kwargs.get("fsdp_plugin"))
         self.set_up("Accelerate", options, self._step)
-        self._cursors: list[Cursor] = []
+        self._loader_positions: list[LoaderPosition] = []
         self._completed = self._passes_before = 0
         self._places: dict[int, Any] = {}  # Where each loader is to start, by its index.
         self._asked = False
@@ -63,26 +63,26 @@ class Accelerator(Adopting):
     def prepare(self, *args: Any, device_placement: list[bool] | None = None) -> Any:
         before = self.run
         prepared = super().prepare(*args, device_placement=device_placement)
-        known = len(self._cursors)
-        self._cursors += map(Cursor, self._dataloaders[known:])
-        if self.run and not before and (point := self.run.replay):
-            position = point.parts["position"]
+        known = len(self._loader_positions)
+        self._loader_positions += map(LoaderPosition, self._dataloaders[known:])
+        if self.run and not before and (resume_state := self.run.replay):
+            position = resume_state.parts["position"]
             self.step = position["passes"]
-            self._rewind(point.step - 1, position["windows"])
+            self._rewind(resume_state.step - 1, position["windows"])
         if self._asked:
             self._send_loaders(known)
         return prepared
 
     def free_memory(self, *objects: Any) -> Any:
-        self._cursors, self._places, self._completed, self._passes_before = [], {}, 0, 0
+        self._loader_positions, self._places, self._completed, self._passes_before = [], {}, 0, 0
         self._resumed = self._in_turns = False
         return super().free_memory(*objects)
 
     def skip_first_batches(self, dataloader: Any, num_batches: int = 0) -> Any:
         rest = super().skip_first_batches(dataloader, num_batches)
-        for loader, cursor in zip(self._dataloaders, self._cursors, strict=False):
+        for loader, loader_position in zip(self._dataloaders, self._loader_positions, strict=False):
             if loader is dataloader:
-                cursor.follow(rest, num_batches)
+                loader_position.follow(rest, num_batches)
         return rest
 
     def backward(self, loss: Tensor, **kwargs: Any) -> None:
@@ -90,10 +90,14 @@ class Accelerator(Adopting):
         super().backward(loss, **kwargs)
 
     def _note_backward(self) -> None:
-        for cursor in self._cursors:
-            cursor.note_backward()
-        if self._cursors and not any(cursor.window for cursor in self._cursors):
-            max(self._cursors, key=lambda cursor: cursor.latest).note_backward(even_if_over=True)
+        for loader_position in self._loader_positions:
+            loader_position.note_backward()
+        if self._loader_positions and not any(
+            loader_position.window for loader_position in self._loader_positions
+        ):
+            max(
+                self._loader_positions, key=lambda loader_position: loader_position.latest
+            ).note_backward(even_if_over=True)
 
     def _note_asked(self) -> None:
         """Only a loop that asks where it stands is moved. Any other finds its own place."""
@@ -102,8 +106,8 @@ class Accelerator(Adopting):
             self._send_loaders(0)
 
     def _send_loaders(self, first: int) -> None:
-        for index, cursor in enumerate(self._cursors[first:], first):
-            cursor.due = self._places.get(index)
+        for index, loader_position in enumerate(self._loader_positions[first:], first):
+            loader_position.due = self._places.get(index)
 
     def _step(self, run: Run) -> None:
         if run.replay and not self._asked:
@@ -117,15 +121,15 @@ class Accelerator(Adopting):
         for index, custom in enumerate(self._custom_objects):
             run.track_stateful(f"registered object {index}", custom)
         self._note_backward()
-        self._in_turns |= any(c.has_trained and not c.window for c in self._cursors)
+        self._in_turns |= any(c.has_trained and not c.window for c in self._loader_positions)
         run.step(self._completed + 1, self._position)
         self._resumed = False
         self._completed, self._passes_before, self._places = self._completed + 1, self.step, {}
-        for cursor in self._cursors:
-            cursor.note_step()
+        for loader_position in self._loader_positions:
+            loader_position.note_step()
 
     def _position(self) -> dict[str, Any]:
-        windows = {index: c.window for index, c in enumerate(self._cursors) if c.window}
+        windows = {index: c.window for index, c in enumerate(self._loader_positions) if c.window}
         return {"passes": self._passes_before, "windows": {} if self._in_turns else windows}
 
     def save_state(self, output_dir: Any = None, *args: Any, **kwargs: Any) -> Path:
@@ -138,7 +142,9 @@ class Accelerator(Adopting):
             folder = Path(super().save_state(output_dir, *args, **kwargs))
         finally:
             self._optimizers, self.step = optimizers, passes
-        places = {index: c.next_step for index, c in enumerate(self._cursors) if c.next_step}
+        places = {
+            index: c.next_step for index, c in enumerate(self._loader_positions) if c.next_step
+        }
         folder.mkdir(parents=True, exist_ok=True)
         places = {} if self._in_turns else self._places | places
         torch.save(places, folder / _PLACES_FILE.format(self.process_index))
@@ -171,14 +177,16 @@ class Accelerator(Adopting):
         files = (folder / _PLACES_FILE.format(rank) for rank in (self.process_index, 0))
         file = next(filter(Path.is_file, files), None)
         places = torch.load(file, weights_only=True) if file else {}
-        self._rewind(run.point.step if run.point else 0, places)
+        self._rewind(run.resume_state.step if run.resume_state else 0, places)
 
     def _rewind(self, completed: int, places: dict[int, Any]) -> None:
         self._completed, self._passes_before = completed, self.step
         self._places, self._asked = places, False
         self._resumed = bool(completed or self._needed_run().replay)
-        for index, cursor in enumerate(self._cursors):
-            cursor.rewind(places[index]["epoch"] if index in places else None if completed else 0)
+        for index, loader_position in enumerate(self._loader_positions):
+            loader_position.rewind(
+                places[index]["epoch"] if index in places else None if completed else 0
+            )
 
     def _load_models(self, models: list[nn.Module], folder: str) -> None:
         """Accelerate would read whole files, only for the masters to replace most of them."""

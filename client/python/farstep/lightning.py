@@ -14,15 +14,15 @@ from lightning.pytorch import Trainer
 from lightning.pytorch.strategies import DDPStrategy
 from lightning.pytorch.trainer.states import TrainerFn
 
-from ._adoption import lightning_parts as parts
-from ._adoption.host_memory import check_room
-from ._adoption.lightning_loop import Loop
-from ._adoption.order import Order, order_of
-from ._adoption.rendezvous import Rendezvous, open_store
-from ._adoption.run import FP16_SCALE, Run, check_untrained_use, split_options
-from ._adoption.saved import check_saved
 from ._errors import CheckpointError, Error, OutOfMemoryError, UsageError
-from ._optimizer import Adam
+from ._frameworks import lightning_parts as parts
+from ._frameworks.host_memory import check_room
+from ._frameworks.lightning_loop import Loop
+from ._frameworks.order import Order, order_of
+from ._frameworks.rendezvous import Rendezvous, open_store
+from ._frameworks.run import FP16_SCALE, Run, check_untrained_use, split_options
+from ._frameworks.saved import check_saved
+from ._optim.optimizer import Adam
 from ._settings import count, number, parse_folder, parse_servers
 
 __all__ = ["FarstepStrategy"]

@@ -17,24 +17,24 @@ from transformers.trainer_callback import ExportableState, TrainerState
 from transformers.trainer_utils import rotate_checkpoints
 from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
 
-from ._adoption.accelerator import STATE, Adopting, agreed_stamp, write_stamp
-from ._adoption.early_placement import EarlyPlacement
-from ._adoption.outsiders import outsiders
-from ._adoption.point import Part, Point
-from ._adoption.run import Run, check_untrained_use, live_point, split_options
-from ._adoption.saved import from_first_rank, saved_names
-from ._adoption.trainer_deepspeed import KeepsDeepSpeedOut, read_config
-from ._adoption.trainer_saves import (
+from ._deepspeed.config import Config
+from ._deepspeed.schedule import Scheduler, wind_forward
+from ._errors import CheckpointError, UsageError, warn
+from ._frameworks.accelerator_base import STATE, AcceleratorBase, agreed_stamp, write_stamp
+from ._frameworks.early_placement import EarlyPlacement
+from ._frameworks.resume_state import Part, ResumeState
+from ._frameworks.run import Run, check_untrained_use, live_resume_state, split_options
+from ._frameworks.saved import from_first_rank, saved_names
+from ._frameworks.trainer_deepspeed import KeepsDeepSpeedOut, read_config
+from ._frameworks.trainer_saves import (
     Background,
     check_checkpoint,
     list_checkpoints,
     newest_checkpoint,
 )
-from ._adoption.untrained import load_untrained
-from ._deepspeed.config import Config
-from ._deepspeed.schedule import Scheduler, wind_forward
-from ._errors import CheckpointError, UsageError, warn
-from ._optimizer import Adam
+from ._frameworks.unmanaged_params import unmanaged_params
+from ._frameworks.untrained import load_untrained
+from ._optim.optimizer import Adam
 from ._settings import parse_servers
 
 __all__ = ["Seq2SeqTrainer", "Seq2SeqTrainingArguments", "Trainer", "TrainingArguments"]
@@ -71,7 +71,7 @@ class Trainer(_Base):  # type: ignore[misc]
     def __init__(self, *args: Any, background_saves: bool = True, **kwargs: Any) -> None:
         self.__options = split_options(kwargs)
         self.__in_background, self.__background = background_saves, Background()
-        self.__live: Point | None = None  # While the loop makes its way back to that.
+        self.__live: ResumeState | None = None  # While the loop makes its way back to that.
         self.__early, self.__trained = EarlyPlacement(), False
         super().__init__(*args, **kwargs)
 
@@ -110,7 +110,7 @@ class Trainer(_Base):  # type: ignore[misc]
                 args.fsdp_plugin_args = args._process_fsdp_args()
         earlier = getattr(self, "accelerator", None)  # A search makes one for each trial.
         super().create_accelerator_and_postprocess()
-        self.accelerator.__class__ = Adopting
+        self.accelerator.__class__ = AcceleratorBase
         self.accelerator.shard_on_cpu(self.__fsdp_plugin)
         self.accelerator.set_up(_NAME, self.__options, self.__step)
         if earlier:
@@ -166,7 +166,7 @@ class Trainer(_Base):  # type: ignore[misc]
             self.__latest_run.close(delete=True)
             self.__options["resume"] = False
         if not checkpoint and self.accelerator.run is None and self.__options.get("resume"):
-            self.__live = live_point(_NAME, self.__options)
+            self.__live = live_resume_state(_NAME, self.__options)
             if self.__live and trial is not None:
                 self.__live = None
                 raise UsageError(
@@ -224,7 +224,7 @@ class Trainer(_Base):  # type: ignore[misc]
 
     def __step(self, run: Run) -> None:
         if not run.optimizer._stepped:
-            unseen = outsiders(run.model, run.optimizer)
+            unseen = unmanaged_params(run.model, run.optimizer)
             if name := next((name for name, p in unseen.items() if p.grad is not None), None):
                 warn(
                     f"tensor {name!r} has a gradient but is not in the optimizer, so grad_norm and "
@@ -263,13 +263,15 @@ class Trainer(_Base):  # type: ignore[misc]
         for name, value in saved.items():
             setattr(self, name, value)
 
-    def __stand_in_checkpoint(self, point: Point, folder: Path) -> Path:
-        """With it the Trainer starts one step before the point. See `_adoption.run`."""
-        state = json.loads(point.parts["position"])
+    def __stand_in_checkpoint(self, resume_state: ResumeState, folder: Path) -> Path:
+        """With it the Trainer starts one step before the resume state. See `_adoption.run`."""
+        state = json.loads(resume_state.parts["position"])
         for saved, whole in list_checkpoints(Path(self.args.output_dir)).items():
             if whole:
                 history = TrainerState.load_from_json(str(saved / TRAINER_STATE_NAME)).log_history
-                state["log_history"] = [entry for entry in history if entry["step"] < point.step]
+                state["log_history"] = [
+                    entry for entry in history if entry["step"] < resume_state.step
+                ]
                 break
         (folder / TRAINER_STATE_NAME).write_text(json.dumps(state))
         return folder

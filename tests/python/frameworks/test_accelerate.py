@@ -17,11 +17,14 @@ def wraps_without_moving_state():
     optimizer = farstep.AdamW(model.named_parameters())
     model(torch.ones(4)).sum().backward()
     optimizer.step()
-    job = optimizer._session.channel.job
+    job = optimizer._session.handle.job
     version, reads = job.version(), []
-    farstep._snapshot.read, read = lambda *args, **_: reads.append(args), farstep._snapshot.read
+    farstep._job.state_io.read, read = (
+        lambda *args, **_: reads.append(args),
+        farstep._job.state_io.read,
+    )
     accelerate.Accelerator(cpu=True).prepare(model, optimizer)
-    farstep._snapshot.read = read
+    farstep._job.state_io.read = read
     assert (job.version(), reads) == (version, [])
     assert optimizer.state_dict()["state"][0]["step"] == 1
 

@@ -159,8 +159,8 @@ def trains_shards_twice():
     from torch.distributed.device_mesh import init_device_mesh
     from torch.distributed.fsdp import fully_shard
 
-    from farstep._adoption.cast import Cast
-    from farstep._adoption.run import Run
+    from farstep._frameworks.cast import Cast
+    from farstep._frameworks.run import Run
 
     model, runs = Sum(3), []
     nn.init.constant_(model.weight, 1.001)

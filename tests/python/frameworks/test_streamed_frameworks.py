@@ -26,7 +26,7 @@ import farstep
 import farstep.transformers
 import pretrained
 from devices import also_on_gpu
-from farstep._streaming.parameter import Streamed
+from farstep._tensors.streamed_param import Streamed
 
 BUDGET = 8192  # The model has 15,000 bytes.
 

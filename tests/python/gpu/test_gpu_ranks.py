@@ -63,7 +63,7 @@ def test_closing_and_failing_leave_no_communicator(rank):
         assert simulated_gpu.get("communicators") == before + 1
     assert simulated_gpu.get("communicators") == before
     optimizer = plain_adamw(model, False)
-    with pytest.raises(KeyboardInterrupt), optimizer._session.channel.guard():
+    with pytest.raises(KeyboardInterrupt), optimizer._session.handle.guard():
         raise KeyboardInterrupt
     assert simulated_gpu.get("communicators") == before
 

@@ -96,7 +96,9 @@ def test_every_transport_with_deltas_gives_the_hosts_bits(
 
 
 def test_dense_tensors_are_never_copied_by_pytorch(adamw, device, monkeypatch):
-    monkeypatch.setattr("farstep._channel._pack", lambda *_: pytest.fail("a tensor was staged"))
+    monkeypatch.setattr(
+        "farstep._job.job_handle._pack", lambda *_: pytest.fail("a tensor was staged")
+    )
     p = nn.Parameter(filled(device, 1))
     optimizer = adamw([p])
     p.grad = filled(device, 1)
@@ -217,7 +219,7 @@ def test_a_model_starts_from_a_file_and_trains_with_a_delay(adamw, device, tmp_p
 
 
 def test_a_gpu_that_can_have_no_ring_gives_one_warning(adamw):
-    channel = adamw([ones(1)])._session.channel
+    channel = adamw([ones(1)])._session.handle
     with pytest.warns(farstep.FarstepWarning, match="cuda:99.*slower path") as warnings:
         channel.reserve([torch.device("cuda", 99)] * 2)
     channel.reserve([torch.device("cuda", 99)])  # Here a warning is an error.

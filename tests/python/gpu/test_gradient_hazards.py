@@ -29,7 +29,7 @@ def test_fsdps_offloaded_gradients_are_pushed_once_they_have_arrived(rank):
     twin, mesh = Twin(network()), init_device_mesh("cuda", (1,))
     model = sharded(network(), mesh, offload_policy=CPUOffloadPolicy())
     # Each gradient is then pushed from its own hook.
-    farstep._outflow.BATCH_BYTES = 1
+    farstep._overlap.gradient_pusher.BATCH_BYTES = 1
     with optimizer_for(model, True) as optimizer:
         for step in range(2):
             loss = loss_of(model, step, 0)

@@ -37,7 +37,7 @@ def trained(*shapes, overlap=True):
     model(*[one] * len(shapes)).backward()
     optimizer.step()
     optimizer.zero_grad()
-    with optimizer._session.channel.guard():
+    with optimizer._session.handle.guard():
         optimizer._session.synchronize(together=True)
     torch.cuda.synchronize()
     dist.barrier()
@@ -79,15 +79,15 @@ def reduce_on_a_second_stream():
     """As when a streamed layer's fetch reduces the gradients of an earlier one."""
     _, optimizer, one = trained([3])
     session = optimizer._session
-    (tensor,), (bucket,) = session.roster.tensors, session.node.buckets
-    with session.channel.guard():
+    (tensor,), (bucket,) = session.registry.tensors, session.node.buckets
+    with session.handle.guard():
         keep_busy(BUSY)
         gradient = one.expand(3) * 2
         session.node.follow(tensor.device)
         with torch.cuda.stream(torch.cuda.Stream()):
             session.node.reduce(bucket, {tensor: gradient})
         session.node.finish()
-        session.channel.drain()
+        session.handle.drain()
 
 
 def use_on_a_second_stream():
@@ -95,7 +95,7 @@ def use_on_a_second_stream():
     model(one).backward()
     optimizer.step()
     session = optimizer._session
-    with torch.cuda.stream(torch.cuda.Stream()), session.channel.guard():
+    with torch.cuda.stream(torch.cuda.Stream()), session.handle.guard():
         keep_busy(BUSY)
         session.weights.wait_for_all(together=True)
     assert model.weights[0].sum().item() == pytest.approx(2.4)
@@ -117,8 +117,8 @@ def gather_at_a_load():
     session = optimizer._session
     keep_busy(BUSY)
     model.weights[0].data.zero_()
-    with session.channel.guard():
-        session.reload_weights(session.roster.tensors)
+    with session.handle.guard():
+        session.reload_weights(session.registry.tensors)
     assert model.weights[0].tolist() == pytest.approx([0.9] * 3)
 
 
@@ -148,23 +148,23 @@ def offloaded_gradient():
 
 # By function, and the method that the statement calls.
 CASES = {
-    "_node.wait_for_trainer.wait_stream": reduce_behind_backward,
-    "_node.make_trainer_wait.wait_stream": gather_in_forward,
-    "_node.follow.wait_stream": gradients_from_two_streams,
-    "_outflow._release.follow": gradients_from_two_streams,
-    "_node.reduce.follow": reduce_on_a_second_stream,
-    "_node.gather.follow": use_on_a_second_stream,
-    "_weights.wait.follow": use_on_a_second_stream,
-    "_node.reduce.wait_for_trainer": reduce_behind_backward,
-    "_node.reduce.record_stream": reduce_behind_backward,
-    "_node.finish.wait_for_trainer": gather_in_forward,
-    "_node.gather.wait_for_trainer": gather_at_a_load,
-    "_node.gather.make_trainer_wait": gather_in_forward,
-    "_node.gather_shares.wait_for_trainer": gather_a_streamed_layer,
-    "_node.gather_shares.make_trainer_wait": gather_a_streamed_layer,
-    "_collectives.all_to_all.wait": reduce_behind_backward,
-    "_collectives.all_gather.wait": gather_in_forward,
-    "_borrowing.safe_to_borrow.synchronize": offloaded_gradient,
+    "_job.node_reducer.wait_for_trainer.wait_stream": reduce_behind_backward,
+    "_job.node_reducer.make_trainer_wait.wait_stream": gather_in_forward,
+    "_job.node_reducer.follow.wait_stream": gradients_from_two_streams,
+    "_overlap.gradient_pusher._release.follow": gradients_from_two_streams,
+    "_job.node_reducer.reduce.follow": reduce_on_a_second_stream,
+    "_job.node_reducer.gather.follow": use_on_a_second_stream,
+    "_job.weight_sync.wait.follow": use_on_a_second_stream,
+    "_job.node_reducer.reduce.wait_for_trainer": reduce_behind_backward,
+    "_job.node_reducer.reduce.record_stream": reduce_behind_backward,
+    "_job.node_reducer.finish.wait_for_trainer": gather_in_forward,
+    "_job.node_reducer.gather.wait_for_trainer": gather_at_a_load,
+    "_job.node_reducer.gather.make_trainer_wait": gather_in_forward,
+    "_job.node_reducer.gather_shares.wait_for_trainer": gather_a_streamed_layer,
+    "_job.node_reducer.gather_shares.make_trainer_wait": gather_a_streamed_layer,
+    "_job.collectives.all_to_all.wait": reduce_behind_backward,
+    "_job.collectives.all_gather.wait": gather_in_forward,
+    "_overlap.borrowing.safe_to_borrow.synchronize": offloaded_gradient,
 }
 
 

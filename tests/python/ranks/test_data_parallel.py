@@ -239,7 +239,7 @@ def test_transfers_follow_the_order_of_use_and_not_that_of_registration(rank, ro
     def forward(x):
         for index in route:
             x = model[index](x)
-            gathered.append(sum(not weights.stale(tensor) for tensor in session.roster.tensors))
+            gathered.append(sum(not weights.stale(tensor) for tensor in session.registry.tensors))
         return x
 
     model.forward = forward

@@ -12,9 +12,9 @@ from launch import group_of, launch
 from training import Probe, layouts_of, plain_adamw
 
 import farstep
-from farstep._node import Node
-from farstep._ranks import Ranks
-from farstep._session import Session
+from farstep._job.node_reducer import NodeReducer
+from farstep._job.ranks import Ranks
+from farstep._job.session import Session
 
 TIMEOUT = 3
 # For the roll call, and for a busy machine.
@@ -46,7 +46,7 @@ MOMENTS = {
     "before the optimizer": (Ranks, "__init__"),
     "before it has a ticket": (Ranks, "broadcast"),
     "before it adds tensors": (Session, "add"),
-    "before its node connects": (Node, "append"),
+    "before its node connects": (NodeReducer, "append"),
     "before the first step": (Session, "begin"),
 }
 

@@ -15,7 +15,7 @@ from torch.distributed.tensor import Replicate, Shard, distribute_tensor
 from training import Probe, Twin, network, optimizer_for, plain_adamw, sharded, state_of, train
 
 import farstep
-from farstep import _pretrained, _sources
+from farstep._loading import pretrained, sources
 from pretrained import from_pretrained, logits_of, on_meta, save
 from servers import CHUNK
 
@@ -33,7 +33,7 @@ def saved_by_each(rank, tmp_path, model):
 @pytest.mark.parametrize("fsdp", [False, True], ids=["replicas", "fsdp"])
 @on_ranks(2, 1)
 def test_training_goes_on_from_the_file_as_in_one_process(rank, tmp_path, fsdp):
-    _pretrained._PIECE = 5
+    pretrained._PIECE = 5
     twin, model = Twin(network()), network().to("meta")
     for each in (model, twin.model):
         each[0].up.requires_grad_(False)
@@ -49,7 +49,7 @@ def test_training_goes_on_from_the_file_as_in_one_process(rank, tmp_path, fsdp):
 
 @on_ranks(2)
 def test_sharded_hugging_face_models_give_the_logits_of_from_pretrained(rank, tmp_path):
-    _pretrained._PIECE = 500
+    pretrained._PIECE = 500
     for kind in ("tied llama", "mixtral"):
         folder = tmp_path / f"{kind} {rank}"
         # Under torch.distributed, only rank 0 would save.
@@ -73,14 +73,14 @@ def test_each_rank_reads_only_its_own_part_of_any_layout(rank, tmp_path):
     model = nn.ParameterList(p.to("meta", torch.bfloat16) for p in saved)
     for index, placements in enumerate(layouts):
         model[index] = nn.Parameter(distribute_tensor(model[index], mesh, placements))
-    counts, read = [], _sources._read
+    counts, read = [], sources._read
 
     def counting(*arguments):
         piece = read(*arguments)
         counts.append(piece.numel())
         return piece
 
-    _sources._read = counting
+    sources._read = counting
     optimizer = plain_adamw(model, False, init_from=saved_by_each(rank, tmp_path, saved))
     assert 2 * CHUNK <= sum(counts) < 2 * CHUNK + 1000
     for state, p in zip(state_of(optimizer), saved, strict=True):
@@ -92,8 +92,8 @@ def test_each_rank_reads_only_its_own_part_of_any_layout(rank, tmp_path):
 def test_a_stage_may_take_longer_than_the_timeout_to_load(rank, tmp_path):
     saved = Probe(*[[3]] * 25, dtype=torch.float32)
     origin = saved_by_each(rank, tmp_path, saved)
-    read = _sources._read
-    _sources._read = lambda *arguments: time.sleep(0.1 * rank) or read(*arguments)
+    read = sources._read
+    sources._read = lambda *arguments: time.sleep(0.1 * rank) or read(*arguments)
     model = Probe(*[[3]] * (25 if rank else 1)).to("meta")
     plain_adamw(model, False, init_from=origin, timeout=2, replica_group=group_of([[0], [1]]))
     assert all(p.tolist() == [1, 1, 1] for p in model.weights)
@@ -101,7 +101,7 @@ def test_a_stage_may_take_longer_than_the_timeout_to_load(rank, tmp_path):
 
 def load_with_a_victim(rank, path):
     if rank == 4:
-        _sources._read = lambda *_: os.kill(os.getpid(), signal.SIGKILL)
+        sources._read = lambda *_: os.kill(os.getpid(), signal.SIGKILL)
     plain_adamw(Probe([6 * CHUNK]).to("meta"), False, init_from=on_cpu(path), timeout=3)
 
 

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from .._settings import LossScale
-from .._streaming.start import Roughly
+from .._streaming.start import SoftBudget
 from .file import Source
 from .keys import ZERO
 from .reader import Reader, flag, number, numbers, one_of, whole
@@ -119,7 +119,7 @@ class Config:
             live = reader.take(f"{ZERO}stage3_max_live_parameters", number, 1e9)
             ahead = reader.take(f"{ZERO}stage3_prefetch_bucket_size", number, 5e7)
             width = self.dtype.itemsize if self.dtype else 4
-            self.options["device_memory"] = Roughly(min(max(1, width * (live + ahead)), 2**52))
+            self.options["device_memory"] = SoftBudget(min(max(1, width * (live + ahead)), 2**52))
             reader.pass_over(f"{ZERO}stage3_max_reuse", "layers are kept while the budget allows")
         self.shard = stage == 3 and ranks > 1 and not streams
         served = "the state is on the servers in any case"

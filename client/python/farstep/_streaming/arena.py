@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from .._errors import OutOfMemoryError, UsageError
-from .layers import Half, Layer
-from .parameter import nothing_like
+from .._tensors.streamed_param import nothing_like
+from .layers import Layer, LayerSegment
 from .space import Space
 
 # A layer tends to return to the same places, step after step, so their views are kept.
@@ -74,10 +74,10 @@ class Arena:
             self.place(layer, start)
             start += layer.nbytes
 
-    def bytes_of(self, layer: Layer, half: Half) -> Tensor:
+    def bytes_of(self, layer: Layer, segment: LayerSegment) -> Tensor:
         """For transfers. Unlike a view of a parameter, it does not hold the layer in its place."""
-        start = self.places[layer].start + half.start
-        return self.memory[start : start + half.size]
+        start = self.places[layer].start + segment.start
+        return self.memory[start : start + segment.size]
 
     def layer_under(self, tensor: Tensor) -> Layer | None:
         return self._by_storage.get(tensor.untyped_storage()._cdata)
@@ -131,9 +131,9 @@ class Arena:
         storage = self.memory.untyped_storage()[start : start + layer.nbytes]
         views = []
         with torch._C._InferenceMode(False):  # Ctrl-C could leave the Python wrapper in force.
-            for half in layer.halves:
-                for param, offset in half.offsets:
-                    first = (half.start + offset) // param.itemsize
+            for segment in layer.segments:
+                for param, offset in segment.offsets:
+                    first = (segment.start + offset) // param.itemsize
                     view = _view(storage, param.dtype, self.device, first, param.shape)
                     views.append((param, view))
         references = torch._C._storage_Use_Count(storage._cdata) + len(views)

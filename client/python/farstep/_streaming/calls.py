@@ -8,7 +8,7 @@ from types import FrameType
 from torch import nn
 
 from .._gates import Hook
-from .._turnstile import in_backward
+from .._job.call_lock import in_backward
 
 # A generator that yields once. What follows the `yield` runs when the forward has ended.
 Around = Callable[[nn.Module], Iterator[None]]

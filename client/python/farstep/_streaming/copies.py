@@ -7,7 +7,7 @@ from weakref import WeakValueDictionary
 import torch
 from torch import Tensor, nn
 
-from .parameter import Streamed
+from .._tensors.streamed_param import Streamed
 
 
 class _Copier:

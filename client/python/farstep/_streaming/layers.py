@@ -7,14 +7,14 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from .._channel import Fetch
+from .._job.job_handle import Fetch
 
 _ALIGNMENT = 256  # As that of a tensor of its own, so that the same kernels are chosen.
 _LISTS = (nn.ModuleList, nn.ModuleDict, nn.Sequential)
 
 
 @dataclass(eq=False, slots=True)
-class Half:
+class LayerSegment:
     """A layer's trained tensors, or its frozen ones, end to end."""
 
     start: int  # Within the layer. All are in bytes.
@@ -38,16 +38,16 @@ class Layer:
     modules: list[nn.Module]  # It is in use while one of these runs.
     permanent: bool = False
     index: int = 0
-    halves: list[Half] = field(default_factory=list)
+    segments: list[LayerSegment] = field(default_factory=list)
     nbytes: int = 0
     edition: int = 0  # Counts the changes of its weights.
     running: bool = False  # One of its modules is in its forward.
 
     def ready(self) -> bool:
-        return self.halves[0].present and self.halves[-1].present
+        return self.segments[0].present and self.segments[-1].present
 
     def lay_out(self, trained: Container[int], shares: int, dtypes: Mapping[int, Any]) -> None:
-        """Each half divides evenly among so many ranks."""
+        """Each segment divides evenly among so many ranks."""
         for frozen in (False, True):
             offsets: list[tuple[Tensor, int]] = []
             size = 0
@@ -58,7 +58,7 @@ class Layer:
                     size += _round_up(param.numel() * width, _ALIGNMENT)
             size = _round_up(size, shares * _ALIGNMENT)
             if offsets:
-                self.halves.append(Half(self.nbytes, size, offsets, frozen))
+                self.segments.append(LayerSegment(self.nbytes, size, offsets, frozen))
             self.nbytes += size
 
 

@@ -5,19 +5,19 @@ import torch.distributed as dist
 from torch import nn
 
 from .._errors import UsageError
-from .._optimizer import Adam
-from .._overlap import DELAY_REFUSED, Overlap, overlap
-from .._pretrained import FilePath, Pretrained, parse_init_from
-from .._roster import listed
+from .._loading.pretrained import FilePath, Pretrained, parse_init_from
+from .._optim.optimizer import Adam
+from .._overlap.overlap import DELAY_REFUSED, Overlap, overlap
 from .._settings import parse_size
+from .._tensors.param_registry import listed
 from .arena import Arena, check_budget, needs
-from .hollow import Hollow
+from .frozen_weight_store import FrozenWeightStore
 from .layers import find_layers
 from .streamer import Streamer
-from .vault import Vault
+from .weight_offloader import WeightOffloader
 
 
-class Roughly(int):
+class SoftBudget(int):
     """A budget that grows, if it must, to hold two of the largest layer."""
 
 
@@ -59,24 +59,24 @@ def stream_weights(
         device = (
             device or (files and files.device) or ("cuda" if torch.cuda.is_available() else "cpu")
         )
-    hollow = Hollow(model, torch.device(device or params[0].device))
+    offloader = WeightOffloader(model, torch.device(device or params[0].device))
     check_budget(budget, *least_budget(model, budget, {}))
 
-    staying = not files and all(param.device == hollow.device for param in params)
+    staying = not files and all(param.device == offloader.device for param in params)
     if staying:
         session = optimizer._follow()
-        with session.channel.guard():
+        with session.handle.guard():
             session.begin()
             session.synchronize(together=True)
-            session.weights.adopt_edits(session.roster.tensors)
-            session.channel.drain()
+            session.weights.adopt_edits(session.registry.tensors)
+            session.handle.drain()
     elif optimizer._session and optimizer._session.begun:
         raise UsageError("after the first step or overlap(), a model is streamed where it is")
-    with hollow.emptied({}, files):
+    with offloader.emptied({}, files):
         if not staying:
-            optimizer._origin = hollow
+            optimizer._loader = offloader
             optimizer._reopen(())
-        start(hollow, model, optimizer, budget, gather)
+        start(offloader, model, optimizer, budget, gather)
 
 
 def least_budget(model: nn.Module, budget: int, dtypes: dict[int, torch.dtype]) -> tuple[int, str]:
@@ -88,32 +88,34 @@ def least_budget(model: nn.Module, budget: int, dtypes: dict[int, torch.dtype]) 
     return needs(layers)
 
 
-def start(hollow: Hollow, root: nn.Module, optimizer: Adam, budget: int, gather: bool) -> None:
+def start(
+    offloader: WeightOffloader, root: nn.Module, optimizer: Adam, budget: int, gather: bool
+) -> None:
     """Collective. The job has the trained tensors' masters, and the model is empty."""
     session = optimizer._follow()
-    layers = find_layers(hollow.model, budget)
+    layers = find_layers(offloader.model, budget)
     node = session.node if gather else None
-    trained = {id(tensor.param) for tensor in session.roster.tensors}
+    trained = {id(tensor.param) for tensor in session.registry.tensors}
     for layer in layers:
         layer.lay_out(trained, node.size if node else 1, {})
-    frozen = [half for layer in layers for half in layer.halves if half.frozen]
-    with session.channel.guard():
+    frozen = [segment for layer in layers for segment in layer.segments if segment.frozen]
+    with session.handle.guard():
         facts = [
             f"gather={gather}",
             *(f"layer {x.name!r} of {len(x.params)} tensors" for x in layers),
         ]
         session.ranks.agree("stream the weights", facts, "give replicas the same device_memory")
-    arena = Arena(layers, budget, hollow.device)
-    vault = Vault(session, hollow.model, frozen, hollow.device)
-    with session.channel.guard():
-        hollow.store_frozen(session, vault, frozen)
+    arena = Arena(layers, budget, offloader.device)
+    frozen_store = FrozenWeightStore(session, offloader.model, frozen, offloader.device)
+    with session.handle.guard():
+        offloader.store_frozen(session, frozen_store, frozen)
     if not session.schedule:
         overlap(root, optimizer)
     assert isinstance(session.schedule, Overlap)
-    outflow = session.schedule.outflow if node else None
+    pusher = session.schedule.pusher if node else None
     with torch._C.DisableTorchFunctionSubclass():
         session.weights.streamer = Streamer(
-            session, root, hollow.kind, layers, arena, vault, outflow
+            session, root, offloader.kind, layers, arena, frozen_store, pusher
         )
 
 

@@ -11,20 +11,21 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
 from .._errors import UsageError, warn
-from .._gates import Hook, roots_of
-from .._outflow import Outflow
-from .._session import Session
-from .._tracked import Tracked
-from .._turnstile import in_backward
+from .._gates import Hook
+from .._job.call_lock import in_backward
+from .._job.session import Session
+from .._overlap.gradient_pusher import GradientPusher
+from .._overlap.weight_wait_hooks import roots_of
+from .._tensors.managed_param import ManagedParam
+from .._tensors.streamed_param import Streamed, closed
 from .arena import Arena
 from .cache import Cache
 from .calls import Calls
 from .copies import copy_into_state_dicts
-from .forecast import Forecast
-from .layers import Half, Layer
-from .parameter import Streamed, closed
+from .frozen_weight_store import FrozenWeightStore
+from .layers import Layer, LayerSegment
+from .prefetch_order import PrefetchOrder
 from .saved import SavedWeights
-from .vault import Vault
 
 _LANE = " layers"
 _CONVERSIONS = {Tensor.to, Tensor.cpu, Tensor.cuda, Tensor.bfloat16, Tensor.half, Tensor.float}
@@ -50,16 +51,19 @@ class Streamer:
         kind: type[Streamed],
         layers: list[Layer],
         arena: Arena,
-        vault: Vault,
-        outflow: Outflow | None,
+        frozen_store: FrozenWeightStore,
+        pusher: GradientPusher | None,
     ) -> None:
-        """`outflow` is given if the node's ranks gather."""
+        """`pusher` is given if the node's ranks gather."""
         self._session, self._kind, self._layers = session, kind, layers
-        self._arena, self._outflow = arena, outflow
+        self._arena, self._pusher = arena, pusher
         self._saved = SavedWeights(arena, lambda layer: self._need([layer]))
         # By whether the pass trains. That of training spans a whole step.
-        self._forecasts = {True: Forecast([*layers, *layers[-2::-1]]), False: Forecast(layers)}
-        self._cache = Cache(session, layers, arena, vault, self._forecasts[True])
+        self._prefetch_orders = {
+            True: PrefetchOrder([*layers, *layers[-2::-1]]),
+            False: PrefetchOrder(layers),
+        }
+        self._cache = Cache(session, layers, arena, frozen_store, self._prefetch_orders[True])
         self._training: bool | None = None  # None outside the model's forward.
         self._latest: Layer | None = None  # Of the current pass.
         self._calls = Calls()
@@ -85,29 +89,29 @@ class Streamer:
             before, after = Hook(self._begin_loading), Hook(self._end_loading)
             self._undo.enter_context(module.register_load_state_dict_pre_hook(before))
             self._undo.enter_context(module.register_load_state_dict_post_hook(after))
-        if outflow:
-            outflow.paced = True
+        if pusher:
+            pusher.paced = True
         kind.use, kind.loading = self._use, self._loading
 
-    # What the session asks, under the channel's guard
+    # What the session asks, under the handle's guard
 
     def keep_edits(self) -> None:
         self._cache.send_edits()
 
-    def edited(self, tensor: Tracked) -> Tensor | None:
+    def edited(self, tensor: ManagedParam) -> Tensor | None:
         return self._cache.edited(tensor.param)
 
-    def outdate(self, tensors: list[Tracked]) -> None:
+    def outdate(self, tensors: list[ManagedParam]) -> None:
         self._cache.outdate(tensors)
-        self._forecasts[True].forget_fetches()
+        self._prefetch_orders[True].forget_fetches()
 
     def stepped(self) -> None:
         self._latest = None
-        self._cache.follow(self._forecasts[True])
+        self._cache.follow(self._prefetch_orders[True])
         self._cache.follow_the_leader(loaded=False)
         self._cache.refresh_views()
-        self._forecasts[True].restart()
-        self._cache.fetch_ahead(shared=self._outflow is not None)
+        self._prefetch_orders[True].restart()
+        self._cache.fetch_ahead(shared=self._pusher is not None)
 
     def refresh_views(self) -> None:
         self._cache.refresh_views()
@@ -151,12 +155,12 @@ class Streamer:
                 "autocast keeps 16-bit copies of float32 weights for backward, beyond "
                 "device_memory; cast the model to 16 bits before streaming it"
             )
-        with self._session.channel.guard():
+        with self._session.handle.guard():
             self._cache.loading = False  # A load has failed midway.
             self._cache.note_edits(self._arena.places)
-            self._cache.follow(self._forecasts[training])
+            self._cache.follow(self._prefetch_orders[training])
             if not training:
-                self._forecasts[False].restart()
+                self._prefetch_orders[False].restart()
         self._need([layer for layer in self._layers if layer.permanent])
 
     def _use(self, func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -174,7 +178,7 @@ class Streamer:
         in_pass = self._training is not None or in_backward()
         statistics = func in _NORMS and not all(param.requires_grad for param in params)
         if not in_pass or func == _GET_DATA or statistics:
-            with self._session.channel.guard():
+            with self._session.handle.guard():
                 for layer in layers:
                     self._cache.expose(layer)
         versions = [param._version for param in params]
@@ -184,7 +188,7 @@ class Streamer:
         else:
             result = func(*args, **kwargs)
         if in_pass and versions != [param._version for param in params]:
-            with self._session.channel.guard():  # Before backward is promised the layer as it is.
+            with self._session.handle.guard():  # Before backward is promised the layer as it is.
                 self._cache.note_edits(layers)
         return result
 
@@ -225,13 +229,13 @@ class Streamer:
         self._end_loading()
 
     def _begin_loading(self, _: nn.Module | None = None) -> None:
-        with self._session.channel.guard():
+        with self._session.handle.guard():
             self._cache.note_edits(self._arena.places)
             self._meet_replicas()
             self._cache.loading = True
 
     def _end_loading(self, _: nn.Module | None = None) -> None:
-        with self._session.channel.guard():
+        with self._session.handle.guard():
             self._cache.send_edits(frozen_only=True)
             self._cache.loading = False
             self._meet_replicas()
@@ -248,12 +252,12 @@ class Streamer:
         training = in_backward() or self._training
         if (training is None or layers == [self._latest]) and all(map(Layer.ready, layers)):
             return
-        self._session.channel.guarded(self._fetch, layers)
+        self._session.handle.guarded(self._fetch, layers)
 
     def _fetch(self, layers: list[Layer]) -> None:
         training = in_backward() or self._training
-        cache, forecast = self._cache, self._forecasts[bool(training)]
-        cache.follow(forecast)
+        cache, prefetch_order = self._cache, self._prefetch_orders[bool(training)]
+        cache.follow(prefetch_order)
         try:
             self._arena.wanted = layers
             if not all(map(self._arena.places.__contains__, layers)):
@@ -262,14 +266,14 @@ class Streamer:
                 news = training is not None and layer is not self._latest
                 if news:
                     self._latest = layer
-                    forecast.note(layer)
-                together = bool(news and training and self._outflow)
+                    prefetch_order.note(layer)
+                together = bool(news and training and self._pusher)
                 cache.ask(layer, shared=together)
                 if news:
                     cache.fetch_ahead(shared=together)
                 start = time.perf_counter()
                 cache.complete(layer, self._meet(layer) if together else ())
-                self._session.channel.timeline.waited("wait for weights", start, layer=layer.name)
+                self._session.handle.timeline.waited("wait for weights", start, layer=layer.name)
         finally:
             self._arena.wanted = ()
 
@@ -284,15 +288,15 @@ class Streamer:
         if not all(cache.make_room(layer, -1) for layer in layers):
             raise arena.shortage(layers)
 
-    def _meet(self, layer: Layer) -> list[Half]:
-        """Returns the halves that any rank lacks. Gradients are reduced at these meetings too, so
+    def _meet(self, layer: Layer) -> list[LayerSegment]:
+        """Returns the segments that any rank lacks. Gradients are reduced at these meetings too, so
         that no rank waits in a reduction for one that waits in a gather.
         """
-        node, outflow = self._session.node, self._outflow
+        node, pusher = self._session.node, self._pusher
         assert node
-        assert outflow
-        lacking = [int(self._cache.lacks(half)) for half in layer.halves]
-        notes = [layer.index + 1, -layer.index - 1, -outflow.buckets_due(), *lacking, 0][:5]
+        assert pusher
+        lacking = [int(self._cache.lacks(segment)) for segment in layer.segments]
+        notes = [layer.index + 1, -layer.index - 1, -pusher.buckets_due(), *lacking, 0][:5]
         highest, lowest, due, *lacking = node.most(notes, _LANE)
         if highest != -lowest:
             names = [self._layers[number - 1].name for number in (-lowest, highest)]
@@ -300,5 +304,5 @@ class Streamer:
                 f"one rank of this node needs layer {names[0]!r} while another needs {names[1]!r}; "
                 "where their paths through the model differ, stream with gather=False"
             )
-        outflow.reduce_buckets(-due)
-        return [half for half, flag in zip(layer.halves, lacking, strict=False) if flag]
+        pusher.reduce_buckets(-due)
+        return [segment for segment, flag in zip(layer.segments, lacking, strict=False) if flag]

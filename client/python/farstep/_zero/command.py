@@ -15,7 +15,7 @@ from tqdm import tqdm
 
 from .. import _native
 from .._errors import CheckpointError, Error
-from .._keepsake import Keepsake
+from .._job.rank_state import RankState
 from . import folders, sharded, universal
 from .contents import Contents, setting
 
@@ -64,7 +64,7 @@ def _write(contents: Contents, progress: _native.Progress, out: Path) -> None:
             {"names": names} | {key: group.get(key) for key in (*_OPTIONS, "initial_lr")}
             for group, names in contents.groups
         ]
-        state = Keepsake(by_name=groups).encode()
+        state = RankState(by_name=groups).encode()
         try:
             _native.write_checkpoint(os.fsencode(out), [*tensors], progress, state, read)
         except BaseException:

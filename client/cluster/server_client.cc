@@ -1,0 +1,116 @@
+#include "client/cluster/server_client.h"
+
+#include <algorithm>
+#include <thread>
+#include <utility>
+
+#include "absl/strings/match.h"
+#include "common/base/log.h"
+#include "common/base/status.h"
+#include "common/protocol/limits.h"
+#include "farstep/v1/optimizer.pb.h"
+
+namespace farstep::client {
+namespace {
+
+constexpr std::chrono::seconds kWarnAfter{3};
+// A call that times out this long after its deadline shows that this process was suspended, and
+// says nothing of the server.
+constexpr std::chrono::seconds kLatestTimeout{3};
+constexpr int kMostLanes = 16;
+// 25 Gb/s, for a link that has carried too little to be measured.
+constexpr double kAssumedBytesPerSecond = 25e9 / 8;
+
+double SecondsSince(Clock::time_point start) {
+  return std::chrono::duration<double>(Clock::now() - start).count();
+}
+
+}  // namespace
+
+ServerClient::ServerClient(std::string address, std::shared_ptr<Endpoint> endpoint,
+                           std::string host)
+    : address_(std::move(address)), host_(std::move(host)), endpoint_(std::move(endpoint)) {}
+
+std::string ServerClient::Name() const {
+  return "server " + address_ + (host_.empty() ? "" : " (hosted by " + host_ + ")");
+}
+
+bool ServerClient::SlowerThanCoder() const {
+  const std::optional<double> rate = bandwidth_.BytesPerSecond();
+  if (!rate || !endpoint_->OverNetwork()) return false;
+  static const auto kCores = static_cast<int>(std::thread::hardware_concurrency());
+  return *rate < CoderBytesPerSecond() * std::clamp(kCores, 1, endpoint_->Lanes());
+}
+
+int ServerClient::LanesWanted() const {
+  const double frames = endpoint_->OverNetwork() ? bandwidth_.BytesInFlight() / kFrameBytes : 0;
+  return std::min(endpoint_->Lanes() + static_cast<int>(std::min<double>(frames, kMostLanes)),
+                  kMostLanes);
+}
+
+int ServerClient::MeasureFramesInTransit(Clock::time_point deadline) {
+  endpoint_->ChooseTransport(deadline);
+  if (!endpoint_->OverNetwork()) return 0;
+  // The first may have to connect.
+  for (int call = 0; call < 2; ++call) {
+    v1::DescribeReply reply;
+    if (!Invoke({.request = v1::DescribeRequest(), .reply = reply, .deadline = deadline}).ok())
+      return 0;
+  }
+  const double frames = bandwidth_.BytesInFlight(kAssumedBytesPerSecond) / kFrameBytes;
+  return static_cast<int>(std::min<double>(frames, kMostLanes));
+}
+
+absl::Status ServerClient::Invoke(const Call& call) {
+  const Clock::time_point start = Clock::now();
+  absl::Status status = InvokeUntilDeadline(call);
+  if (!absl::IsDeadlineExceeded(status) && !absl::IsUnavailable(status)) return status;
+  if (Clock::now() - kLatestTimeout < call.deadline) return status;
+  Call again = call;
+  again.deadline = Clock::now() + (call.deadline - start);
+  return InvokeUntilDeadline(again);
+}
+
+absl::Status ServerClient::InvokeUntilDeadline(const Call& call) {
+  const Clock::time_point start = Clock::now();
+  for (Clock::duration pause = std::chrono::microseconds(100);;
+       pause = std::min<Clock::duration>(2 * pause, kPollInterval)) {
+    absl::Status status = endpoint_->Invoke(call);
+    if (status.ok()) {
+      warned_ = false;
+      bandwidth_.Answered(Clock::now() - start);
+      return status;
+    }
+    if (call.cancelled()) return absl::CancelledError("the call was cancelled");
+    if (absl::IsDeadlineExceeded(status)) {
+      const std::string said = MessageOf(status);
+      return Error(status.code(), "{}: {} after {:.1f} s", Name(),
+                   said.starts_with("timed out") ? said : "no answer", SecondsSince(start));
+    }
+    // A server that shuts down cancels its calls.
+    if (!absl::IsUnavailable(status) && !absl::IsCancelled(status)) {
+      return At(Name(), status);
+    }
+    // Stopping early keeps the cause, which a last try would replace with a timeout.
+    if (call.deadline - Clock::now() <= 2 * pause) {
+      if (absl::StartsWith(status.message(), kBusy)) {
+        return Error(absl::StatusCode::kUnavailable, "{} has had no room for {:.1f} s ({})", Name(),
+                     SecondsSince(start), MessageOf(status));
+      }
+      const char* advice =
+          host_.empty()
+              ? "check that `farstep serve` runs there, with TLS settings that match this side's"
+              : "look there for the first error";
+      return Error(absl::StatusCode::kUnavailable, "{} has been out of reach for {:.1f} s; {} ({})",
+                   Name(), SecondsSince(start), advice, MessageOf(status));
+    }
+    const bool hold = call.deadline == Clock::time_point::max();
+    if (!hold && Clock::now() - start > kWarnAfter && !warned_.exchange(true)) {
+      LogWarning("{} is out of reach; trying for {:.0f} s more", Name(),
+                 -SecondsSince(call.deadline));
+    }
+    std::this_thread::sleep_for(pause);
+  }
+}
+
+}  // namespace farstep::client

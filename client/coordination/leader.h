@@ -1,0 +1,72 @@
+#ifndef FARSTEP_CLIENT_COORDINATION_LEADER_H_
+#define FARSTEP_CLIENT_COORDINATION_LEADER_H_
+
+#include <optional>
+#include <span>
+
+#include "client/base/catalog.h"
+#include "client/cluster/server_group.h"
+
+namespace farstep::client {
+
+inline absl::Status HalfLoaded() {
+  return OutOfOrder("loading the optimizer's state failed midway; load it again");
+}
+
+// What rank 0 does for all ranks: it registers tensors, and seals, decides and commits steps. It
+// changes the servers only; every rank then applies its decision to the server group and the
+// catalog. Not thread-safe.
+class Leader {
+ public:
+  using States = google::protobuf::RepeatedPtrField<std::string>;
+
+  Leader(ServerGroup& server_group, const Catalog& catalog, States states = {})
+      : server_group_(server_group), catalog_(catalog), states_(std::move(states)) {}
+
+  // The proposals are by rank.
+  absl::StatusOr<v1::Decision> Rule(std::span<const v1::Proposal> proposals,
+                                    const v1::Progress& progress);
+
+  // Ends an attempt that a failure has left open: delivers its commit if one may have been sent,
+  // and returns that decision, or else discards it.
+  absl::StatusOr<std::optional<v1::Decision>> Settle();
+
+  // Drops the tensors that servers have and the catalog has not.
+  absl::Status Trim() { return Register({}); }
+
+  // Gives the tensors their placements, unless they have them, and registers them after the
+  // catalog's.
+  absl::Status Admit(v1::TensorList& added);
+  // Commits these in an attempt in which no rank has pushed a counted frame.
+  absl::StatusOr<v1::Decision> Rewrite(const v1::Progress& progress, const States& states);
+
+  // The ranks' states at the last commit.
+  const States& states() const { return states_; }
+
+ private:
+  absl::StatusOr<v1::Decision> AddTensors(std::span<const v1::Proposal> proposals);
+  absl::Status Place(v1::TensorList& added);
+  absl::Status Register(const v1::TensorList& added);
+
+  absl::StatusOr<v1::Decision> Step(std::span<const v1::Proposal> proposals,
+                                    const v1::Progress& progress);
+  // Returns the sum of squares of each of the draft's tensors.
+  absl::StatusOr<std::vector<double>> Seal(std::span<const v1::Proposal> proposals,
+                                           const v1::Record& draft);
+  absl::StatusOr<v1::Decision> Deliver();
+
+  struct Decided {
+    v1::CommitRequest request;
+    v1::Decision decision;
+  };
+
+  ServerGroup& server_group_;
+  const Catalog& catalog_;
+  States states_;
+  // From just before a commit is sent until every server has confirmed it.
+  std::optional<Decided> undelivered_;
+};
+
+}  // namespace farstep::client
+
+#endif  // FARSTEP_CLIENT_COORDINATION_LEADER_H_

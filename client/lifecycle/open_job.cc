@@ -1,0 +1,337 @@
+#include "client/lifecycle/open_job.h"
+
+#include <algorithm>
+#include <optional>
+#include <set>
+#include <utility>
+
+#include "absl/strings/str_join.h"
+#include "checkpoint/damage.h"
+#include "checkpoint/owner.h"
+#include "checkpoint/series.h"
+#include "client/lifecycle/locate.h"
+#include "client/lifecycle/migration.h"
+#include "common/base/log.h"
+#include "common/base/random.h"
+#include "common/base/status.h"
+
+namespace farstep::client {
+namespace {
+
+absl::Status ListAll(const std::string& name, const v1::JobSummary& job) {
+  return Invalid(
+      "job {} lives on {}; list all of them, or, if one is lost for good, remove the rest "
+      "of the job with `farstep job rm` and resume from a checkpoint",
+      Quoted(name), absl::StrJoin(job.servers(), ", "));
+}
+
+absl::StatusOr<v1::JobState> Create(ServerGroup& server_group, const Descriptions& descriptions) {
+  const JobOptions& options = server_group.options();
+  server_group.Address(descriptions, RandomId(), 1);
+  if (const absl::Status status = server_group.Create(); !status.ok()) {
+    server_group.Abandon();
+    return status;
+  }
+  v1::JobState job_state;
+  job_state.mutable_progress()->set_loss_scale(options.loss_scale.initial);
+  return job_state;
+}
+
+// What the servers have under the job's name.
+struct Sighting {
+  uint64_t job = 0;  // Zero if none has it.
+  uint64_t epoch = 0;
+  int64_t step = 0;
+  std::vector<std::string> lacking;  // The servers without it.
+  // Each server's. A dead trainer's late Create can leave a second job, of which neither is whole.
+  std::vector<uint64_t> ids;
+  std::vector<std::string> servers;  // As the job itself lists them.
+  std::optional<v1::Move> move;
+};
+
+absl::Status Remove(ServerGroup& server_group, const Sighting& sighting) {
+  const auto readdress = [&](int server, v1::RemoveRequest& own) {
+    own.mutable_stamp()->set_job(sighting.ids[server]);
+  };
+  return server_group
+      .Broadcast<v1::RemoveReply>(v1::RemoveRequest(), server_group.timeout(), readdress)
+      .status();
+}
+
+absl::StatusOr<Sighting> LookFor(ServerGroup& server_group, const Descriptions& descriptions) {
+  const std::string& name = server_group.options().name;
+  Sighting sighting{.ids = std::vector<uint64_t>(server_group.size())};
+  bool mixed = false;
+  bool in_use = false;
+  for (int server = 0; server < server_group.size(); ++server) {
+    const auto& jobs = descriptions[server].jobs();
+    const auto job = std::find_if(jobs.begin(), jobs.end(), [&](const v1::JobSummary& summary) {
+      return summary.keep() && summary.name() == name && !summary.arriving();
+    });
+    if (job == jobs.end()) {
+      sighting.lacking.push_back(server_group.client(server).address());
+      continue;
+    }
+    in_use |= job->step() > 0 || job->holders() > 0;
+    if (sighting.job != 0 && sighting.job != job->id()) {
+      mixed = true;
+      sighting.lacking.push_back(server_group.client(server).address());
+    }
+    if (mixed && in_use) {
+      return OutOfOrder("the servers hold different jobs named {}; list only one job's servers",
+                        Quoted(name));
+    }
+    // Before any takeover, so that a mistaken list does not fence a job that is running.
+    if (job->servers_size() > server_group.size() && server_group.options().resume != Resume::kNo) {
+      return ListAll(name, *job);
+    }
+    sighting.job = sighting.ids[server] = job->id();
+    sighting.servers.assign(job->servers().begin(), job->servers().end());
+    if (job->has_move()) sighting.move = job->move();
+    sighting.epoch = std::max(sighting.epoch, job->epoch().number());
+    sighting.step = std::max(sighting.step, job->step());
+  }
+  return sighting;
+}
+
+// Brings fenced servers to one version, and to a fresh attempt.
+absl::StatusOr<v1::JobState> Reconcile(ServerGroup& server_group,
+                                       const std::vector<v1::AttachReply>& replies) {
+  const v1::AttachReply& newest = *std::ranges::max_element(replies, {}, &v1::AttachReply::version);
+  bool replay = false;
+  for (int server = 0; server < server_group.size(); ++server) {
+    const v1::AttachReply& reply = replies[server];
+    if (reply.version() == newest.version()) continue;
+    if (reply.version() + 1 != newest.version() || !reply.sealed() ||
+        reply.attempt() != newest.record_attempt()) {
+      return Error(absl::StatusCode::kDataLoss, "server {} is at version {}, and another at {}",
+                   server_group.client(server).address(), reply.version(), newest.version());
+    }
+    replay = true;
+  }
+  if (replay) {
+    v1::CommitRequest request;
+    *request.mutable_record() = newest.record();
+    server_group.attempt = newest.record_attempt();
+    FARSTEP_RETURN_IF_ERROR(
+        server_group.Broadcast<v1::CommitReply>(request, server_group.timeout()).status());
+  }
+  server_group.attempt =
+      std::ranges::max_element(replies, {}, &v1::AttachReply::attempt)->attempt();
+  FARSTEP_RETURN_IF_ERROR(
+      server_group.Broadcast<v1::DiscardReply>(v1::DiscardRequest(), server_group.timeout())
+          .status());
+
+  v1::JobState job_state;
+  job_state.set_attempt(server_group.attempt + 1);
+  job_state.set_version(newest.version());
+  *job_state.mutable_progress() = newest.record().progress();
+  *job_state.mutable_rank_states() = newest.record().rank_states();
+  // Tensors that no commit counts may be half seeded.
+  for (int id = 0; id < job_state.progress().tensor_steps_size(); ++id) {
+    *job_state.add_tensors() = newest.tensors(id);
+  }
+  return job_state;
+}
+
+// Returns nothing, and removes the job, if it never came to a first commit.
+absl::StatusOr<std::optional<Opened>> TakeOver(ServerGroup& server_group,
+                                               const Descriptions& descriptions,
+                                               const Sighting& sighting) {
+  const JobOptions& options = server_group.options();
+  server_group.Address(descriptions, sighting.job, sighting.epoch + 1);
+  if (!sighting.lacking.empty()) {
+    if (sighting.step > 0) {
+      return Error(absl::StatusCode::kDataLoss,
+                   "job {} is at step {}, but is missing from {}: a server has restarted empty, or "
+                   "is not one of the job's",
+                   Quoted(options.name), sighting.step, absl::StrJoin(sighting.lacking, ", "));
+    }
+    FARSTEP_RETURN_IF_ERROR(Remove(server_group, sighting));
+    return std::nullopt;
+  }
+  v1::AttachRequest request;
+  request.set_ranks(options.ranks);
+  auto attached = server_group.Broadcast<v1::AttachReply>(request, server_group.timeout());
+  // An earlier trainer that found it as empty may have sent a removal that has only now arrived.
+  if (absl::IsNotFound(attached.status()) && sighting.step == 0) attached.emplace();
+  FARSTEP_ASSIGN_OR_RETURN(const std::vector<v1::AttachReply> listed, std::move(attached));
+  if (std::ranges::all_of(listed, [](const auto& reply) { return reply.version() == 0; })) {
+    FARSTEP_RETURN_IF_ERROR(Remove(server_group, sighting));
+    return std::nullopt;
+  }
+
+  // Placements count servers in the job's order, which need not be the caller's.
+  v1::JoinInfo join_info = server_group.join_info();
+  std::vector<v1::AttachReply> replies(listed.size());
+  for (int server = 0; server < server_group.size(); ++server) {
+    const auto index = static_cast<int>(listed[server].server());
+    join_info.set_servers(index, server_group.client(server).address());
+    join_info.set_incarnations(index, descriptions[server].incarnation());
+    replies[index] = listed[server];
+  }
+  Opened opened{std::make_unique<ServerGroup>(options, join_info)};
+  FARSTEP_ASSIGN_OR_RETURN(opened.job_state, Reconcile(*opened.server_group, replies));
+  if (opened.job_state.progress().loading()) {
+    return Error(absl::StatusCode::kDataLoss,
+                 "job {} cannot be resumed: its last trainer stopped while loading state into it; "
+                 "remove it with `farstep job rm`, and load that state again",
+                 Quoted(options.name));
+  }
+  for (int server = 0; server < server_group.size(); ++server) {
+    // On a server that was behind, they belong to the commit that has just been replayed.
+    if (!listed[server].uncommitted_writes() ||
+        listed[server].version() != opened.job_state.version()) {
+      continue;
+    }
+    return Error(absl::StatusCode::kDataLoss,
+                 "job {} cannot be resumed: its last trainer stopped after step {} while editing "
+                 "weights or writing state, and server {} holds changes that no step committed; "
+                 "remove it with `farstep job rm`, and load a checkpoint",
+                 Quoted(options.name), opened.job_state.progress().step(),
+                 server_group.client(server).address());
+  }
+  return opened;
+}
+
+// A server that is missing from the list, and still has the job, is a mistake and not a loss.
+absl::Status CheckUnlisted(const JobOptions& options, const Descriptions& listed,
+                           const Sighting& sighting) {
+  std::set<uint64_t> incarnations;
+  for (const v1::DescribeReply& server : listed) incarnations.insert(server.incarnation());
+  for (const std::string& address : sighting.servers) {
+    if (std::ranges::count(options.servers, address) > 0) continue;
+    const auto replies = ServerGroup(options, std::vector{address})
+                             .Broadcast<v1::DescribeReply>(v1::DescribeRequest(), kBriefly);
+    if (absl::IsCancelled(replies.status())) return replies.status();
+    if (!replies.ok() || incarnations.contains(replies->front().incarnation())) continue;
+    for (const v1::JobSummary& job : replies->front().jobs()) {
+      if (job.id() == sighting.job) return ListAll(options.name, job);
+    }
+  }
+  return absl::OkStatus();
+}
+
+// Servers that were given up for lost may come back with the job as it was then. Its saves would
+// push out those of the job that has been restored elsewhere and gone further.
+absl::Status CheckNotOvertaken(const std::string& name, const Sighting& sighting,
+                               const std::string& newest) {
+  if (sighting.step == 0 || !sighting.lacking.empty() ||
+      checkpoint::StepOf(newest) <= sighting.step) {
+    return absl::OkStatus();
+  }
+  const absl::StatusOr<checkpoint::Checkpoint> saved = checkpoint::OpenCheckpoint(newest);
+  if (checkpoint::IsDamage(saved.status())) return absl::OkStatus();
+  FARSTEP_RETURN_IF_ERROR(
+      At(fmt::format("job {} may have gone further elsewhere", Quoted(name)), saved.status()));
+  if (saved->manifest.job_id() == sighting.job) return absl::OkStatus();
+  return OutOfOrder(
+      "job {} is at step {} on these servers, but has gone further elsewhere, to {}; remove it "
+      "here "
+      "with `farstep job rm` to restore that, or move that checkpoint away to go on from here",
+      Quoted(name), sighting.step, Quoted(newest));
+}
+
+// Two jobs in one series would prune and restore each other's checkpoints. A trainer whose job is
+// lost, or is the one that is being taken over, is no rival.
+absl::Status CheckNoRival(const JobOptions& options, const Sighting& sighting) {
+  if (options.name.empty() || options.checkpoints.folder.empty()) return absl::OkStatus();
+  FARSTEP_ASSIGN_OR_RETURN(
+      const checkpoint::Folder series,
+      checkpoint::Folder::Open(checkpoint::SeriesOf(options.checkpoints.folder, options.name)));
+  for (const std::string& address : checkpoint::ServersOfLiveOwner(series)) {
+    if (std::ranges::count(options.servers, address) > 0) continue;
+    const auto replies = ServerGroup(options, std::vector{address})
+                             .Broadcast<v1::DescribeReply>(v1::DescribeRequest(), kBriefly);
+    if (absl::IsCancelled(replies.status())) return replies.status();
+    // A job that lacks a server cannot save, and if that comes back, the series is no longer its
+    // own.
+    if (!replies.ok()) break;
+    for (const v1::JobSummary& job : replies->front().jobs()) {
+      if (!job.keep() || job.name() != options.name || job.arriving() ||
+          std::ranges::count(sighting.ids, job.id()) > 0 ||
+          (sighting.move && sighting.move->from().job() == job.id())) {
+        continue;
+      }
+      return Error(absl::StatusCode::kAlreadyExists,
+                   "another job named {} is running on {}, and keeps its checkpoints in {}; give "
+                   "this one another name or folder, or list those servers to take that one over",
+                   Quoted(options.name), absl::StrJoin(job.servers(), ", "), Quoted(series.path()));
+    }
+  }
+  return absl::OkStatus();
+}
+
+absl::StatusOr<Opened> OpenOnce(const JobOptions& options, const std::string& newest_checkpoint) {
+  FARSTEP_ASSIGN_OR_RETURN(Located located, Locate(options));
+  auto& [server_group, descriptions, undecided] = located;
+  FARSTEP_ASSIGN_OR_RETURN(const Sighting sighting, LookFor(*server_group, descriptions));
+  const bool restorable = !newest_checkpoint.empty();
+  if (options.resume == Resume::kNo && sighting.job != 0) {
+    return Error(absl::StatusCode::kAlreadyExists,
+                 "there is already a job named {}, at step {}; pass resume=True to continue it, "
+                 "or remove it with `farstep job rm`",
+                 Quoted(options.name), sighting.step);
+  }
+  FARSTEP_RETURN_IF_ERROR(CheckNoRival(options, sighting));
+  if (options.resume == Resume::kNo && restorable) {
+    return Error(absl::StatusCode::kAlreadyExists,
+                 "job {} already has checkpoints, such as {}; pass resume=True to continue it, or "
+                 "remove them",
+                 Quoted(options.name), Quoted(newest_checkpoint));
+  }
+  if (sighting.job != 0) {
+    if (restorable)
+      FARSTEP_RETURN_IF_ERROR(CheckNotOvertaken(options.name, sighting, newest_checkpoint));
+    absl::StatusOr<std::optional<Opened>> taken = TakeOver(*server_group, descriptions, sighting);
+    if (taken.ok() && *taken) {
+      for (const v1::Move& move : undecided) {
+        if (move.from().job() == sighting.job) ServerGroupAt(options, move.to())->Abandon();
+      }
+      // With no commit since its move, the mover may have died before it had told the old servers.
+      if (sighting.move && (*taken)->job_state.version() == 1) Dismiss(options, *sighting.move);
+      return **std::move(taken);
+    }
+    if (!taken.ok()) {
+      if (!absl::IsDataLoss(taken.status()) || !restorable) return taken.status();
+      FARSTEP_RETURN_IF_ERROR(CheckUnlisted(options, descriptions, sighting));
+      LogWarning("{}", MessageOf(taken.status()));
+      FARSTEP_RETURN_IF_ERROR(Remove(*server_group, sighting));
+    }
+  }
+  if (options.resume == Resume::kYes && !restorable) {
+    return Error(
+        absl::StatusCode::kNotFound,
+        "job {} cannot be resumed: {} no step of it{}; a server may have restarted empty",
+        Quoted(options.name),
+        absl::StrJoin(options.servers, ", ") + (server_group->size() > 1 ? " have" : " has"),
+        options.checkpoints.folder.empty()
+            ? ""
+            : ", and " + Quoted(options.checkpoints.folder) + " no checkpoint");
+  }
+  FARSTEP_ASSIGN_OR_RETURN(v1::JobState job_state, Create(*server_group, descriptions));
+  job_state.set_restoring(restorable);
+  return Opened{std::move(server_group), std::move(job_state)};
+}
+
+}  // namespace
+
+absl::StatusOr<Opened> OpenAsLeader(const JobOptions& options) {
+  std::string newest;
+  if (!options.checkpoints.folder.empty()) {
+    // Now, and not hours later at the first save, is the time to learn that this fails.
+    const std::string series = checkpoint::SeriesOf(options.checkpoints.folder, options.name);
+    FARSTEP_ASSIGN_OR_RETURN(const std::vector<std::string> paths, checkpoint::ListSeries(series));
+    FARSTEP_ASSIGN_OR_RETURN(const checkpoint::Folder folder, checkpoint::Folder::Make(series));
+    if (!folder.Writable()) return BadFile("cannot write in {}", Quoted(folder.path()));
+    if (!paths.empty() && !options.name.empty()) newest = paths[0];
+  }
+  absl::StatusOr<Opened> opened = OpenOnce(options, newest);
+  // A dead trainer's last message may have moved the job between the look and the takeover.
+  if (absl::IsNotFound(opened.status()) && options.resume != Resume::kNo) {
+    return OpenOnce(options, newest);
+  }
+  return opened;
+}
+
+}  // namespace farstep::client

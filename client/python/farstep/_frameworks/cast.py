@@ -1,0 +1,92 @@
+"""Which of a model's weights become 16 bits wide."""
+
+import re
+from dataclasses import dataclass
+from typing import Literal
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _NormBase
+from torch.optim.swa_utils import AveragedModel
+
+from .._tensors.managed_param import DTYPES
+from .._tensors.shards import is_dtensor
+
+# Marks a parameter that the stock framework would have left in fp32, and holds its dtype now. A
+# weak reference would not do, since PyTorch cannot swap a tensor that has one.
+_ROUNDED = "_farstep_rounded_to"
+
+
+@dataclass(frozen=True)
+class Cast:
+    """`dtype` is that of the computation, or None for the weights' own. `kind` is one of:
+
+    "autocast": The stock framework casts nothing. Farstep does, where that only saves memory.
+    "nothing": Autocast too, but the script needs its weights as wide as they are.
+    "parameters": There is no autocast, so the computation needs the cast.
+    "everything": The same, with the buffers and without exceptions.
+    """
+
+    dtype: torch.dtype | None
+    kind: Literal["autocast", "nothing", "parameters", "everything"] = "autocast"
+
+    def plan(self, model: nn.Module) -> dict[int, torch.dtype]:
+        """The dtype that each parameter is to have, by id(). One that is missing keeps its own."""
+        dtypes = {id(param): torch.float32 for param in model.parameters() if is_rounded(param)}
+        if self.dtype:
+            dtypes.update((id(p), self.dtype) for p in self._taken(model) if p.dtype in DTYPES)
+        return dtypes
+
+    def note(self, model: nn.Module, were_fp32: set[int]) -> None:
+        """Follows the cast. `were_fp32` is what `fp32_parameters` returned before it."""
+        is_ours = self.kind == "autocast" or self.dtype is None
+        for param in model.parameters():
+            if is_ours and id(param) in were_fp32 and param.dtype is not torch.float32:
+                vars(param)[_ROUNDED] = param.dtype
+            else:
+                vars(param).pop(_ROUNDED, None)
+
+    def _taken(self, model: nn.Module) -> list[nn.Parameter]:
+        params = list(model.parameters())
+        if self.kind == "everything":
+            return params
+        wide = _staying_wide(model, self.dtype)
+        # FSDP2 needs one dtype in each group, and its own mixed precision makes no exceptions.
+        taken = [param for param in params if id(param) not in wide or is_dtensor(param)]
+        if self.kind == "parameters":
+            return taken
+        # Several dtypes are somebody's choice, such as fp32 norms beside quantized weights.
+        chosen = {_scripts_dtype(p) for p in taken if p.dtype in DTYPES or p.itemsize == 1}
+        averaged = any(isinstance(module, AveragedModel) for module in model.modules())
+        if self.kind == "nothing" or averaged or len(chosen) > 1:
+            return [param for param in taken if is_dtensor(param)]
+        return taken
+
+
+def is_rounded(param: Tensor) -> bool:
+    """Whether it has 16 bits only because an earlier training has cast it."""
+    return _ROUNDED in vars(param) and vars(param)[_ROUNDED] is param.dtype
+
+
+def fp32_parameters(model: nn.Module) -> set[int]:
+    """By id(), with those that only Farstep has rounded."""
+    return {id(param) for param in model.parameters() if _scripts_dtype(param) is torch.float32}
+
+
+def _scripts_dtype(param: Tensor) -> torch.dtype:
+    return torch.float32 if is_rounded(param) else param.dtype
+
+
+def _staying_wide(model: nn.Module, dtype: torch.dtype | None) -> set[int]:
+    """Parameters that meet fp32 statistics, or that a Hugging Face model says would overflow."""
+    wide: set[int] = set()
+    for module in model.modules():
+        if isinstance(module, _NormBase):
+            wide.update(map(id, module.parameters()))
+        globs = [*(getattr(module, "_keep_in_fp32_modules_strict", None) or ())]
+        if dtype is torch.float16:
+            globs += getattr(module, "_keep_in_fp32_modules", None) or ()
+        if globs:  # As `from_pretrained` matches them.
+            pattern = re.compile("|".join(glob.replace("*", ".*") for glob in globs))
+            wide.update(id(p) for name, p in module.named_parameters() if pattern.search(name))
+    return wide

@@ -1,0 +1,78 @@
+"""Looks into the job's half of a framework's checkpoint, before anything is loaded."""
+
+import base64
+import json
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any, TypeVar
+
+import torch.distributed as dist
+
+from .._errors import CheckpointError
+from .._job.rank_state import RankState
+from .resume_state import ResumeState
+
+_T = TypeVar("_T")
+
+
+def from_first_rank(find: Callable[[], _T]) -> _T:
+    """Collective. Every rank gets the value, or the error, of the one whose files count."""
+    if not dist.is_initialized():
+        return find()
+    outcome: list[Any] = [None]
+    if dist.get_rank() == 0:
+        try:
+            outcome[0] = find()
+        except Exception as error:
+            outcome[0] = error
+    dist.broadcast_object_list(outcome, 0)
+    if isinstance(outcome[0], Exception):
+        raise outcome[0]
+    value: _T = outcome[0]
+    return value
+
+
+def _from_manifest(folder: Path, pick: Callable[[Any], _T]) -> _T | None:
+    path = folder / "manifest.json"
+    try:
+        return pick(json.loads(path.read_bytes()))
+    except FileNotFoundError:
+        return None
+    except (OSError, ValueError, AttributeError, TypeError, KeyError) as error:
+        raise CheckpointError(f"{path} cannot be read, or is damaged: {error}") from None
+
+
+def saved_stamp(folder: Path) -> str | None:
+    """Of a checkpoint of Farstep's. Empty if no framework made it, and None if it is not whole."""
+
+    def pick(manifest: Any) -> str:
+        states = manifest.get("rank_states") or [""]
+        resume_state = ResumeState.decode(RankState.decode(base64.b64decode(states[0])).user_state)
+        return resume_state.stamp if resume_state else ""
+
+    return _from_manifest(folder, pick)
+
+
+def saved_names(folder: Path) -> set[str]:
+    """Collective. The tensors whose masters it has."""
+
+    def pick(manifest: Any) -> set[str]:
+        return {tensor["name"] for tensor in manifest.get("tensors", ())}
+
+    return from_first_rank(partial(_from_manifest, folder, pick)) or set()
+
+
+def check_saved(folder: Path, stamp: str) -> None:
+    """Collective. `stamp` is what `Run.stamp` was when the framework's own files were written."""
+    found = from_first_rank(partial(saved_stamp, folder))
+    if found is None:
+        raise CheckpointError(
+            f"the optimizer's state in {folder} is missing, or its save never finished; resume "
+            "from an earlier checkpoint"
+        )
+    if found != stamp:
+        raise CheckpointError(
+            f"this checkpoint mixes two points in time: the optimizer's state in {folder} is of "
+            f"{found or 'no step'}, and the rest is of {stamp or 'no step'}; resume from another"
+        )

@@ -1,0 +1,1 @@
+"""One open job: its ranks, its steps, its transfers and its checkpoints."""

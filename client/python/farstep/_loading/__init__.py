@@ -1,0 +1,1 @@
+"""`init_from=`: fills a model and its masters from files."""

@@ -1,0 +1,519 @@
+"""torch.optim's interface to a job."""
+
+import dataclasses
+import logging
+import os
+import weakref
+from collections import defaultdict
+from collections.abc import Callable, Container, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, Literal, NoReturn, TypeVar, overload
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.nn.parameter import is_lazy
+from torch.optim.optimizer import Optimizer, ParamsT
+
+from .. import _native
+from .._compat import callers
+from .._credentials import Credentials, parse_credentials
+from .._errors import UsageError, warn
+from .._job import checkpoints, state_io
+from .._job.checkpoints import PendingSave
+from .._job.rank_state import RankState, check_user_state
+from .._job.report import StepReport
+from .._job.session import Session
+from .._job.timeline import parse_timeline
+from .._loading.pretrained import (
+    FilePath,
+    MasterInitializer,
+    Pretrained,
+    PretrainedLoader,
+    parse_init_from,
+)
+from .._settings import (
+    Checkpoints,
+    LossScale,
+    Settings,
+    Spill,
+    count,
+    group_options,
+    number,
+    parse_checkpoints,
+    parse_delta,
+    parse_folder,
+    parse_job,
+    parse_loss_scale,
+    parse_max_grad_norm,
+    parse_resume,
+    parse_servers,
+    parse_spill,
+    parse_transport,
+)
+from .._tensors.param_registry import is_positional, listed
+from .session_builder import SessionBuilder, inherited
+from .state_dict import check_fit, check_untouched, pack_state
+
+_Self = TypeVar("_Self", bound="Adam")
+_log = logging.getLogger("farstep")
+_LARGE_MODEL = 100_000_000
+
+
+class Adam(Optimizer):
+    """torch.optim.Adam, with fp32 masters and moments on Farstep's servers.
+
+    Beyond PyTorch's arguments:
+
+    servers: "HOST:PORT,HOST:PORT" or a list. By default $FARSTEP_SERVERS, or else a server inside
+        this process.
+    job: A name. A named job outlives its trainers, until `close(delete=True)`.
+    resume: True takes the named job over and loads its weights into the model, or fails. "auto"
+        creates the job if there is none.
+    checkpoint: A folder, or Checkpoints, for periodic saves. A resume that finds the job lost
+        restores the newest.
+    credentials: For servers with a token or TLS. By default from $FARSTEP_TOKEN_FILE and the like.
+    max_grad_norm: Clips the norm of the whole job's averaged gradient.
+    loss_scale: A number, "dynamic" or a LossScale. Use `opt.scale(loss).backward()`.
+    max_skips: The skipped step that is this many in a row raises NonFiniteError.
+    process_group: The job's ranks, which share one norm and one decision to skip. By default all.
+    replica_group: The ranks that hold the same tensors as this one. By default `process_group`.
+    transport: What carries gradients and weights: "grpc", "shm" or "ucx". "auto" means
+        $FARSTEP_TRANSPORT, or else shared memory to servers on this host and gRPC to the others.
+    delta: Whether pulls carry only the weights' change, which loses nothing. "auto" chooses that
+        where the link is slower than the coder.
+    timeout: Seconds that any wait may last without progress.
+    init_from: A safetensors file or a Hugging Face folder, or a Pretrained. The model, which may be
+        on the meta device, and the masters are filled from it.
+    pin_memory: Whether to pin the host memory that a GPU's gradients and weights pass through.
+    timeline: A file for Perfetto, of what this rank does when. By default $FARSTEP_TIMELINE.
+    spill: A folder, or Spill, for the state that does not fit in an embedded server's memory.
+
+    With several ranks, all must construct it, step it and load it together.
+    """
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float | Tensor = 1e-3,
+        betas: tuple[float | Tensor, float | Tensor] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 0,
+        amsgrad: bool = False,
+        *,
+        foreach: bool | None = None,
+        maximize: bool = False,
+        capturable: bool = False,
+        differentiable: bool = False,
+        fused: bool | None = None,
+        decoupled_weight_decay: bool = False,
+        servers: str | Sequence[str] | None = None,
+        job: str | None = None,
+        resume: bool | Literal["auto"] = False,
+        checkpoint: FilePath | Checkpoints | None = None,
+        credentials: Credentials | None = None,
+        max_grad_norm: float | None = None,
+        loss_scale: float | Literal["dynamic"] | LossScale | None = None,
+        max_skips: int = 100,
+        process_group: dist.ProcessGroup | None = None,
+        replica_group: dist.ProcessGroup | None = None,
+        timeout: float = 300,
+        init_from: FilePath | Pretrained | None = None,
+        pin_memory: bool = True,
+        transport: Literal["auto", "grpc", "shm", "ucx"] = "auto",
+        delta: bool | Literal["auto"] = "auto",
+        timeline: FilePath | None = None,
+        spill: FilePath | Spill | None = None,
+    ) -> None:
+        initializer: MasterInitializer | None = (
+            init_from if isinstance(init_from, MasterInitializer) else None
+        )
+        pretrained = None if initializer else parse_init_from(init_from, params)
+        parse_max_grad_norm(max_grad_norm)
+        self.max_grad_norm = max_grad_norm
+        addresses = parse_servers(servers)
+        self._settings = Settings(
+            servers=addresses,
+            job=parse_job(job),
+            resume=parse_resume(resume),
+            checkpoints=parse_checkpoints(checkpoint),
+            credentials=parse_credentials(credentials),
+            loss_scale=parse_loss_scale(loss_scale),
+            max_skips=count("max_skips", max_skips, 1),
+            timeout=number("timeout", timeout, above_zero=True),
+            process_group=process_group,
+            replica_group=replica_group,
+            pin_memory=bool(pin_memory),
+            transport=parse_transport(transport, remote=bool(addresses)),
+            deltas=parse_delta(delta),
+            timeline=parse_timeline(timeline),
+            spill=parse_spill(spill),
+        )
+        self._session: Session | None = None
+        self._user_state = b""
+        self._restored: RankState | None = None  # By a resume or a load, for groups added later.
+        self._restored_from: str | None = None
+        self._stepped = False
+        self._closed = self._warned_of_fp32 = self._scale_read = self._loaded = False
+        defaults = {
+            "lr": lr,
+            "betas": betas,
+            "eps": eps,
+            "weight_decay": weight_decay,
+            "amsgrad": amsgrad,
+            "maximize": maximize,
+            "foreach": foreach,
+            "capturable": capturable,
+            "differentiable": differentiable,
+            "fused": fused,
+            "decoupled_weight_decay": decoupled_weight_decay,
+        }
+        group_options(defaults)
+        super().__init__(params, defaults)
+        self._loader = PretrainedLoader(pretrained) if pretrained else initializer
+        # Otherwise a lazy model, or one on the meta device, gets its values later.
+        unready = (is_lazy(param) or param.is_meta for _, param, _ in listed(self.param_groups))
+        if self._loader or not any(unready):
+            self._follow()
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        super().add_param_group(param_group)
+        try:
+            group_options(param_group)
+            if self._session:
+                self._follow(frozen_too=inherited(self._session, self.param_groups))
+                if self._restored:
+                    self._restored.restore_options(self.param_groups, len(self.param_groups) - 1)
+        except BaseException:
+            self.param_groups.pop()
+            raise
+
+    @overload
+    def step(self, closure: None = None) -> None: ...
+    @overload
+    def step(self, closure: Callable[[], float]) -> float: ...
+
+    def step(self, closure: Callable[[], float] | None = None) -> float | None:
+        """Applies the gradients on every server, or skips the step if one is not finite."""
+        loss = None
+        if closure is not None:
+            with torch.enable_grad():
+                loss = closure()
+        self._step()
+        return loss
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def _step(self) -> None:
+        groups = [group_options(group) for group in self.param_groups]
+        max_grad_norm = parse_max_grad_norm(self.max_grad_norm)
+        session = self._follow()
+        if not self._stepped:
+            callers.check_first_step(
+                scale_unread=session.loss_scale != 1 and not self._scale_read,
+                resumed_unnoticed=bool(session.resumed) and not (self._loaded or self._user_state),
+            )
+            session.check_unclaimed()
+        if session.begun:
+            check_untouched(self.state, session)
+        rank_state = RankState(self.param_groups, self._user_state, removed=session.removed())
+        with session.handle.guard():
+            report, culprit = session.step(groups, max_grad_norm, rank_state.encode())
+        self._stepped = True
+        session.committed = self._user_state
+        # Overflows are how a dynamic scale finds its level.
+        if report.skipped and not self._settings.dynamic:
+            warn(
+                f"step {report.step + 1} was skipped: the gradient of tensor {culprit!r} "
+                "is not finite"
+            )
+
+    @property
+    def last_step(self) -> StepReport | None:
+        """The job's last step, even if that raised, or came before a resume or a load."""
+        return self._session.last_step.get() if self._session else None
+
+    @property
+    def user_state(self) -> bytes:
+        """This rank's own bytes. Each step commits them, and a resume brings them back."""
+        return self._user_state
+
+    @user_state.setter
+    def user_state(self, value: bytes) -> None:
+        self._user_state = check_user_state(value)
+
+    @property
+    def resumed(self) -> bool:
+        """Whether the job was taken over from an earlier trainer."""
+        return (self._session or self._open_session()).resumed is not None
+
+    @property
+    def restored_from(self) -> str | None:
+        """The checkpoint from which the job was resumed, if the servers had lost it."""
+        return self._restored_from if self.resumed else None
+
+    @property
+    def servers(self) -> list[str]:
+        """Where the job is now. Empty for an embedded server."""
+        return self._open_session().handle.job.servers() if self._settings.servers else []
+
+    @property
+    def loss_scale(self) -> float:
+        """The factor for the next backward pass."""
+        self._scale_read = True
+        return self._session.loss_scale if self._session else self._settings.initial_scale
+
+    def scale(self, loss: Tensor) -> Tensor:
+        """Returns the loss times `loss_scale`, in fp32 at least so that it does not overflow."""
+        if self.loss_scale == 1:
+            return loss
+        return loss.to(torch.promote_types(loss.dtype, torch.float32)) * self.loss_scale
+
+    @contextmanager
+    def no_sync(self) -> Iterator[None]:
+        """Backward passes within it accumulate on the trainer, as all do without `overlap`."""
+        schedule = self._session.schedule if self._session else None
+        before = schedule.local(True) if schedule else False
+        try:
+            yield
+        finally:
+            if schedule:
+                schedule.local(before)
+
+    def synchronize(self) -> None:
+        """Waits until the model holds the newest weights. One rank may call it alone."""
+        session = self._open_session()
+        with session.handle.guard():
+            session.synchronize()
+
+    def read_state(self, param: Tensor) -> dict[str, Any]:
+        """Returns "master", "exp_avg" and "exp_avg_sq", whole and on the CPU, and "step"."""
+        session = self._session
+        tensor = session.registry.find(param) if session else None
+        # Following all parameters at each read would make reading them all quadratic.
+        with torch._C.DisableTorchFunctionSubclass():
+            if session is None or tensor is None or tensor.changed():
+                session = self._open_session()
+                tensor = session.registry.find(param)
+        if tensor is None:
+            if not any(param is other for _, other, _ in listed(self.param_groups)):
+                raise UsageError("the tensor is not one of this optimizer's parameters")
+            master = param.detach().to("cpu", torch.float32, copy=True)
+            moments = {key: torch.zeros_like(master) for key in ("exp_avg", "exp_avg_sq")}
+            return {"step": 0, "master": master, **moments}
+        with session.handle.guard():
+            (state,) = state_io.read(session, [tensor], whole=True)
+            state_io.show_edits(session, tensor, state["master"])
+        return state
+
+    def state_dict(self) -> dict[str, Any]:
+        """A copy of the state in PyTorch's layout, with a "master" beside each pair of moments."""
+        if callers.in_accelerate_wrapper():
+            return {}
+        session = self._open_session()
+        session.check_whole()
+        self._mark_state()
+
+        def fill(_: Optimizer, saved: dict[str, Any]) -> None:
+            with session.handle.guard():
+                pack_state(session, self.param_groups, saved)
+
+        # As a hook, so that the user's hooks see the state.
+        with self.register_state_dict_post_hook(fill, prepend=True):
+            return super().state_dict()
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Loads Farstep's or torch.optim's state. Saved masters replace the model's weights."""
+        if callers.in_accelerate_wrapper():
+            return
+        self._open_session()
+
+        def load(_: Optimizer, saved: dict[str, Any]) -> dict[str, Any]:
+            groups, states = check_fit(self.param_groups, self.defaults, saved)
+            session = self._follow(frozen_too=states)
+            with session.handle.guard():
+                session.synchronize(together=True)
+                tensors = session.registry.tensors
+                own = {t: states[id(t.param)] for t in tensors if id(t.param) in states}
+                rank_state = RankState(groups, self._user_state)
+                written = state_io.write(session, own, saved.get("farstep", {}), rank_state)
+                session.reload_weights(written)
+                session.half_loaded = False
+            return {"state": {}, "param_groups": groups}
+
+        with (
+            self.register_load_state_dict_pre_hook(load),
+            self.register_load_state_dict_post_hook(lambda _: self._mark_state(), prepend=True),
+        ):
+            super().load_state_dict(state_dict)
+        self._loaded = True
+
+    @overload
+    def save(self, folder: FilePath | None = None, wait: Literal[True] = True) -> None: ...
+    @overload
+    def save(self, folder: FilePath | None = None, *, wait: Literal[False]) -> PendingSave: ...
+    @overload
+    def save(self, folder: FilePath | None = None, wait: bool = True) -> PendingSave | None: ...
+
+    def save(self, folder: FilePath | None = None, wait: bool = True) -> PendingSave | None:
+        """Writes a checkpoint, by default the next of `checkpoint=`. Rank 0 may call it alone.
+
+        It returns once that is durable or, with `wait=False`, at once, and training may go on.
+        """
+        path = b"" if folder is None else parse_folder(folder)
+        rank_state = RankState(self.param_groups, self._user_state)
+        session = self._open_session()
+        with torch._C.DisableTorchFunctionSubclass():
+            unfrozen = session.registry.compare(self.param_groups).fresh
+        if unfrozen and len(session.ranks.members) == 1:
+            session = self._follow()
+        pending = checkpoints.save(session, path, rank_state)
+        if not wait:
+            return pending
+        pending.wait()
+        return None
+
+    def load(self, folder: FilePath) -> None:
+        """Loads a checkpoint, or a series' newest, and sets the model's weights. Collective."""
+        path, session = parse_folder(folder), self._follow()
+        contents = checkpoints.inspect(session, path)
+        params, saved = listed(self.param_groups), contents.names
+        session = self._follow({id(p) for n, p, _ in params if session.name_on_servers(n) in saved})
+        self._take_back(checkpoints.load(session, path, contents))
+        self._loaded = True
+
+    def move(self, servers: str | Sequence[str]) -> int:
+        """Puts the job on these servers, and returns how many parameters have changed theirs.
+
+        All ranks call it, after `step()` and before the next backward pass.
+        """
+        if servers is None or not self._settings.servers:
+            raise UsageError(
+                "move() needs servers, both now and next; to leave an embedded one, save() and "
+                "load() into a new optimizer"
+            )
+        addresses, session = parse_servers(servers), self._open_session()
+        moved = checkpoints.run_leader_task(session, lambda: session.handle.job.move(addresses))
+        self._settings = dataclasses.replace(self._settings, servers=addresses)
+        return moved
+
+    def close(self, delete: bool = False) -> None:
+        """Leaves the job once the model holds its last weights, as exit and collection do.
+
+        That frees an unnamed job. `delete` frees a named one too, and all ranks must pass it.
+        """
+        self._closed = True
+        if self._session:
+            self._session.close(delete=delete)
+
+    def __enter__(self: _Self) -> _Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __getstate__(self) -> NoReturn:
+        raise UsageError("the optimizer's state is on servers; copy or save its state_dict()")
+
+    def _mark_state(self) -> None:
+        # torch.distributed.checkpoint takes a step of its own if `state` is empty.
+        self.state = defaultdict(dict, {param: {} for _, param, _ in listed(self.param_groups)})
+
+    def _open_session(self) -> Session:
+        """The job, following the parameters only while that needs no other rank."""
+        if self._closed:
+            raise UsageError("the optimizer is closed")
+        if self._session is None or len(self._session.ranks.members) == 1:
+            return self._follow(admit=False)
+        self._session.handle.check_usable()
+        return self._session
+
+    def _follow(self, frozen_too: Container[int] = (), admit: bool = True) -> Session:
+        """Returns the job, brought in line with the parameter groups."""
+        if self._closed:
+            raise UsageError("the optimizer is closed")
+        session = self._session
+        if session is None:
+            return self._reopen(frozen_too)
+        session.handle.check_usable()
+        with torch._C.DisableTorchFunctionSubclass():
+            differences = session.registry.compare(self.param_groups, frozen_too)
+        new_ranks = dist.is_initialized() and not session.ranks.distributed
+        if not session.begun and (differences.changed or new_ranks):
+            return self._reopen(frozen_too)
+        # The state of a parameter that is still the same object can be read.
+        if differences.changed and (admit or not differences.changed.changed()):
+            name = differences.changed.name
+            raise UsageError(
+                f"tensor {name!r} was swapped, cast, reshaped or moved after "
+                "the first step or overlap(); do that earlier, or take the state_dict() first and "
+                "load it into a new optimizer"
+                + ("; to replace a group, pass named_parameters()" if is_positional(name) else "")
+            )
+        if new_ranks and dist.get_world_size() > 1:
+            raise UsageError("torch.distributed was started after the first step or overlap()")
+        if differences.fresh and admit:
+            with session.handle.guard():
+                session.add(differences.fresh)
+                session.initialize_masters(differences.fresh)
+            self._note_growth(session)
+        return session
+
+    def _reopen(self, frozen_too: Container[int]) -> Session:
+        """Opens a job for the parameters as they are now, with any state loaded into the last."""
+        old, settings = self._session, self._settings
+        opening = SessionBuilder(old, settings, self.param_groups, frozen_too)
+        if opening.make_room():
+            self._session = None
+        session = opening.open(self._loader, self._user_state)
+        if old:
+            old.close()
+        elif session.resumed:
+            self._take_back(session.resumed)
+        elif settings.resume is _native.Resume.IF_PRESENT and session.ranks.leading:
+            _log.warning("There is no job %r to resume; starting it afresh.", settings.job)
+        self._session = session
+        # A job that is opened again, as after a cast, is alive by then.
+        if folder := session.handle.job.restored_from():
+            self._restored_from = os.fsdecode(folder)
+        weakref.finalize(self, session.close).atexit = False
+        self._note_growth(session)
+        return session
+
+    def _take_back(self, rank_state: RankState) -> None:
+        self._user_state, self._restored = rank_state.user_state, rank_state
+        rank_state.restore_options(self.param_groups)
+
+    def _note_growth(self, session: Session) -> None:
+        self._mark_state()
+        wide = sum(t.shape.numel() for t in session.registry.tensors if t.dtype is torch.float32)
+        if wide >= _LARGE_MODEL and not self._warned_of_fp32:
+            self._warned_of_fp32 = True
+            warn(
+                f"{wide:,} parameters are float32. The servers keep fp32 masters in any case, so "
+                f"16-bit weights (model.bfloat16()) would save {4 * wide / 1e9:.1f} GB of weights "
+                "and gradients on the trainers, and halve the traffic of each step"
+            )
+
+
+class AdamW(Adam):
+    """torch.optim.AdamW, with fp32 masters and moments on Farstep's servers. See `Adam`."""
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float | Tensor = 1e-3,
+        betas: tuple[float | Tensor, float | Tensor] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 1e-2,
+        amsgrad: bool = False,
+        **options: Any,
+    ) -> None:
+        super().__init__(
+            params, lr, betas, eps, weight_decay, amsgrad, decoupled_weight_decay=True, **options
+        )
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        # As in PyTorch, where groups saved by Adam take on AdamW's decay.
+        super().__setstate__(state)
+        for group in self.param_groups:
+            group["decoupled_weight_decay"] = True

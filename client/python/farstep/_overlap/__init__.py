@@ -1,0 +1,1 @@
+"""`overlap()`: runs the transfers during the forward and backward passes."""

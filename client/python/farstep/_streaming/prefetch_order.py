@@ -1,0 +1,94 @@
+"""Expects the layers to be used in the order in which they last were."""
+
+import math
+from bisect import bisect_left, insort
+from collections import defaultdict
+from collections.abc import Iterable
+from itertools import islice
+from operator import itemgetter
+
+from .layers import Layer
+
+_LONGEST = 1 << 17
+_LAYER = itemgetter(2)
+
+
+class PrefetchOrder:
+    """A turn is one use of a layer. Turns are counted on through each repeat of the order."""
+
+    def __init__(self, guess: list[Layer]) -> None:
+        self._seen = guess
+        # The layers that have a place and could lose it, by their next turn.
+        self._queue: list[tuple[float, int, Layer]] = []
+        self._queued: dict[Layer, float] = {}
+        self.restart()
+
+    def restart(self) -> None:
+        self._lap = self._next = 0  # The turn at which this repeat began, and the next within it.
+        if self._seen:
+            self._order, self._seen = self._seen, []
+            self._turns: dict[Layer, list[int]] = defaultdict(list)
+            for turn, layer in enumerate(self._order):
+                self._turns[layer].append(turn)
+        self.start_from(list(self._queued))
+
+    def start_from(self, placed: Iterable[Layer]) -> None:
+        """Exactly these have places, and any may have yet to be fetched."""
+        self._queue, self._queued, self._fetched = [], {}, 0
+        for layer in placed:
+            self.add(layer)
+
+    def add(self, layer: Layer) -> None:
+        """It has got a place."""
+        if not layer.permanent:
+            turn = self._queued[layer] = self._next_turn(layer)
+            insort(self._queue, (turn, layer.index, layer))
+
+    def remove(self, layer: Layer) -> None:
+        """It has lost its place."""
+        turn = self._queued.pop(layer)
+        del self._queue[bisect_left(self._queue, (turn, layer.index))]
+        if turn - self._lap < self._fetched:
+            self._fetched = int(turn) - self._lap
+
+    def note(self, layer: Layer) -> None:
+        """It is being used."""
+        if len(self._seen) < _LONGEST:
+            self._seen.append(layer)
+        if layer not in self._turns:
+            return
+        turn = int(self._next_turn(layer))
+        if turn - self._lap >= len(self._order):
+            self._lap += len(self._order)
+            self._fetched = 0
+        self._next = turn - self._lap + 1
+        queue = self._queue
+        while queue and queue[0][0] <= turn:
+            self.add(queue.pop(0)[2])
+
+    def spare(self, beyond: int) -> Iterable[Layer]:
+        """The placed layers that more than `beyond` other uses precede, the last needed first."""
+        queue = self._queue
+        count = len(queue) - bisect_left(queue, (self._lap + self._next + beyond + 1,))
+        return map(_LAYER, islice(reversed(queue), count)) if count else ()
+
+    def unfetched(self) -> tuple[Layer, int] | None:
+        """The next layer to fetch ahead, and how many uses precede it."""
+        if self._fetched < self._next:
+            self._fetched = self._next
+        if self._fetched == len(self._order):
+            return None
+        return self._order[self._fetched], self._fetched - self._next
+
+    def note_fetch(self) -> None:
+        self._fetched += 1
+
+    def forget_fetches(self) -> None:
+        self._fetched = 0
+
+    def _next_turn(self, layer: Layer) -> float:
+        turns = self._turns.get(layer)
+        if not turns:
+            return math.inf
+        coming = bisect_left(turns, self._next)
+        return self._lap + (turns[coming] if coming < len(turns) else turns[0] + len(self._order))

@@ -1,0 +1,1 @@
+"""Parameters and their parts. Nothing here talks to a server."""

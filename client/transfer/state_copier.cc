@@ -1,0 +1,124 @@
+#include "client/transfer/state_copier.h"
+
+#include <algorithm>
+#include <map>
+#include <utility>
+
+#include "common/base/log.h"
+#include "common/base/status.h"
+#include "common/protocol/save_report.h"
+
+namespace farstep::client {
+namespace {
+
+constexpr int kTasksAtOnce = 4;
+
+}  // namespace
+
+StateCopier::StateCopier(ServerGroup& server_group, std::function<bool()> cancelled)
+    : version_(server_group.version),
+      timeout_(server_group.timeout()),
+      cancelled_(std::move(cancelled)) {
+  for (int server = 0; server < server_group.size(); ++server) {
+    clients_.push_back(&server_group.client(server));
+    stamps_.push_back(server_group.Stamp(server));
+  }
+}
+
+absl::Status StateCopier::RunAll(const std::vector<Task>& tasks) const {
+  Batch batch(tasks.size(), cancelled_);
+  std::map<int, TaskQueue> queues;
+  for (const Task& task : tasks) {
+    TaskQueue& queue = queues.try_emplace(task.queue, kTasksAtOnce).first->second;
+    const absl::Status queued = queue.Add([&] { batch.Run([&] { return task.run(batch); }); });
+    if (!queued.ok()) batch.Fail(queued);
+  }
+  return batch.Wait();
+}
+
+absl::Status StateCopier::OnEach(const ServerGroup::Task& task) const {
+  std::vector<Task> tasks(size());
+  for (int server = 0; server < size(); ++server) {
+    tasks[server] = {server, std::bind_front(task, server)};
+  }
+  return RunAll(tasks);
+}
+
+absl::Status StateCopier::Read(int server, const checkpoint::Run& run, uint64_t snapshot,
+                               std::span<std::byte> to, const Batch& batch) const {
+  v1::PullRequest pull;
+  pull.set_field(v1::FIELD_STATE);
+  pull.set_version(version_);
+  pull.set_snapshot(snapshot);
+  run.AddPieces(*pull.mutable_pieces());
+  v1::PullReply pulled;
+  FARSTEP_RETURN_IF_ERROR(Send(server, pull, pulled, batch, {},
+                               [&](const ByteSpans& parts) { return CopyExactly(parts, to); }));
+  if (snapshot == 0) return absl::OkStatus();
+  v1::ThawRequest thaw;
+  thaw.set_snapshot(snapshot);
+  thaw.mutable_pieces()->Swap(pull.mutable_pieces());
+  v1::ThawReply thawed;
+  return Send(server, std::move(thaw), thawed, batch);
+}
+
+absl::Status StateCopier::Write(int server, const checkpoint::Run& run, checkpoint::Bytes from,
+                                const Batch& batch) const {
+  v1::PushRequest push;
+  push.set_field(v1::FIELD_STATE);
+  run.AddPieces(*push.mutable_pieces());
+  v1::PushReply pushed;
+  return Send(server, std::move(push), pushed, batch, {from});
+}
+
+template <typename Reply, typename Request>
+void StateCopier::Tell(const Request& request) const {
+  StateCopier brief = *this;
+  brief.timeout_ = std::min<Clock::duration>(timeout_, kBriefly);
+  brief.cancelled_ = nullptr;
+  const auto tell = [&](int server, const Batch& batch) {
+    Reply reply;
+    brief.Send(server, request, reply, batch).IgnoreError();
+    return absl::OkStatus();
+  };
+  if (brief.OnEach(tell).ok()) return;
+  // For lack of threads. A snapshot that was left would hold up the next step.
+  for (int server = 0; server < size(); ++server) tell(server, Batch(1, nullptr)).IgnoreError();
+}
+
+void StateCopier::Thaw(uint64_t snapshot) const {
+  v1::ThawRequest request;
+  request.set_snapshot(snapshot);
+  Tell<v1::ThawReply>(request);
+}
+
+void StateCopier::ReportSave(uint64_t snapshot, bool saved) const {
+  v1::PostRequest request;
+  request.set_topic(saved ? kSavedTopic : kNotSavedTopic);
+  request.set_note(std::to_string(snapshot));
+  Tell<v1::PostReply>(request);
+}
+
+absl::StatusOr<bool> StateCopier::AllSee(const checkpoint::Folder& folder, const std::string& file,
+                                         bool write) const {
+  v1::ProbeRequest request;
+  request.set_folder(folder.path());
+  request.set_file(file);
+  request.set_write(write);
+  std::vector<absl::Status> answers(size());
+  FARSTEP_RETURN_IF_ERROR(OnEach([&](int server, const Batch& batch) {
+    v1::ProbeReply reply;
+    const absl::Status& answer = answers[server] = Send(server, request, reply, batch);
+    const bool no = absl::IsFailedPrecondition(answer) || absl::IsUnknown(answer);
+    return no ? absl::OkStatus() : answer;
+  }));
+  const auto refusal = std::ranges::find_if_not(answers, &absl::Status::ok);
+  if (refusal == answers.end()) return true;
+  if (!std::ranges::all_of(answers, absl::IsFailedPrecondition)) {
+    LogWarning("not all servers share {}, so its data passes through rank 0 ({})",
+               Quoted(folder.path()), MessageOf(*refusal));
+  }
+  return false;
+}
+
+}  // namespace farstep::client

@@ -1,0 +1,76 @@
+#ifndef FARSTEP_CLIENT_TRANSFER_STATE_COPIER_H_
+#define FARSTEP_CLIENT_TRANSFER_STATE_COPIER_H_
+
+#include <functional>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "checkpoint/shard.h"
+#include "client/cluster/server_group.h"
+
+namespace farstep::client {
+
+// Calls for bulk work on a job's state, which may run beside its steps. It keeps the stamps that
+// the server group had when it was made, and borrows its clients. Thread-safe.
+class StateCopier {
+ public:
+  // One of several that run at once. It should end soon once the batch has failed.
+  struct Task {
+    int queue;
+    std::function<absl::Status(const Batch&)> run;
+  };
+
+  // `cancelled` may be empty. It is polled by the thread that waits in RunAll.
+  StateCopier(ServerGroup& server_group, std::function<bool()> cancelled);
+
+  int size() const { return static_cast<int>(stamps_.size()); }
+  Clock::duration timeout() const { return timeout_; }
+
+  // Each queue's tasks start in order, a few at a time, which keeps a disk busy.
+  absl::Status RunAll(const std::vector<Task>& tasks) const;
+
+  // Adds the stamp and a deadline.
+  template <typename Request>
+  absl::Status Send(int server, Request request, google::protobuf::Message& reply,
+                    const Batch& batch, ByteSpans payload = {},
+                    std::function<absl::Status(const ByteSpans&)> deliver = nullptr) const {
+    if constexpr (requires { request.stamp(); }) *request.mutable_stamp() = stamps_[server];
+    return clients_[server]->Invoke({.request = request,
+                                     .reply = reply,
+                                     .payload = std::move(payload),
+                                     .deliver = std::move(deliver),
+                                     .deadline = Clock::now() + timeout_,
+                                     .cancelled = [&] { return batch.failed(); }});
+  }
+
+  // Reads from a snapshot, and thaws what it has read, or else from the server group's version.
+  absl::Status Read(int server, const checkpoint::Run& run, uint64_t snapshot,
+                    std::span<std::byte> to, const Batch& batch) const;
+  absl::Status Write(int server, const checkpoint::Run& run, checkpoint::Bytes from,
+                     const Batch& batch) const;
+  // Ends the snapshot on the servers that answer at once. On the others its lease runs out.
+  void Thaw(uint64_t snapshot) const;
+  // Tells those servers whether the snapshot has become a checkpoint.
+  void ReportSave(uint64_t snapshot, bool saved) const;
+
+  // Whether every server sees the file. Warns if one has the folder's path under its --data-dir,
+  // and yet does not.
+  absl::StatusOr<bool> AllSee(const checkpoint::Folder& folder, const std::string& file,
+                              bool write) const;
+
+ private:
+  absl::Status OnEach(const ServerGroup::Task& task) const;
+  template <typename Reply, typename Request>
+  void Tell(const Request& request) const;
+
+  std::vector<ServerClient*> clients_;
+  std::vector<v1::Stamp> stamps_;
+  uint64_t version_;
+  Clock::duration timeout_;
+  std::function<bool()> cancelled_;
+};
+
+}  // namespace farstep::client
+
+#endif  // FARSTEP_CLIENT_TRANSFER_STATE_COPIER_H_

@@ -1,0 +1,275 @@
+#include "client/transfer/transfer_engine.h"
+
+#include <algorithm>
+#include <optional>
+#include <utility>
+
+#include "client/device/payload.h"
+#include "client/transfer/pull_receiver.h"
+
+namespace farstep::client {
+namespace {
+
+std::vector<int64_t> FrameBytesOf(ServerGroup& server_group) {
+  std::vector<int64_t> bytes(server_group.size());
+  for (int server = 0; server < server_group.size(); ++server) {
+    bytes[server] = server_group.client(server).endpoint().FrameBytes();
+  }
+  return bytes;
+}
+
+std::shared_ptr<Batch> FailedBatch(const absl::Status& status) {
+  auto batch = std::make_shared<Batch>(1, nullptr);
+  batch->Fail(status);
+  return batch;
+}
+
+// Null for host memory.
+absl::StatusOr<BufferQueue::Lease> TakeOutboundBuffer(const PlannedFrame& frame,
+                                                      const Batch& batch) {
+  if (!frame.fence) return BufferQueue::Lease();
+  return frame.fence->pool().outbound().Take([&] { return batch.failed(); });
+}
+
+}  // namespace
+
+TransferEngine::TransferEngine(ServerGroup& server_group, Catalog& catalog, Gpus& gpus,
+                               Traffic earlier)
+    : server_group_(server_group),
+      catalog_(catalog),
+      gpus_(gpus),
+      sequences_(server_group.size()),
+      pushed_(earlier.pushed),
+      pulled_(earlier.pulled) {}
+
+Transfer TransferEngine::Failed(const absl::Status& status) {
+  return Transfer(FailedBatch(status));
+}
+
+std::shared_ptr<Batch> TransferEngine::Queue(std::vector<PlannedFrame> frames,
+                                             TaskQueue& (ServerClient::*lanes)(),
+                                             const Work& work) {
+  auto batch =
+      std::make_shared<Batch>(frames.size(), server_group_.options().interrupted, waiters_);
+  for (PlannedFrame& frame : frames) {
+    const int server = frame.server;
+    auto task = [batch, work, frame = std::move(frame), stamp = server_group_.Stamp(server),
+                 timeout = server_group_.timeout()]() mutable {
+      batch->Run([&] {
+        if (frame.fence) {
+          FARSTEP_RETURN_IF_ERROR(frame.fence->Await(timeout, [&] { return batch->failed(); }));
+        }
+        return work(frame, stamp, *batch);
+      });
+    };
+    const absl::Status queued = (server_group_.client(server).*lanes)().Add(std::move(task));
+    if (!queued.ok()) batch->Fail(queued);
+  }
+  return batch;
+}
+
+void TransferEngine::MarkGradients(std::vector<PlannedFrame>& frames, bool sum) {
+  for (PlannedFrame& frame : frames) {
+    for (Slice& slice : frame.slices) {
+      Pushed& pushed = gradients_[slice.tensor];
+      pushed.chunks.resize(slice.entry->chunks.size());
+      slice.generation = pushed.generation;
+      slice.sum = sum || pushed.chunks[slice.chunk];
+      pushed.chunks[slice.chunk] = true;
+    }
+  }
+}
+
+Transfer TransferEngine::Push(v1::Field field, std::span<const Buffer> buffers, bool sum) {
+  while (!pushes_.empty() && pushes_.front()->Done() && !pushes_.front()->failed()) {
+    pushes_.pop_front();
+  }
+  auto frames = Plan(field, buffers, catalog_, gpus_, FrameBytesOf(server_group_));
+  if (!frames.ok()) return Transfer(pushes_.emplace_back(FailedBatch(frames.status())));
+  if (field == v1::FIELD_GRADIENT) MarkGradients(*frames, sum);
+  Work work;
+  if (field == v1::FIELD_WEIGHT) {
+    work = [this, search = std::make_shared<EditSearch>(*frames, chunk_locks_)](
+               PlannedFrame& frame, const v1::Stamp& stamp, const Batch& batch) {
+      return SendEdits(frame, *search, stamp, batch);
+    };
+  } else {
+    work = [this, field](const PlannedFrame& frame, const v1::Stamp& stamp, const Batch& batch) {
+      FARSTEP_ASSIGN_OR_RETURN(const BufferQueue::Lease staging, TakeOutboundBuffer(frame, batch));
+      return Send(field, frame, staging.get(), stamp, batch);
+    };
+  }
+  return Transfer(pushes_.emplace_back(Queue(*std::move(frames), &ServerClient::pushes, work)));
+}
+
+Transfer TransferEngine::Pull(v1::Field field, std::span<const Buffer> buffers, bool guard) {
+  while (!pulls_.empty() && pulls_.front()->Done()) pulls_.pop_front();
+  auto frames = Plan(field, buffers, catalog_, gpus_, FrameBytesOf(server_group_));
+  if (!frames.ok()) return Failed(frames.status());
+  return Transfer(pulls_.emplace_back(
+      Queue(*std::move(frames), &ServerClient::pulls,
+            [this, field, guard, version = server_group_.version](
+                const PlannedFrame& frame, const v1::Stamp& stamp, const Batch& batch) {
+              v1::PullRequest request;
+              *request.mutable_stamp() = stamp;
+              request.set_version(version);
+              request.set_field(field);
+              AddPieces(frame.slices, *request.mutable_pieces());
+              return Receive(request, frame, guard, batch);
+            })));
+}
+
+absl::Status TransferEngine::Invoke(ServerClient& client, Call call, const Batch& batch) const {
+  // The timeout counts from when the trainer begins to wait. An earlier one might be heard of only
+  // after the stall has ended.
+  const Clock::duration timeout = server_group_.timeout();
+  std::atomic<Clock::time_point> last_unawaited = Clock::now();
+  call.cancelled = [&, cancelled = std::move(call.cancelled)] {
+    if (!batch.Awaited(timeout / 2)) last_unawaited = Clock::now();
+    return cancelled();
+  };
+  for (absl::Status first_timeout;;) {
+    const Clock::time_point since = last_unawaited;
+    call.deadline = since + timeout;
+    absl::Status status = client.Invoke(call);
+    if (!absl::IsDeadlineExceeded(status) && !absl::IsUnavailable(status)) return status;
+    first_timeout.Update(status);
+    if (last_unawaited.load() - since < timeout / 5) return first_timeout;
+  }
+}
+
+absl::Status TransferEngine::Send(v1::Field field, const PlannedFrame& frame,
+                                  StagingBuffer* staging, const v1::Stamp& stamp,
+                                  const Batch& batch) {
+  ServerClient& client = server_group_.client(frame.server);
+  ByteSpans on_host;
+  std::optional<StagedPayload> on_gpu;
+  if (staging != nullptr) {
+    on_gpu.emplace(frame.fence->pool(), *staging, frame.Runs());
+  } else {
+    for (const Slice& slice : frame.slices) on_host.push_back(slice.bytes);
+  }
+  // The frame may count as arrived by then, so it must not be sent again.
+  const auto gpu_failed = [&] { return on_gpu && !on_gpu->status().ok(); };
+  v1::PushRequest request;
+  *request.mutable_stamp() = stamp;
+  request.set_rank(server_group_.options().rank);
+  request.set_sequence(sequences_[frame.server]++);
+  request.set_field(field);
+  AddPieces(frame.slices, *request.mutable_pieces());
+  v1::PushReply reply;
+  const Call call{.request = request,
+                  .reply = reply,
+                  .payload = std::move(on_host),
+                  .cancelled = [&] { return batch.failed() || gpu_failed(); },
+                  .gpu_payload = on_gpu ? &*on_gpu : nullptr};
+  client.bandwidth().Begin(Clock::now());
+  const absl::Status status = Invoke(client, call, batch);
+  client.bandwidth().End(Clock::now(), status.ok() ? call.PayloadBytes() : 0);
+  if (on_gpu) FARSTEP_RETURN_IF_ERROR(on_gpu->status());
+  FARSTEP_RETURN_IF_ERROR(status);
+  if (field == v1::FIELD_GRADIENT || field == v1::FIELD_WEIGHT) pushed_ += call.PayloadBytes();
+  return absl::OkStatus();
+}
+
+absl::Status TransferEngine::SendEdits(PlannedFrame& frame, EditSearch& search,
+                                       const v1::Stamp& stamp, const Batch& batch) {
+  const auto cancelled = [&] { return batch.failed(); };
+  if (frame.fence) {
+    FARSTEP_ASSIGN_OR_RETURN(const bool found, search.Finds(frame, cancelled));
+    if (!found) return absl::OkStatus();
+  }
+  // A pull may have come since the search, so the checksums are taken under this claim.
+  FARSTEP_ASSIGN_OR_RETURN(const auto claim, chunk_locks_.Claim(frame, cancelled));
+  FARSTEP_ASSIGN_OR_RETURN(const BufferQueue::Lease staging, TakeOutboundBuffer(frame, batch));
+  FARSTEP_ASSIGN_OR_RETURN(std::vector<uint64_t> checksums, frame.Checksums(staging.get()));
+  size_t edited = 0;
+  for (size_t i = 0; i < checksums.size(); ++i) {
+    if (frame.slices[i].known().checksum == checksums[i]) continue;
+    // If the outcome stays unknown, the masters match neither the old weights nor the new.
+    frame.slices[i].known() = {};
+    frame.slices[edited] = frame.slices[i];
+    checksums[edited++] = checksums[i];
+  }
+  if (edited == 0) return absl::OkStatus();
+  frame.slices.resize(edited);
+  FARSTEP_RETURN_IF_ERROR(Send(v1::FIELD_WEIGHT, frame, staging.get(), stamp, batch));
+  for (size_t i = 0; i < edited; ++i) frame.slices[i].known() = {checksums[i]};
+  return absl::OkStatus();
+}
+
+absl::Status TransferEngine::Receive(v1::PullRequest& request, const PlannedFrame& frame,
+                                     bool guard, const Batch& batch) {
+  const bool weights = request.field() == v1::FIELD_WEIGHT;
+  const auto cancelled = [&] { return batch.failed(); };
+  ServerClient& client = server_group_.client(frame.server);
+  std::shared_ptr<void> claim;
+  if (weights) {
+    FARSTEP_ASSIGN_OR_RETURN(claim, chunk_locks_.Claim(frame, cancelled));
+  }
+  PullReceiver receiver(frame, request.field(), guard, cancelled);
+  const Deltas deltas = server_group_.options().deltas;
+  if (weights && (deltas == Deltas::kOn || (deltas == Deltas::kAuto && client.SlowerThanCoder()))) {
+    FARSTEP_RETURN_IF_ERROR(receiver.AskForDeltas(request));
+  }
+  v1::PullReply reply;
+  FARSTEP_RETURN_IF_ERROR(
+      Invoke(client,
+             {.request = request,
+              .reply = reply,
+              .deliver = [&](const ByteSpans& payload) { return receiver.Deliver(reply, payload); },
+              .cancelled = cancelled},
+             batch));
+  if (weights) pulled_ += receiver.bytes();
+  return receiver.status();
+}
+
+bool TransferEngine::HasPushed() const {
+  return std::ranges::any_of(gradients_,
+                             [](const auto& each) { return !each.second.chunks.empty(); });
+}
+
+void TransferEngine::DropGradient(int tensor) {
+  Pushed& pushed = gradients_[tensor];
+  pushed = {.generation = pushed.generation + 1};
+}
+
+void TransferEngine::ListGenerations(google::protobuf::Map<uint32_t, uint32_t>& generations) const {
+  for (const auto& [tensor, pushed] : gradients_) generations[tensor] = pushed.generation;
+}
+
+absl::Status TransferEngine::FlushPushes() {
+  for (; !pushes_.empty(); pushes_.pop_front()) FARSTEP_RETURN_IF_ERROR(pushes_.front()->Wait());
+  return absl::OkStatus();
+}
+
+bool TransferEngine::Delivered() const {
+  return std::ranges::all_of(pushes_,
+                             [](const auto& push) { return push->Done() && !push->failed(); });
+}
+
+absl::Status TransferEngine::Flush() {
+  FARSTEP_RETURN_IF_ERROR(FlushPushes());
+  for (; !pulls_.empty(); pulls_.pop_front()) {
+    // A pull's failure is for its own waiter, unless it happens during this wait.
+    if (!pulls_.front()->Done()) FARSTEP_RETURN_IF_ERROR(pulls_.front()->Wait());
+  }
+  return absl::OkStatus();
+}
+
+void TransferEngine::Cancel() {
+  // All fail before any is awaited, so that they end side by side.
+  for (const auto* batches : {&pushes_, &pulls_}) {
+    for (const auto& batch : *batches) batch->Fail(absl::CancelledError("the step was abandoned"));
+  }
+  for (auto* batches : {&pushes_, &pulls_}) {
+    for (const auto& batch : std::exchange(*batches, {})) batch->Cancel();
+  }
+}
+
+void TransferEngine::NextAttempt() {
+  for (auto& sequence : sequences_) sequence = 0;
+  gradients_.clear();
+}
+
+}  // namespace farstep::client

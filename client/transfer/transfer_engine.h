@@ -1,0 +1,88 @@
+#ifndef FARSTEP_CLIENT_TRANSFER_TRANSFER_ENGINE_H_
+#define FARSTEP_CLIENT_TRANSFER_TRANSFER_ENGINE_H_
+
+#include <atomic>
+#include <cstdint>
+#include <deque>
+#include <memory>
+#include <span>
+#include <unordered_map>
+#include <vector>
+
+#include "client/base/catalog.h"
+#include "client/cluster/server_group.h"
+#include "client/transfer/chunk_locks.h"
+#include "client/transfer/edit_search.h"
+#include "client/transfer/frame_planner.h"
+
+namespace farstep::client {
+
+// One rank's transfers: it queues their frames for each server and keeps the count that a seal
+// needs. Not thread-safe.
+class TransferEngine {
+ public:
+  // Its count of traffic starts from `earlier`.
+  TransferEngine(ServerGroup& server_group, Catalog& catalog, Gpus& gpus, Traffic earlier = {});
+  ~TransferEngine() { Cancel(); }
+
+  // A push of weights sends only what has been edited.
+  Transfer Push(v1::Field field, std::span<const Buffer> buffers, bool sum);
+  Transfer Pull(v1::Field field, std::span<const Buffer> buffers, bool guard);
+  static Transfer Failed(const absl::Status& status);
+
+  // Whether this attempt has a gradient that has not been dropped.
+  bool HasPushed() const;
+  void DropGradient(int tensor);
+  void ListGenerations(google::protobuf::Map<uint32_t, uint32_t>& generations) const;
+
+  // Waits for every transfer. Fails if any push of this attempt did, whoever has been told.
+  absl::Status Flush();
+  absl::Status FlushPushes();
+  // Whether every push so far has been delivered. Does not wait.
+  bool Delivered() const;
+  void Cancel();
+
+  // These two need the engine flushed or cancelled.
+  uint64_t FramesTo(int server) const { return sequences_[server]; }
+  void NextAttempt();
+
+  Traffic traffic() const { return {pushed_, pulled_}; }
+
+ private:
+  // What this attempt has pushed of one tensor's gradient.
+  struct Pushed {
+    uint32_t generation = 0;
+    std::vector<bool> chunks;
+  };
+
+  using Work = std::function<absl::Status(PlannedFrame&, const v1::Stamp&, const Batch&)>;
+  std::shared_ptr<Batch> Queue(std::vector<PlannedFrame> frames,
+                               TaskQueue& (ServerClient::*lanes)(), const Work& work);
+  void MarkGradients(std::vector<PlannedFrame>& frames, bool sum);
+
+  // These run on the lanes, once the frame's fence has passed. `staging` is null for host memory.
+  absl::Status Send(v1::Field field, const PlannedFrame& frame, StagingBuffer* staging,
+                    const v1::Stamp& stamp, const Batch& batch);
+  // Sets the call's deadline, and starts over after a timeout that nobody is waiting to hear of.
+  absl::Status Invoke(ServerClient& client, Call call, const Batch& batch) const;
+  absl::Status SendEdits(PlannedFrame& frame, EditSearch& search, const v1::Stamp& stamp,
+                         const Batch& batch);
+  absl::Status Receive(v1::PullRequest& request, const PlannedFrame& frame, bool guard,
+                       const Batch& batch);
+
+  ServerGroup& server_group_;
+  Catalog& catalog_;
+  Gpus& gpus_;
+  ChunkLocks chunk_locks_;
+  const std::shared_ptr<Batch::Waiters> waiters_ = std::make_shared<Batch::Waiters>(0);
+  std::vector<std::atomic<uint64_t>> sequences_;  // By server.
+  std::unordered_map<int, Pushed> gradients_;
+  std::deque<std::shared_ptr<Batch>> pushes_;
+  std::deque<std::shared_ptr<Batch>> pulls_;
+  std::atomic<int64_t> pushed_ = 0;
+  std::atomic<int64_t> pulled_ = 0;
+};
+
+}  // namespace farstep::client
+
+#endif  // FARSTEP_CLIENT_TRANSFER_TRANSFER_ENGINE_H_

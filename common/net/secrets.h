@@ -1,0 +1,32 @@
+// The contents of the files that Credentials names.
+
+#ifndef FARSTEP_COMMON_NET_SECRETS_H_
+#define FARSTEP_COMMON_NET_SECRETS_H_
+
+#include <string>
+#include <string_view>
+
+#include "absl/status/statusor.h"
+#include "farstep/credentials.h"
+
+namespace farstep {
+
+// The metadata that carries the token.
+inline constexpr const char* kAuthorizationKey = "authorization";
+
+// Each is empty if its file is not given.
+struct Secrets {
+  std::string authorization;  // "Bearer TOKEN"
+  std::string ca;             // These three are PEM.
+  std::string certificate;
+  std::string key;
+
+  // Whether a caller's metadata is good enough. Its time does not tell where they differ.
+  bool Admits(std::string_view presented) const;
+};
+
+absl::StatusOr<Secrets> LoadSecrets(const Credentials& credentials);
+
+}  // namespace farstep
+
+#endif  // FARSTEP_COMMON_NET_SECRETS_H_

@@ -1,0 +1,160 @@
+#ifndef FARSTEP_SERVER_JOB_JOB_H_
+#define FARSTEP_SERVER_JOB_JOB_H_
+
+#include <atomic>
+#include <cstdint>
+#include <functional>
+#include <map>
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "common/base/mutex.h"
+#include "common/protocol/endpoint.h"
+#include "server/job/barrier.h"
+#include "server/job/data_dir.h"
+#include "server/job/job_stats.h"
+#include "server/job/step_machine.h"
+#include "server/job/topic_store.h"
+#include "server/job/uncommitted_writes.h"
+#include "server/store/frame.h"
+#include "server/store/store.h"
+
+namespace farstep::server {
+
+// One job on one server: it joins the step machine to the store, and makes calls wait their turn.
+// Bulk work runs outside the mutex, on chunks that were marked under it. Thread-safe.
+class Job : public std::enable_shared_from_this<Job> {
+ public:
+  // Is told, with no lock held, that the job's state is lost, and what its callers should hear.
+  using Lost = std::function<void(const absl::Status& reason)>;
+
+  // The request has been checked. The references outlive the job.
+  Job(v1::CreateRequest request, std::weak_ptr<Job> predecessor, Storage storage, Workers& workers,
+      const DataDir& data_dir, Lost lost);
+
+  // The calls of the same names. optimizer.proto has their contracts.
+  absl::Status Attach(const v1::AttachRequest& request, v1::AttachReply& reply, const Call& call);
+  absl::Status Hold(const v1::HoldRequest& request, v1::HoldReply& reply, const Call& call);
+  absl::Status Leave(const v1::LeaveRequest& request, v1::LeaveReply& reply, const Call& call);
+  absl::Status Register(const v1::RegisterRequest& request, v1::RegisterReply& reply,
+                        const Call& call);
+  absl::Status Push(const v1::PushRequest& request, v1::PushReply& reply, const Call& call);
+  absl::Status Seal(const v1::SealRequest& request, v1::SealReply& reply, const Call& call);
+  absl::Status Commit(const v1::CommitRequest& request, v1::CommitReply& reply, const Call& call);
+  absl::Status Discard(const v1::DiscardRequest& request, v1::DiscardReply& reply,
+                       const Call& call);
+  absl::Status Pull(const v1::PullRequest& request, v1::PullReply& reply, const Call& call);
+  absl::Status Meet(const v1::MeetRequest& request, v1::MeetReply& reply, const Call& call);
+  absl::Status Post(const v1::PostRequest& request, v1::PostReply& reply, const Call& call);
+  absl::Status Watch(const v1::WatchRequest& request, v1::WatchReply& reply, const Call& call);
+  absl::Status Freeze(const v1::FreezeRequest& request, v1::FreezeReply& reply, const Call& call);
+  absl::Status Thaw(const v1::ThawRequest& request, v1::ThawReply& reply, const Call& call);
+  absl::Status Dump(const v1::DumpRequest& request, v1::DumpReply& reply, const Call& call);
+  absl::Status Load(const v1::LoadRequest& request, v1::LoadReply& reply, const Call& call);
+
+  // What the job was created with.
+  const v1::CreateRequest& create_request() const { return create_request_; }
+  v1::JobSummary Summary() const;
+  JobStats stats() const;
+
+  bool EveryoneLeft() const;
+  // Whether the job is one that ends with its trainers, and nobody has held it for `grace`.
+  bool Abandoned(Clock::duration grace) const;
+  // Ends a snapshot whose lease has run out.
+  void ExpireSnapshot();
+
+  bool arriving() const { return arriving_; }
+  // Lets the updates finish, then refuses every call with `reason`. Unless the stamp has no epoch,
+  // it must be the current one.
+  absl::Status DrainAndClose(const v1::Stamp& stamp, const absl::Status& reason, const Call& call);
+  // Makes the chunks that a retired predecessor has lent this job's own.
+  void Arrive();
+
+  // Unless the stamp's epoch is fenced, lets nobody take the job over from now on.
+  absl::Status ForbidTakeover(const v1::Stamp& stamp);
+  // Fails every call that waits, now or later, with `reason`, and gives up the job's memory.
+  void End(absl::Status reason);
+
+ private:
+  // A chunk's share of a commit.
+  struct Update {
+    std::shared_ptr<StoredChunk> chunk;  // Keeps its tensor alive.
+    kernels::AdamStep step;
+  };
+
+  struct Snapshot {
+    uint64_t number = 0;
+    bool open = false;
+    Clock::duration lease{};
+    Clock::time_point last_named;
+    JobStats::Checkpoint contents;
+    bool reported = false;  // The leader has said how its save ended.
+    // By file. Absent while it is being written.
+    std::map<std::string, std::optional<absl::StatusOr<v1::Shard>>> dumps;
+  };
+
+  // Waits on `condition` until `ready` returns true or fails. `awaited` ends the sentence "timed
+  // out waiting for".
+  absl::Status Await(CondVar& condition, const Call& call,
+                     const std::function<absl::StatusOr<bool>()>& ready,
+                     const std::function<std::string()>& awaited)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  absl::Status AdmitSums(const Frame& frame, const Call& call) ABSL_LOCKS_EXCLUDED(mutex_);
+  void CountCommit(const v1::Progress& before) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void StartUpdates() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void QueueUpdates(const std::vector<Update>& updates) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void RunUpdates(const std::vector<Update>& updates) ABSL_LOCKS_EXCLUDED(mutex_);
+  // These two take chunks that have pages. Each update runs once its page is held.
+  void ClaimPages(const std::vector<Update>& updates);
+  void RunHeldUpdate(const Update& update) ABSL_LOCKS_EXCLUDED(mutex_);
+  // Ends the job for a page's failure, and returns the reason.
+  absl::Status Lose(const absl::Status& cause) ABSL_LOCKS_EXCLUDED(mutex_);
+
+  // Also renews the lease.
+  absl::Status CheckSnapshot(const v1::Stamp& stamp, uint64_t number)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  absl::Status CheckPull(const v1::PullRequest& request, const Frame& frame)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void Release(const std::vector<std::shared_ptr<StoredChunk>>& chunks)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void EndSnapshot() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void CountSave(const v1::PostRequest& report) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  absl::StatusOr<v1::Shard> WriteShard(const v1::DumpRequest& request) ABSL_LOCKS_EXCLUDED(mutex_);
+
+  // The predecessor's tensors, while this job is arriving.
+  Tensors Borrow() const ABSL_EXCLUSIVE_LOCKS_REQUIRED(admission_);
+
+  const v1::CreateRequest create_request_;
+  const std::weak_ptr<Job> predecessor_;
+  const Storage storage_;
+  Workers& workers_;
+  const DataDir& data_dir_;
+  const Lost lost_;
+  std::atomic<bool> arriving_;
+  std::atomic<bool> over_ = false;  // End has been called.
+
+  // Held while memory is admitted or compacted, which is too slow for `mutex_`.
+  Mutex admission_ ABSL_ACQUIRED_BEFORE(mutex_);
+  mutable Mutex mutex_;
+  CondVar chunks_changed_;
+  CondVar ranks_changed_;
+  StepMachine machine_ ABSL_GUARDED_BY(mutex_);
+  Barrier barrier_ ABSL_GUARDED_BY(mutex_);
+  UncommittedWrites uncommitted_ ABSL_GUARDED_BY(mutex_);
+  int writes_under_way_ ABSL_GUARDED_BY(mutex_) = 0;  // Frames of any field but the gradient.
+  TopicStore topics_ ABSL_GUARDED_BY(mutex_);
+  JobStats stats_ ABSL_GUARDED_BY(mutex_);
+  Snapshot snapshot_ ABSL_GUARDED_BY(mutex_);
+  Tensors tensors_ ABSL_GUARDED_BY(mutex_);
+  std::vector<Update> postponed_ ABSL_GUARDED_BY(mutex_);  // Until their chunks' pulls end.
+  std::map<uint32_t, std::string> transport_names_ ABSL_GUARDED_BY(mutex_);  // By rank.
+  int holders_ ABSL_GUARDED_BY(mutex_) = 0;
+  Clock::time_point last_held_ ABSL_GUARDED_BY(mutex_);
+  absl::Status ended_ ABSL_GUARDED_BY(mutex_);
+};
+
+}  // namespace farstep::server
+
+#endif  // FARSTEP_SERVER_JOB_JOB_H_

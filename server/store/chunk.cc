@@ -1,0 +1,297 @@
+#include "server/store/chunk.h"
+
+#include <algorithm>
+#include <atomic>
+#include <cstring>
+#include <memory>
+#include <utility>
+#include <vector>
+
+#include "common/base/random.h"
+#include "kernels/cpu/delta.h"
+
+namespace farstep::server {
+namespace {
+
+constexpr int64_t WholeLines(int64_t bytes) { return (bytes + 63) / 64 * 64; }
+
+// The distance from one of a chunk's fp32 arrays to the next.
+constexpr int64_t Pitch(int64_t size) { return WholeLines(4 * size); }
+
+// The number of an fp32 sum's elements that fit in the slot.
+constexpr int64_t InSlot(int64_t size, Dtype dtype) { return size * SizeOf(dtype) / 4; }
+
+// From a random start, so that a content version of another server's, before a move, is not
+// mistaken.
+uint64_t NewContentVersion() {
+  static std::atomic<uint64_t> last = RandomId() / 2;
+  return ++last;
+}
+
+// The next `bytes` of a payload, in one aligned place.
+std::unique_ptr<std::byte[]> Gather(PartReader& reader, int64_t bytes) {
+  auto gathered = std::make_unique_for_overwrite<std::byte[]>(bytes);
+  reader.CopyTo(gathered.get(), bytes);
+  return gathered;
+}
+
+bool AreRounded(const std::byte* weights, Dtype dtype, int64_t size, const float* masters) {
+  constexpr int64_t kStrip = 1024;
+  alignas(64) std::array<std::byte, 4 * kStrip> rounded;
+  const int64_t width = SizeOf(dtype);
+  for (int64_t at = 0; at < size; at += kStrip) {
+    const int64_t length = std::min(kStrip, size - at);
+    kernels::Narrow(masters + at, length, dtype, rounded.data());
+    if (std::memcmp(rounded.data(), weights + at * width, length * width) != 0) return false;
+  }
+  return true;
+}
+
+}  // namespace
+
+int64_t Chunk::StateBytes(int64_t size) { return 3 * Pitch(size); }
+
+int64_t Chunk::SlotBytes(int64_t size, Dtype dtype) { return WholeLines(size * SizeOf(dtype)); }
+
+int64_t Chunk::ExtensionBytes(int64_t size, Dtype dtype) {
+  return WholeLines(4 * (size - InSlot(size, dtype)));
+}
+
+Chunk::Chunk(int64_t size, Dtype dtype, std::byte* state, std::byte* slot)
+    : size_(size),
+      dtype_(dtype),
+      state_(state),
+      slot_(slot),
+      content_version_(NewContentVersion()) {}
+
+float* Chunk::State(v1::Field field) const {
+  return reinterpret_cast<float*>(state_ + (field - v1::FIELD_MASTER) * Pitch(size_));
+}
+
+template <typename Visit>
+void Chunk::ForEachHalf(int64_t offset, int64_t length, Visit visit) const {
+  const int64_t half = InSlot(size_, dtype_);
+  const int64_t end = offset + length;
+  if (offset < half) {
+    visit(reinterpret_cast<float*>(slot_) + offset, offset, std::min(end, half) - offset);
+  }
+  if (const int64_t from = std::max(offset, half); from < end) {
+    visit(extension_ + (from - half), from, end - from);
+  }
+}
+
+bool Chunk::HasRoomFor(const Piece& piece, GradientVersion gradient_version, bool sum) const {
+  return sum || content_ != Content::kGradient || gradient_version != gradient_version_ ||
+         received_ + piece.size <= size_;
+}
+
+void Chunk::BeginSum() {
+  if (content_ == Content::kNothing) {
+    ForEachHalf(0, size_, [](float* sum, int64_t, int64_t length) { std::fill_n(sum, length, 0); });
+  } else if (dtype_ != Dtype::kFp32) {
+    const auto narrow = std::make_unique_for_overwrite<std::byte[]>(2 * size_);
+    std::memcpy(narrow.get(), slot_, 2 * size_);
+    ForEachHalf(0, size_, [&](float* sum, int64_t at, int64_t length) {
+      kernels::Widen(&narrow[2 * at], dtype_, length, sum);
+    });
+  }
+  content_ = Content::kSum;
+}
+
+void Chunk::AddGradient(const Piece& piece, GradientVersion gradient_version, bool sum,
+                        PartReader& reader) {
+  const int64_t width = SizeOf(dtype_);
+  if (HoldsGradient() && gradient_version < gradient_version_) {
+    reader.Skip(piece.size * width);
+    return;
+  }
+  if (AwaitsFirst(gradient_version)) {
+    content_ = Content::kNothing;
+    gradient_version_ = gradient_version;
+    received_ = 0;
+  }
+  if (sum && content_ != Content::kSum) BeginSum();
+
+  // A whole gradient in one place, as an embedded server gets it, need not pass through the cache.
+  const int64_t bytes = size_ * width;
+  if (content_ == Content::kNothing && piece.size == size_ && bytes >= kernels::kLeastStreamBytes) {
+    const std::byte* whole = reader.Peek(bytes);
+    if (whole != nullptr && reinterpret_cast<uintptr_t>(whole) % width == 0) {
+      kernels::StreamCopy(whole, bytes, slot_);
+      sum_of_squares_ = kernels::SumOfSquares(whole, dtype_, size_);
+      reader.Skip(bytes);
+      content_ = Content::kGradient;
+      received_ = size_;
+      return;
+    }
+  }
+
+  if (content_ == Content::kSum) {
+    const auto values = Gather(reader, piece.size * width);
+    piece.ForEachRun([&](int64_t offset, int64_t done, int64_t run) {
+      ForEachHalf(offset, run, [&](float* total, int64_t at, int64_t length) {
+        kernels::Accumulate(&values[(done + at - offset) * width], dtype_, length, total);
+      });
+    });
+  } else {
+    // A sum may begin before the other pieces come, and must find zeros in their place.
+    if (content_ == Content::kNothing && piece.size < size_) std::memset(slot_, 0, size_ * width);
+    content_ = Content::kGradient;
+    piece.ForEachRun([&](int64_t offset, int64_t, int64_t run) {
+      reader.CopyTo(slot_ + offset * width, run * width);
+    });
+  }
+
+  received_ += piece.size;
+  if (received_ % size_ != 0) return;
+  // Now, while the chunk is in cache.
+  if (content_ == Content::kGradient) {
+    sum_of_squares_ = kernels::SumOfSquares(slot_, dtype_, size_);
+    return;
+  }
+  sum_of_squares_ = 0;
+  ForEachHalf(0, size_, [&](const float* total, int64_t, int64_t length) {
+    sum_of_squares_ += kernels::SumOfSquares(total, Dtype::kFp32, length);
+  });
+}
+
+std::span<std::byte> Chunk::BeginFill() {
+  content_ = Content::kNothing;
+  return {slot_, static_cast<size_t>(size_ * SizeOf(dtype_))};
+}
+
+void Chunk::EndFill(GradientVersion gradient_version) {
+  content_ = Content::kGradient;
+  gradient_version_ = gradient_version;
+  received_ = size_;
+  sum_of_squares_ = kernels::SumOfSquares(slot_, dtype_, size_);
+}
+
+std::optional<double> Chunk::SumOfSquares(GradientVersion oldest) const {
+  if (!HoldsGradient() || gradient_version_ < oldest || received_ % size_ != 0) return std::nullopt;
+  return sum_of_squares_;
+}
+
+void Chunk::UpdateRange(const kernels::AdamStep& step, int64_t offset, int64_t length) {
+  const auto update = [&](const void* gradient, Dtype gradient_dtype, int64_t at, int64_t size) {
+    kernels::AdamUpdate(step, {.size = size,
+                               .gradient = gradient,
+                               .gradient_dtype = gradient_dtype,
+                               .master = State(v1::FIELD_MASTER) + at,
+                               .exp_avg = State(v1::FIELD_EXP_AVG) + at,
+                               .exp_avg_sq = State(v1::FIELD_EXP_AVG_SQ) + at,
+                               .weight = slot_ + at * SizeOf(dtype_),
+                               .weight_dtype = dtype_});
+  };
+  if (content_ != Content::kSum) {
+    return update(slot_ + offset * SizeOf(dtype_), dtype_, offset, length);
+  }
+  // The weights land on sums that are spent by then.
+  ForEachHalf(offset, length, [&](const float* sum, int64_t at, int64_t size) {
+    update(sum, Dtype::kFp32, at, size);
+  });
+}
+
+void Chunk::UpdateAndCode(const kernels::AdamStep& step) {
+  // A strip's old and new weights are still in the cache when they are compared.
+  constexpr int64_t kStrip = 4 * kernels::kDeltaBlock;
+  alignas(64) std::array<uint16_t, kStrip> before;
+  thread_local std::vector<std::byte> delta(kernels::MostDeltaBytes(kChunkElements));
+  delta_bytes_ = 0;
+  for (int64_t at = 0; at < size_; at += kStrip) {
+    const int64_t length = std::min(kStrip, size_ - at);
+    const float* masters = State(v1::FIELD_MASTER) + at;
+    kernels::Narrow(masters, length, dtype_, before.data());
+    UpdateRange(step, at, length);
+    delta_bytes_ += kernels::EncodeDelta(before.data(), reinterpret_cast<uint16_t*>(slot_) + at,
+                                         length, &delta[delta_bytes_],
+                                         at + 2 * kStrip <= size_ ? masters + kStrip : nullptr);
+  }
+  content_ = delta_bytes_ < 2 * size_ ? Content::kDelta : Content::kWeights;
+  if (content_ == Content::kDelta) std::memcpy(slot_, delta.data(), delta_bytes_);
+}
+
+void Chunk::Update(const kernels::AdamStep& step, bool code) {
+  base_version_ = std::exchange(content_version_, NewContentVersion());
+  if (code && dtype_ != Dtype::kFp32) return UpdateAndCode(step);
+  UpdateRange(step, 0, size_);
+  content_ = Content::kWeights;
+}
+
+std::span<const std::byte> Chunk::DeltaFrom(uint64_t content_version, const Piece& piece) const {
+  if (content_ != Content::kDelta || content_version != base_version_ || !piece.contiguous())
+    return {};
+  const int64_t first = piece.offset() / kernels::kDeltaBlock;
+  const int64_t blocks = kernels::DeltaBlocks(piece.offset() + piece.size) - first;
+  kernels::Delta delta(slot_, delta_bytes_);
+  delta = delta.subspan(kernels::DeltaBytes(delta, first));
+  const int64_t bytes = kernels::DeltaBytes(delta, blocks);
+  return delta.first(bytes < 2 * piece.size ? bytes : 0);
+}
+
+void Chunk::CacheWeights() {
+  if (HoldsGradient()) return;
+  kernels::Narrow(State(v1::FIELD_MASTER), size_, dtype_, slot_);
+  content_ = Content::kWeights;
+}
+
+bool Chunk::Write(v1::Field field, const Piece& piece, PartReader& reader) {
+  if (!HoldsGradient()) content_ = Content::kNothing;
+  content_version_ = NewContentVersion();
+  if (field == v1::FIELD_STATE) {
+    for (const v1::Field each : kStateFields) Write(each, piece, reader);
+    return true;
+  }
+  if (field != v1::FIELD_WEIGHT) {
+    piece.ForEachRun([&](int64_t offset, int64_t, int64_t run) {
+      auto* to = reinterpret_cast<std::byte*>(State(field) + offset);
+      reader.Take(4 * run, [&](std::span<const std::byte> part) {
+        if (std::ssize(part) >= kernels::kLeastStreamBytes) {
+          kernels::StreamCopy(part.data(), std::ssize(part), to);
+        } else {
+          std::memcpy(to, part.data(), part.size());
+        }
+        to += part.size();
+      });
+    });
+    return true;
+  }
+  const auto weights = Gather(reader, piece.size * SizeOf(dtype_));
+  bool changed = false;
+  piece.ForEachRun([&](int64_t offset, int64_t done, int64_t run) {
+    const std::byte* from = &weights[done * SizeOf(dtype_)];
+    float* masters = State(v1::FIELD_MASTER) + offset;
+    changed = changed || !AreRounded(from, dtype_, run, masters);
+    if (changed) kernels::AdoptEdits(from, dtype_, run, masters);
+  });
+  return changed;
+}
+
+std::span<const std::byte> Chunk::View(v1::Field field, const Piece& piece) const {
+  const bool weights = field == v1::FIELD_WEIGHT;
+  if (!piece.contiguous() || (weights && content_ != Content::kWeights)) return {};
+  const std::byte* base = weights ? slot_ : reinterpret_cast<const std::byte*>(State(field));
+  const int64_t width = SizeOf(WireDtype(field, dtype_));
+  std::span<const std::byte> view;
+  piece.ForEachRun([&](int64_t offset, int64_t, int64_t run) {
+    view = {base + offset * width, static_cast<size_t>(run * width)};
+  });
+  return view;
+}
+
+void Chunk::Read(v1::Field field, const Piece& piece, std::byte* to) const {
+  if (field == v1::FIELD_WEIGHT && HoldsWeights()) {
+    const int64_t width = SizeOf(dtype_);
+    piece.ForEachRun([&](int64_t offset, int64_t done, int64_t run) {
+      std::memcpy(to + done * width, slot_ + offset * width, run * width);
+    });
+    return;
+  }
+  const float* from = State(field == v1::FIELD_WEIGHT ? v1::FIELD_MASTER : field);
+  const Dtype dtype = WireDtype(field, dtype_);
+  piece.ForEachRun([&](int64_t offset, int64_t done, int64_t run) {
+    kernels::Narrow(from + offset, run, dtype, to + done * SizeOf(dtype));
+  });
+}
+
+}  // namespace farstep::server

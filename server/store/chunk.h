@@ -1,0 +1,129 @@
+#ifndef FARSTEP_SERVER_STORE_CHUNK_H_
+#define FARSTEP_SERVER_STORE_CHUNK_H_
+
+#include <array>
+#include <cstddef>
+#include <cstdint>
+#include <optional>
+#include <span>
+
+#include "common/base/byte_spans.h"
+#include "common/protocol/layout.h"
+#include "kernels/cpu/kernels.h"
+
+namespace farstep::server {
+
+// What FIELD_STATE stands for.
+inline constexpr std::array kStateFields = {v1::FIELD_MASTER, v1::FIELD_EXP_AVG,
+                                            v1::FIELD_EXP_AVG_SQ};
+
+// The state of up to kChunkElements parameters: masters, moments and the slot, which holds the
+// gradient before an update and the new weights, or their delta, after it. A view of memory that
+// the store owns.
+//
+// An fp32 sum of 16-bit gradients is twice the slot's size. Its first half lies in the slot and its
+// second in an extension, so a chunk can begin to sum in the middle of a step without being moved.
+//
+// On a server with a disk the masters and moments may have a page, and change places. Whoever holds
+// it says where they are before each call that uses them.
+//
+// Not thread-safe, except for the const methods among themselves.
+class Chunk {
+ public:
+  // Which gradient a piece belongs to. A newer one replaces an older one.
+  struct GradientVersion {
+    uint64_t attempt = 0;
+    uint32_t generation = 0;
+    auto operator<=>(const GradientVersion&) const = default;
+  };
+
+  // All are multiples of the cache line. The extension's is zero for fp32.
+  static int64_t StateBytes(int64_t size);
+  static int64_t SlotBytes(int64_t size, Dtype dtype);
+  static int64_t ExtensionBytes(int64_t size, Dtype dtype);
+
+  // Both are zeroed. `state` is null if the masters and moments have a page.
+  Chunk(int64_t size, Dtype dtype, std::byte* state, std::byte* slot);
+
+  int64_t size() const { return size_; }
+  Dtype dtype() const { return dtype_; }
+
+  std::byte* state() const { return state_; }
+  std::byte* slot() const { return slot_; }
+  // These two move no bytes.
+  void PlaceState(std::byte* state) { state_ = state; }
+  void PlaceSlot(std::byte* slot) { slot_ = slot; }
+
+  bool CanSum() const { return dtype_ == Dtype::kFp32 || extension_ != nullptr; }
+  void Extend(std::byte* extension) { extension_ = reinterpret_cast<float*>(extension); }
+
+  // False if pieces that are not to be summed would come to more than the chunk.
+  bool HasRoomFor(const Piece& piece, GradientVersion gradient_version, bool sum) const;
+  // Consumes the piece's elements from `reader`. Summing needs CanSum.
+  void AddGradient(const Piece& piece, GradientVersion gradient_version, bool sum,
+                   PartReader& reader);
+  // Whether a gradient of this gradient version would be the first that the chunk has of it.
+  bool AwaitsFirst(GradientVersion gradient_version) const {
+    return !HoldsGradient() || gradient_version > gradient_version_;
+  }
+  // For a whole gradient that is the first, and that someone else copies. BeginFill forgets the
+  // slot's contents and returns the gradient's place. Without EndFill the chunk holds none.
+  std::span<std::byte> BeginFill();
+  void EndFill(GradientVersion gradient_version);
+  // Absent if the gradient is older than `oldest`, or its pieces do not come to whole chunks.
+  std::optional<double> SumOfSquares(GradientVersion oldest) const;
+
+  // Needs a complete gradient. With `code`, it keeps the weights' delta if that is the smaller.
+  void Update(const kernels::AdamStep& step, bool code = false);
+
+  // Names the masters' present content. Never zero.
+  uint64_t content_version() const { return content_version_; }
+  // The blocks that take the piece's weights from that content version to this one. Nothing if
+  // there are none, or they are no smaller than the weights.
+  std::span<const std::byte> DeltaFrom(uint64_t content_version, const Piece& piece) const;
+
+  bool HoldsGradient() const { return content_ == Content::kGradient || content_ == Content::kSum; }
+  // If so, reading the weights does not use the masters.
+  bool HoldsWeights() const { return content_ == Content::kWeights; }
+  // Puts the weights in the slot, unless it holds a gradient.
+  void CacheWeights();
+
+  // Consumes the piece's elements of any field but the gradient. Returns false for weights that
+  // were the rounded masters already.
+  bool Write(v1::Field field, const Piece& piece, PartReader& reader);
+  // These two take any field but the gradient and FIELD_STATE.
+  // The piece's bytes where they lie, or nothing if they have to be computed or gathered.
+  std::span<const std::byte> View(v1::Field field, const Piece& piece) const;
+  // Computes or gathers them.
+  void Read(v1::Field field, const Piece& piece, std::byte* to) const;
+
+ private:
+  enum class Content : uint8_t { kNothing, kGradient, kSum, kWeights, kDelta };
+
+  float* State(v1::Field field) const;
+  // Calls visit(sum, offset in the chunk, length) for the halves of the sum within a range.
+  template <typename Visit>
+  void ForEachHalf(int64_t offset, int64_t length, Visit visit) const;
+  void BeginSum();
+  // Of a range of elements. All before it have been updated.
+  void UpdateRange(const kernels::AdamStep& step, int64_t offset, int64_t length);
+  void UpdateAndCode(const kernels::AdamStep& step);
+
+  int64_t size_;
+  Dtype dtype_;
+  Content content_ = Content::kNothing;
+  std::byte* state_;
+  std::byte* slot_;
+  float* extension_ = nullptr;
+  GradientVersion gradient_version_;
+  int64_t received_ = 0;  // Elements of this gradient version, over all contributions.
+  double sum_of_squares_ = 0;
+  uint64_t content_version_;
+  // If the slot holds a delta.
+  uint64_t base_version_ = 0;
+  int64_t delta_bytes_ = 0;
+};
+
+}  // namespace farstep::server
+
+#endif  // FARSTEP_SERVER_STORE_CHUNK_H_

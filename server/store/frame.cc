@@ -1,0 +1,236 @@
+#include "server/store/frame.h"
+
+#include <algorithm>
+
+#include "common/base/status.h"
+#include "common/protocol/limits.h"
+#include "common/protocol/unsaved.h"
+
+namespace farstep::server {
+namespace {
+
+// Saves and moves read state in order, a chunk at a time.
+constexpr int kChunksAhead = 2;
+
+// Calls `work` with the chunk's masters and moments in place.
+absl::Status WithState(StoredChunk& chunk, Access access, absl::FunctionRef<void()> work) {
+  if (chunk.page == nullptr) {
+    work();
+    return absl::OkStatus();
+  }
+  return chunk.page->pool.Use(chunk.page, access, [&](std::byte* state) {
+    chunk.data.PlaceState(state);
+    work();
+  });
+}
+
+void ReadAhead(const StoredChunk& chunk) {
+  if (chunk.page != nullptr) chunk.page->pool.ReadAhead(chunk.page);
+}
+
+}  // namespace
+
+absl::StatusOr<Frame> Frame::Resolve(v1::Field field, const WirePieces& pieces,
+                                     const Tensors& tensors) {
+  if (field == v1::FIELD_UNSPECIFIED || !v1::Field_IsValid(field)) {
+    return Invalid("there is no field {}", static_cast<int>(field));
+  }
+  if (pieces.empty() || pieces.size() > kMaxPiecesPerFrame) {
+    return Invalid("a frame must have 1 to {} pieces, not {}", kMaxPiecesPerFrame, pieces.size());
+  }
+  Frame frame;
+  frame.field_ = field;
+  frame.entries_.reserve(pieces.size());
+  std::vector<const StoredChunk*> chunks;
+  for (const v1::Piece& wire : pieces) {
+    if (wire.tensor() >= tensors.size()) {
+      return Invalid("there is no tensor {} in a job of {}", wire.tensor(), tensors.size());
+    }
+    const std::shared_ptr<StoredTensor>& tensor = tensors[wire.tensor()];
+    const std::string& name = tensor->spec.name();
+    StoredChunk* chunk = tensor->Find(wire.chunk());
+    if (chunk == nullptr) {
+      return Invalid("chunk {} of tensor {} is not on this server", wire.chunk(), Quoted(name));
+    }
+    Region region{.run = tensor->elements};
+    if (wire.has_region()) {
+      if (field == v1::FIELD_STATE) return Invalid("FIELD_STATE travels in whole chunks");
+      const v1::Region& given = wire.region();
+      region = {given.offset(), given.run(), given.stride(), given.count()};
+      FARSTEP_RETURN_IF_ERROR(At("tensor " + Quoted(name), CheckRegion(region, tensor->elements)));
+    }
+    const Piece piece(region, wire.chunk());
+    if (piece.size == 0) {
+      return Invalid("a region of tensor {} misses its chunk {}", Quoted(name), wire.chunk());
+    }
+    frame.bytes_ += piece.size * WireBytes(field, chunk->data.dtype());
+    frame.entries_.push_back({tensor, chunk, piece, &wire});
+    chunks.push_back(chunk);
+  }
+  std::ranges::sort(chunks);
+  if (std::ranges::adjacent_find(chunks) != chunks.end()) {
+    return Invalid("a frame names one chunk twice");
+  }
+  if (frame.bytes_ > kMaxPayloadBytes) {
+    return Invalid("a frame may carry {} bytes, not {}", kMaxPayloadBytes, frame.bytes_);
+  }
+  return frame;
+}
+
+Tensors Frame::NeedExtensions() const {
+  Tensors tensors;
+  if (field_ != v1::FIELD_GRADIENT) return tensors;
+  for (const Entry& entry : entries_) {
+    if (entry.wire->sum() && !entry.chunk->data.CanSum()) tensors.push_back(entry.tensor);
+  }
+  std::ranges::sort(tensors);
+  tensors.erase(std::unique(tensors.begin(), tensors.end()), tensors.end());
+  return tensors;
+}
+
+bool Frame::HasWholeGradients() const {
+  return field_ == v1::FIELD_GRADIENT && std::ranges::all_of(entries_, [](const Entry& entry) {
+           return !entry.wire->sum() && entry.piece.size == entry.chunk->data.size();
+         });
+}
+
+absl::Status Frame::CheckRoom(uint64_t attempt) const {
+  if (field_ != v1::FIELD_GRADIENT) return absl::OkStatus();
+  for (const auto& [tensor, chunk, piece, wire] : entries_) {
+    if (!chunk->data.HasRoomFor(piece, {attempt, wire->generation()}, wire->sum())) {
+      return Invalid("gradients of tensor {} overlap in chunk {}, but are not marked to be summed",
+                     Quoted(tensor->spec.name()), chunk->index);
+    }
+  }
+  return absl::OkStatus();
+}
+
+absl::Status Frame::Write(uint64_t attempt, const ByteSpans& payload) {
+  PartReader reader(payload);
+  // For the update that gradients announce, or for the edits below.
+  if (field_ != v1::FIELD_STATE) {
+    for (const Entry& entry : entries_) ReadAhead(*entry.chunk);
+  }
+  for (const Entry& entry : entries_) {
+    Chunk& data = entry.chunk->data;
+    if (field_ == v1::FIELD_GRADIENT) {
+      data.AddGradient(entry.piece, {attempt, entry.wire->generation()}, entry.wire->sum(), reader);
+      continue;
+    }
+    const Access access = field_ == v1::FIELD_STATE ? Access::kReplace : Access::kChange;
+    FARSTEP_RETURN_IF_ERROR(WithState(*entry.chunk, access, [&] {
+      if (data.Write(field_, entry.piece, reader) && !IsUnsaved(entry.tensor->spec)) {
+        first_changed_ = std::min(first_changed_, entry.wire->tensor());
+      }
+      if (entry.chunk->Spilled()) data.CacheWeights();
+    }));
+  }
+  return absl::OkStatus();
+}
+
+absl::Status Frame::Fill(uint64_t attempt, GpuPayload& payload) {
+  bool copied = false;
+  if (std::ranges::all_of(entries_, [&](const Entry& entry) {
+        return entry.chunk->data.AwaitsFirst({attempt, entry.wire->generation()});
+      })) {
+    std::vector<std::span<std::byte>> slots;
+    slots.reserve(entries_.size());
+    for (const Entry& entry : entries_) slots.push_back(entry.chunk->data.BeginFill());
+    FARSTEP_ASSIGN_OR_RETURN(copied, payload.CopyTo(slots));
+  }
+  if (!copied) {
+    FARSTEP_ASSIGN_OR_RETURN(const std::span<const std::byte> staged, payload.Stage());
+    return Write(attempt, {staged});
+  }
+  for (const Entry& entry : entries_) {
+    ReadAhead(*entry.chunk);
+    entry.chunk->data.EndFill({attempt, entry.wire->generation()});
+  }
+  return absl::OkStatus();
+}
+
+bool Frame::NeedsPage(const Entry& entry) const {
+  const Chunk& data = entry.chunk->data;
+  if (entry.chunk->page == nullptr) return false;
+  if (field_ != v1::FIELD_WEIGHT) return true;
+  return !data.HoldsWeights() && data.DeltaFrom(entry.wire->held(), entry.piece).empty();
+}
+
+void Frame::BeginPull() {
+  refills_.reserve(entries_.size());
+  for (const Entry& entry : entries_) {
+    StoredChunk& chunk = *entry.chunk;
+    const bool spilled = chunk.Spilled();
+    refills_.push_back(spilled && field_ == v1::FIELD_WEIGHT && chunk.readers == 0 &&
+                       !chunk.data.HoldsGradient() && NeedsPage(entry));
+    chunk.writing = refills_.back();
+    ++chunk.readers;
+    // A delta in the slot would send a caller that keeps no weights to the disk at every step.
+    if (entry.wire->delta() && (!spilled || entry.wire->held() != 0)) chunk.code = true;
+  }
+}
+
+void Frame::EndPull() const {
+  for (size_t i = 0; i < entries_.size(); ++i) {
+    --entries_[i].chunk->readers;
+    if (refills_[i]) entries_[i].chunk->writing = false;
+  }
+}
+
+absl::Status Frame::Read(size_t index, std::byte* to) const {
+  const Entry& entry = entries_[index];
+  Chunk& data = entry.chunk->data;
+  const auto read = [&] {
+    if (refills_[index]) data.CacheWeights();
+    if (field_ != v1::FIELD_STATE) return data.Read(field_, entry.piece, to);
+    for (const v1::Field each : kStateFields) {
+      const std::span<const std::byte> view = data.View(each, entry.piece);
+      to = std::copy(view.begin(), view.end(), to);
+    }
+  };
+  if (NeedsPage(entry)) return WithState(*entry.chunk, Access::kRead, read);
+  read();
+  return absl::OkStatus();
+}
+
+absl::Status Frame::Deliver(v1::PullReply& reply, const Call& call) const {
+  for (const Entry& entry : entries_) {
+    if (NeedsPage(entry)) ReadAhead(*entry.chunk);
+  }
+  if (field_ == v1::FIELD_STATE) {
+    const Entry& last = entries_.back();
+    const StoredChunk* end = &last.tensor->chunks.back();
+    for (int i = 1; i <= kChunksAhead && i <= end - last.chunk; ++i) ReadAhead(last.chunk[i]);
+  }
+
+  const bool deltas =
+      field_ == v1::FIELD_WEIGHT && std::ranges::any_of(entries_, &v1::Piece::delta, &Entry::wire);
+  ByteSpans parts;
+  std::vector<std::unique_ptr<std::byte[]>> computed;
+  for (size_t i = 0; i < entries_.size(); ++i) {
+    const auto& [tensor, chunk, piece, wire] = entries_[i];
+    // A page is copied, since holding one while waiting for the next could empty the pool.
+    const bool paged = NeedsPage(entries_[i]);
+    if (field_ == v1::FIELD_STATE && !paged) {
+      for (const v1::Field each : kStateFields) parts.push_back(chunk->data.View(each, piece));
+      continue;
+    }
+    std::span<const std::byte> part;
+    if (deltas) {
+      part = chunk->data.DeltaFrom(wire->held(), piece);
+      reply.add_editions(chunk->data.content_version());
+      reply.add_delta_bytes(part.size());
+    }
+    if (part.empty() && !paged) part = chunk->data.View(field_, piece);
+    if (part.empty()) {
+      const size_t bytes = piece.size * WireBytes(field_, chunk->data.dtype());
+      computed.push_back(std::make_unique_for_overwrite<std::byte[]>(bytes));
+      FARSTEP_RETURN_IF_ERROR(Read(i, computed.back().get()));
+      part = {computed.back().get(), bytes};
+    }
+    parts.push_back(part);
+  }
+  return call.deliver(parts);
+}
+
+}  // namespace farstep::server

@@ -1,0 +1,69 @@
+#ifndef FARSTEP_SERVER_STORE_FRAME_H_
+#define FARSTEP_SERVER_STORE_FRAME_H_
+
+#include <cstdint>
+#include <memory>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "common/protocol/endpoint.h"
+#include "server/store/store.h"
+
+namespace farstep::server {
+
+// The pieces of one push or pull, checked and found in the store. It borrows the request.
+class Frame {
+ public:
+  using WirePieces = google::protobuf::RepeatedPtrField<v1::Piece>;
+
+  struct Entry {
+    std::shared_ptr<StoredTensor> tensor;
+    StoredChunk* chunk;
+    Piece piece;
+    const v1::Piece* wire;
+  };
+
+  static absl::StatusOr<Frame> Resolve(v1::Field field, const WirePieces& pieces,
+                                       const Tensors& tensors);
+
+  const std::vector<Entry>& entries() const { return entries_; }
+  int64_t bytes() const { return bytes_; }
+
+  // The tensors that this frame would sum into and that have no memory for it yet.
+  Tensors NeedExtensions() const;
+  // Whether it has only gradients of whole chunks, and none is to be summed.
+  bool HasWholeGradients() const;
+  // Needs the chunks idle.
+  absl::Status CheckRoom(uint64_t attempt) const;
+
+  // Marks the chunks of a pull, which are readable, and clears the marks. Both need the job's
+  // mutex.
+  void BeginPull();
+  void EndPull() const;
+
+  // These need the chunks marked as being written, or pulled. DATA_LOSS is a page's failure.
+  absl::Status Write(uint64_t attempt, const ByteSpans& payload);
+  // As Write, for whole gradients, which the GPU copies into the slots if it can. After a failure
+  // of the GPU's, a chunk may have lost what its slot held.
+  absl::Status Fill(uint64_t attempt, GpuPayload& payload);
+  absl::Status Deliver(v1::PullReply& reply, const Call& call) const;
+
+  // Whether Write has changed the masters or moments of one of the job's first `tensors`.
+  bool ChangedAnyOf(uint32_t tensors) const { return first_changed_ < tensors; }
+
+ private:
+  // Whether a pull of the entry needs a page.
+  bool NeedsPage(const Entry& entry) const;
+  // Computes or gathers the entry's bytes.
+  absl::Status Read(size_t index, std::byte* to) const;
+
+  v1::Field field_ = v1::FIELD_UNSPECIFIED;
+  std::vector<Entry> entries_;
+  std::vector<bool> refills_;  // By entry: the pull puts the weights back in the slot.
+  int64_t bytes_ = 0;
+  uint32_t first_changed_ = UINT32_MAX;  // The lowest number of such a tensor.
+};
+
+}  // namespace farstep::server
+
+#endif  // FARSTEP_SERVER_STORE_FRAME_H_

@@ -1,0 +1,95 @@
+// A job's tensors on one server, and the memory behind them.
+
+#ifndef FARSTEP_SERVER_STORE_STORE_H_
+#define FARSTEP_SERVER_STORE_STORE_H_
+
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <span>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "server/host/memory_budget.h"
+#include "server/host/workers.h"
+#include "server/spill/tier.h"
+#include "server/store/chunk.h"
+
+namespace farstep::server {
+
+// Where a server keeps state.
+struct Storage {
+  MemoryBudget& memory;
+  Tier* tier;  // Null without a disk.
+};
+
+// A chunk on this server, and who is using it. The job's mutex guards the marks, and the first
+// three guard `data`: it may be touched without the mutex by whoever holds one.
+struct StoredChunk {
+  bool Readable() const { return !writing && !updating; }
+  bool Idle() const { return Readable() && readers == 0; }
+  // For its masters and moments to be written.
+  bool Editable() const { return Idle() && !frozen; }
+  // For the snapshot to be read.
+  bool Steady() const { return !writing && (!updating || deferred); }
+  bool Spilled() const { return page != nullptr && page->spilled; }
+
+  Chunk data;
+  uint32_t index;  // Within the tensor.
+  int node;
+  std::shared_ptr<MemoryBudget::Block> block;  // In which `data` lies.
+  std::shared_ptr<Page> page;  // Its masters and moments, unless they lie there too.
+  int readers = 0;
+  bool writing = false;
+  bool updating = false;  // From the commit until the update has run.
+  bool frozen = false;
+  // A pull since the last update has asked for deltas. It is the update's while that runs.
+  bool code = false;
+  std::optional<kernels::AdamStep> deferred;  // The update that waits for the thaw.
+};
+
+struct StoredTensor {
+  // Null if that chunk is not on this server.
+  StoredChunk* Find(uint32_t index);
+
+  v1::Tensor spec;
+  int64_t elements = 0;
+  std::vector<StoredChunk> chunks;  // By index.
+  // Shared with the tensors that were admitted at the same time.
+  std::shared_ptr<MemoryBudget::Block> memory;
+  std::shared_ptr<MemoryBudget::Block> extension;
+};
+
+// Shared, since a tensor may be dropped while a frame or an update is using it.
+using Tensors = std::vector<std::shared_ptr<StoredTensor>>;
+
+// Checks the request's tensors, on their own and against `kept`, the job's other tensors. Then
+// admits the memory of their chunks on `server`, one of `servers`, and spreads it over the nodes.
+// On each node the slots come first, so that a GPU can pin them without the masters and moments.
+// A chunk that `lent` has too shares that one's memory, and is marked as being written.
+absl::StatusOr<Tensors> AdmitTensors(const v1::RegisterRequest& request, const Tensors& kept,
+                                     const Tensors& lent, uint32_t server, int servers,
+                                     Storage storage, const Workers& workers);
+
+// Moves the chunks to the front of their blocks, and gives back the rest of those. Nothing else in
+// these blocks may still be in use.
+void Compact(std::vector<StoredChunk*> chunks, int nodes);
+
+bool AnyChunk(const Tensors& tensors, bool (*test)(const StoredChunk&));
+
+// Admits the memory in which the tensors' chunks sum gradients. `Extend` then hands it to them, and
+// needs the job's mutex, with none of them writing.
+absl::StatusOr<std::shared_ptr<MemoryBudget::Block>> AdmitExtensions(const Tensors& tensors,
+                                                                     Storage storage, int nodes);
+void Extend(const Tensors& tensors, const std::shared_ptr<MemoryBudget::Block>& block, int nodes);
+
+// What the tensors take from the budgets.
+struct Footprint {
+  int64_t memory = 0;
+  int64_t disk = 0;
+};
+Footprint FootprintOf(const Tensors& tensors);
+
+}  // namespace farstep::server
+
+#endif  // FARSTEP_SERVER_STORE_STORE_H_

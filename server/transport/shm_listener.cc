@@ -1,0 +1,108 @@
+#include "server/transport/shm_listener.h"
+
+#include <sys/socket.h>
+
+#include <algorithm>
+#include <utility>
+
+#include "common/base/random.h"
+#include "common/protocol/limits.h"
+#include "server/transport/envelope.h"
+
+namespace farstep::server {
+namespace {
+
+constexpr int kMaxStrangers = 256;
+constexpr std::chrono::seconds kTimeToShowKey{5};
+
+}  // namespace
+
+absl::StatusOr<std::unique_ptr<ShmListener>> ShmListener::Open(Endpoint& endpoint) {
+  std::string name = fmt::format("farstep-{:016x}", RandomId());
+  FARSTEP_ASSIGN_OR_RETURN(Descriptor socket, ShmLane::Listen(name));
+  return std::unique_ptr<ShmListener>(
+      new ShmListener(endpoint, std::move(name), std::move(socket)));
+}
+
+ShmListener::ShmListener(Endpoint& endpoint, std::string name, Descriptor socket)
+    : endpoint_(endpoint), name_(std::move(name)), socket_(std::move(socket)) {
+  pollers_.Start([this] { return AcceptOne(); });
+}
+
+ShmListener::~ShmListener() {
+  {
+    const MutexLock lock(mutex_);
+    closing_ = true;
+    for (const ShmLane* lane : lanes_) lane->Close();
+  }
+  shutdown(socket_.get(), SHUT_RDWR);
+  pollers_.Join();
+}
+
+void ShmListener::Connect(v1::ConnectReply& reply) {
+  reply.set_address(name_);
+  reply.set_key(RandomKey(kKeyBytes));
+  reply.set_proof(RandomKey(kKeyBytes));
+  const MutexLock lock(mutex_);
+  if (std::ssize(tickets_) == kMaxShmLanes) tickets_.pop_front();
+  tickets_.push_back({reply.key(), reply.proof(), Clock::now() + kKeyLife});
+}
+
+std::string ShmListener::Redeem(const std::string& key) {
+  const MutexLock lock(mutex_);
+  std::erase_if(tickets_, [now = Clock::now()](const JoinInfo& old) { return old.expiry < now; });
+  const auto ticket = std::ranges::find(tickets_, key, &JoinInfo::key);
+  if (ticket == tickets_.end()) return "";
+  std::string proof = std::move(ticket->proof);
+  tickets_.erase(ticket);
+  return proof;
+}
+
+bool ShmListener::AcceptOne() {
+  Descriptor socket(accept4(socket_.get(), nullptr, nullptr, SOCK_CLOEXEC));
+  const bool accepted = socket.get() >= 0;
+  ShmLane lane(std::move(socket));
+  {
+    const MutexLock lock(mutex_);
+    if (closing_) return false;
+    if (strangers_ >= kMaxStrangers || std::ssize(lanes_) == kMaxShmLanes) return true;
+    if (accepted) lanes_.insert(&lane);
+  }
+  // Such as for lack of descriptors, which another try at once would not find.
+  if (!accepted) std::this_thread::sleep_for(kPollInterval);
+  if (accepted) pollers_.Block([&] { Serve(lane); });
+  const MutexLock lock(mutex_);
+  lanes_.erase(&lane);
+  return true;
+}
+
+void ShmListener::Serve(ShmLane& lane) {
+  const auto count_stranger = [&](int change) {
+    const MutexLock lock(mutex_);
+    strangers_ += change;
+  };
+  count_stranger(1);
+  const absl::Status admitted =
+      lane.Admit([&](const std::string& key) { return Redeem(key); },
+                 [end = Clock::now() + kTimeToShowKey] {
+                   return Clock::now() < end ? absl::OkStatus() : absl::DeadlineExceededError("");
+                 });
+  count_stranger(-1);
+  if (!admitted.ok()) return;
+
+  for (v1::Envelope envelope;;) {
+    const auto payload = lane.Receive(envelope, nullptr);
+    if (!payload.ok()) return;
+    int64_t bytes = 0;
+    const auto deliver = [&](const ByteSpans& parts) {
+      bytes = SizeOf(parts);
+      PartReader(parts).CopyTo(lane.payload(), bytes);
+      return absl::OkStatus();
+    };
+    const v1::Receipt receipt = Answer(
+        endpoint_, envelope, {*payload}, deliver, [&] { return lane.closed(); }, "shm");
+    if (!lane.Send(receipt, bytes).ok()) return;
+  }
+}
+
+}  // namespace farstep::server

@@ -1,0 +1,53 @@
+#ifndef FARSTEP_SERVER_TRANSPORT_SHM_LISTENER_H_
+#define FARSTEP_SERVER_TRANSPORT_SHM_LISTENER_H_
+
+#include <deque>
+#include <memory>
+#include <set>
+#include <string>
+
+#include "common/base/mutex.h"
+#include "common/net/shm.h"
+#include "farstep/v1/optimizer.pb.h"
+#include "server/transport/pollers.h"
+
+namespace farstep::server {
+
+// Serves frames over the lanes of common/net/shm.h, with a thread for each. Destruction cancels
+// their calls, and waits for them. Thread-safe.
+class ShmListener {
+ public:
+  // `endpoint` outlives the listener.
+  static absl::StatusOr<std::unique_ptr<ShmListener>> Open(Endpoint& endpoint);
+  ~ShmListener();
+
+  void Connect(v1::ConnectReply& reply);
+
+ private:
+  struct JoinInfo {
+    std::string key;
+    std::string proof;
+    Clock::time_point expiry;
+  };
+
+  ShmListener(Endpoint& endpoint, std::string name, Descriptor socket);
+  // False once the listener is closing.
+  bool AcceptOne();
+  std::string Redeem(const std::string& key);
+  void Serve(ShmLane& lane);
+
+  Endpoint& endpoint_;
+  const std::string name_;
+  const Descriptor socket_;
+  Pollers pollers_;
+
+  Mutex mutex_;
+  bool closing_ ABSL_GUARDED_BY(mutex_) = false;
+  std::deque<JoinInfo> tickets_ ABSL_GUARDED_BY(mutex_);  // Oldest first.
+  std::set<const ShmLane*> lanes_ ABSL_GUARDED_BY(mutex_);
+  int strangers_ ABSL_GUARDED_BY(mutex_) = 0;  // Lanes that have yet to show a key.
+};
+
+}  // namespace farstep::server
+
+#endif  // FARSTEP_SERVER_TRANSPORT_SHM_LISTENER_H_
