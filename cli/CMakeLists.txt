@@ -9,8 +9,7 @@ add_executable(farstep_cli
   doctor/access.cc doctor/devices.cc doctor/host.cc doctor/report.cc doctor/server.cc)
 set_target_properties(farstep_cli PROPERTIES
   OUTPUT_NAME farstep RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)
-set_source_files_properties(main.cc doctor/access.cc PROPERTIES
-  COMPILE_DEFINITIONS FARSTEP_VERSION="${PROJECT_VERSION}")
+target_compile_definitions(farstep_cli PRIVATE FARSTEP_VERSION="${PROJECT_VERSION}")
 if(NOT FARSTEP_SANITIZE)
   pkg_check_modules(jemalloc REQUIRED IMPORTED_TARGET jemalloc)
   target_link_libraries(farstep_cli PRIVATE PkgConfig::jemalloc)
@@ -18,6 +17,7 @@ endif()
 target_link_libraries(farstep_cli
   PRIVATE farstep_server farstep_client CLI11::CLI11 nlohmann_json::nlohmann_json
           PkgConfig::crypto PkgConfig::microhttpd PkgConfig::prometheus)
+compile_by_folder(farstep_cli)
 
 install(TARGETS farstep_cli COMPONENT native)
 if(SKBUILD)

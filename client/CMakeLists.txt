@@ -1,14 +1,22 @@
 add_subdirectory(device)
 
 add_library(farstep_client STATIC
-  base/batch.cc coordination/heartbeat.cc base/proto_convert.cc coordination/coordinator.cc transfer/state_copier.cc cluster/discovery.cc transfer/edit_search.cc lifecycle/leader_tasks.cc
-  cluster/server_group.cc cluster/bandwidth_estimator.cc job.cc transfer/pull_receiver.cc coordination/leader.cc cluster/server_client.cc lifecycle/loader.cc lifecycle/locate.cc coordination/merge_proposals.cc transfer/transfer_engine.cc
-  lifecycle/open_job.cc transfer/frame_planner.cc lifecycle/migration.cc lifecycle/saver.cc coordination/rank_context.cc
-  transport/data_transport.cc transport/grpc.cc transport/resolver.cc transport/transport_selector.cc transport/shm.cc
-  transport/ucx.cc)
+  base/batch.cc base/proto_convert.cc
+  cluster/bandwidth_estimator.cc cluster/discovery.cc cluster/server_client.cc
+  cluster/server_group.cc
+  coordination/coordinator.cc coordination/heartbeat.cc coordination/leader.cc
+  coordination/merge_proposals.cc coordination/rank_context.cc
+  job.cc
+  lifecycle/leader_tasks.cc lifecycle/loader.cc lifecycle/locate.cc lifecycle/migration.cc
+  lifecycle/open_job.cc lifecycle/saver.cc
+  transfer/edit_search.cc transfer/frame_planner.cc transfer/pull_receiver.cc
+  transfer/state_copier.cc transfer/transfer_engine.cc
+  transport/data_transport.cc transport/grpc.cc transport/resolver.cc transport/shm.cc
+  transport/transport_selector.cc transport/ucx.cc)
 target_link_libraries(farstep_client
   PUBLIC farstep_checkpoint farstep_common farstep_device farstep_kernels
   PRIVATE farstep_grpc_start farstep_ucx PkgConfig::grpc)
+compile_by_folder(farstep_client)
 
 # The installed library. It is shared, so that its users need no package but Abseil.
 add_library(farstep SHARED $<TARGET_OBJECTS:farstep_client>)

@@ -1,9 +1,12 @@
 add_library(farstep_common STATIC
-  net/address.cc base/bytes.cc protocol/decision.cc protocol/endpoint.cc protocol/layout.cc base/log.cc base/pinnable.cc protocol/placement.cc base/resources.cc
-  net/secrets.cc net/shm.cc net/sockets.cc protocol/spill.cc protocol/wire.cc)
+  base/bytes.cc base/log.cc base/pinnable.cc base/resources.cc
+  net/address.cc net/secrets.cc net/shm.cc net/sockets.cc
+  protocol/decision.cc protocol/endpoint.cc protocol/layout.cc protocol/placement.cc
+  protocol/spill.cc protocol/wire.cc)
 target_link_libraries(farstep_common
   PUBLIC farstep_proto absl::statusor absl::strings absl::str_format fmt::fmt Threads::Threads
   PRIVATE nlohmann_json::nlohmann_json spdlog::spdlog)
+compile_by_folder(farstep_common)
 
 add_library(farstep_grpc_start STATIC net/grpc_start.cc)
 target_link_libraries(farstep_grpc_start PUBLIC farstep_common PRIVATE PkgConfig::grpc)

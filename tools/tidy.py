@@ -1,7 +1,8 @@
 """Runs clang-tidy on the project's C++, skipping each file that has passed with the same inputs.
 
 The inputs are the file, all that it includes, its flags, the configuration and clang-tidy's
-version. Ninja knows what each file includes, so the build must be up to date.
+version. Sources that are compiled as one unit are checked as one. Ninja knows what each
+unit includes, so the build must be up to date.
 """
 
 import argparse
@@ -59,7 +60,8 @@ def read_sources(build: Path) -> dict[Path, Source]:
     sources: dict[Path, Source] = defaultdict(Source)
     for entry in json.loads((build / "compile_commands.json").read_text()):
         path = resolve(entry["file"])
-        if path.suffix != ".cc" or not is_ours(path, build):
+        unit = path.parent.name == "Unity"
+        if not unit and (path.suffix != ".cc" or not is_ours(path, build)):
             continue
         words = shlex.split(entry["command"])
         target = words[words.index("-o") + 1]
@@ -67,6 +69,8 @@ def read_sources(build: Path) -> dict[Path, Source]:
             sys.exit(f"{target} has not been built; run ./dev build")
         sources[path].commands.append(entry["command"])
         sources[path].inputs.update(map(resolve, inputs[target]))
+        if unit:  # CMake's file only lists the sources, by paths that differ between checkouts.
+            sources[path].inputs.discard(path)
     if not sources:
         sys.exit(f"{build} compiles none of the files under {ROOT}")
     return sources
@@ -105,14 +109,15 @@ def main() -> int:
     parser.add_argument("--build", type=Path, required=True, help="CMake's build folder")
     parser.add_argument("--cache", type=Path, required=True, help="where passes are recorded")
     parser.add_argument("--jobs", type=int, default=1, help="files to check at once")
-    parser.add_argument("files", type=Path, nargs="*", help="check only these (default: all)")
+    parser.add_argument("files", type=Path, nargs="*", help="check only what reads these")
     args = parser.parse_args()
 
     build = args.build.resolve()
     sources = read_sources(build)
-    paths = [file.resolve() for file in args.files] or list(sources)
-    if unknown := [str(path) for path in paths if path not in sources]:
-        parser.error(f"{build} does not compile {', '.join(unknown)}")
+    chosen = {file.resolve() for file in args.files}
+    paths = [path for path, source in sources.items() if not chosen or chosen & source.inputs]
+    if unknown := chosen.difference(*(sources[path].inputs for path in paths)):
+        parser.error(f"{build} does not compile {', '.join(map(str, unknown))}")
     # The rest of the text names the host's CPU, which changes no result.
     version = next(s for s in output_of(TIDY[0], "--version").splitlines() if "version" in s)
     args.cache.mkdir(parents=True, exist_ok=True)

@@ -9,6 +9,7 @@ nanobind_add_module(farstep_native NB_SUPPRESS_WARNINGS NB_DOMAIN farstep
 set_target_properties(farstep_native PROPERTIES
   OUTPUT_NAME _native LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/python)
 target_link_libraries(farstep_native PRIVATE farstep_client farstep_server)
+compile_by_folder(farstep_native)
 # Other extensions in the process, PyTorch among them, carry their own fmt and Protobuf.
 target_link_options(farstep_native PRIVATE LINKER:--exclude-libs,ALL)
 install(TARGETS farstep_native DESTINATION farstep COMPONENT python)

@@ -9,6 +9,7 @@
 #include <cstdint>
 #include <functional>
 #include <map>
+#include <limits>
 #include <memory>
 #include <string>
 #include <vector>
@@ -21,6 +22,9 @@ namespace server {
 struct ServerOptions;
 }  // namespace server
 
+// The deadline of a call that is meant to succeed.
+inline constexpr std::chrono::seconds kPatience{60};
+
 // UCX runs on its own TCP and shared-memory transports.
 enum class Wire : uint8_t { kInProcess, kGrpc, kShm, kUcxTcp, kUcxShm };
 inline constexpr std::array kWires = {Wire::kInProcess, Wire::kGrpc, Wire::kShm, Wire::kUcxTcp,
@@ -31,6 +35,8 @@ Transport Select(Wire wire);
 
 // Both leave the caller with UNAVAILABLE.
 enum class Fault : uint8_t { kDropRequest, kDropReply };
+// As the number of times that a fault strikes.
+inline constexpr int kAlways = std::numeric_limits<int>::max();
 
 // What one server holds, over all its jobs.
 struct Holdings {

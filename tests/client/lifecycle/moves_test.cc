@@ -9,7 +9,6 @@
 namespace farstep {
 namespace {
 
-constexpr int kAlways = std::numeric_limits<int>::max();
 constexpr int64_t kParameters = 7 * kChunkElements / 2 + 3;
 
 class MovesTest : public TransportTest {

@@ -10,13 +10,13 @@
 #include "client/cluster/server_client.h"
 #include "client/transport/transport_selector.h"
 #include "farstep/v1/optimizer.pb.h"
+#include "tests/client/cluster.h"
 #include "tests/statuses.h"
 
 namespace farstep::server {
 namespace {
 
 // Only turns a hang into a failure.
-constexpr std::chrono::seconds kPatience{60};
 
 class GrpcListenerTest : public testing::Test, public Endpoint {
  protected:

@@ -21,7 +21,6 @@ using Bytes = std::vector<std::byte>;
 using std::chrono::milliseconds;
 
 // Only turns a hang into a failure.
-constexpr std::chrono::seconds kPatience{60};
 
 Bytes Pattern(int64_t size, int64_t seed) {
   Bytes bytes(size);
