@@ -99,7 +99,7 @@ def load(session: Session, folder: bytes, contents: Contents) -> RankState:
     session.half_loaded = False
     if (left_out := contents.names.difference(job.names())) and session.ranks.leading:
         _log.warning(
-            "The checkpoint has %d trained tensors, such as %r, that are not in the optimizer. The "
+            "The optimizer lacks %d of the trained tensors in the checkpoint, such as %r. The "
             "model has not been given their weights.",
             *(len(left_out), min(left_out)),
         )

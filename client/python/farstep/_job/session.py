@@ -131,9 +131,9 @@ class Session:
                 "and remove it again, or train with named_parameters()"
             )
         _log.warning(
-            "Job %r has %d trained tensors, such as %r, that are not in the optimizer. The model "
+            "The optimizer lacks %d of the trained tensors in job %r, such as %r. The model "
             "has not been given their weights.",
-            *(self.settings.job, len(self._unclaimed), min(self._unclaimed)),
+            *(len(self._unclaimed), self.settings.job, min(self._unclaimed)),
         )
 
     def removed(self) -> list[str]:
