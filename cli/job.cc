@@ -3,16 +3,17 @@
 #include <algorithm>
 #include <atomic>
 #include <csignal>
+#include <limits>
 #include <set>
 
 #include "absl/strings/str_join.h"
 #include "absl/strings/str_split.h"
 #include "cli/survey.h"
-#include "client/beacon.h"
-#include "client/convert.h"
-#include "common/address.h"
-#include "common/random.h"
-#include "common/status.h"
+#include "client/base/proto_convert.h"
+#include "client/coordination/heartbeat.h"
+#include "common/base/random.h"
+#include "common/base/status.h"
+#include "common/net/address.h"
 
 namespace farstep::cli {
 namespace {
@@ -91,26 +92,62 @@ absl::Status MoveIdleJob(const ClientFlags& flags, const v1::JobSummary& job,
   return opened->Move(to).status();
 }
 
+// Adds to the job's series, as a trainer would. Only its trainers know how many to keep.
+absl::Status SaveIdleJob(const ClientFlags& flags, const v1::JobSummary& job,
+                         const SaveFlags& save) {
+  FARSTEP_ASSIGN_OR_RETURN(
+      const auto opened,
+      Job::Open({.servers = SplitAddresses(flags.servers),
+                 .name = job.name(),
+                 .resume = Resume::kYes,
+                 .checkpoints = {.folder = save.to, .keep = std::numeric_limits<int32_t>::max()},
+                 .credentials = flags.credentials,
+                 .timeout = save.wait}));
+  FARSTEP_RETURN_IF_ERROR(opened->Save("", "").Wait());
+  fmt::print("saved step {} of job {} in {}\n", opened->progress().step, Quoted(job.name()),
+             Quoted(save.to));
+  return absl::OkStatus();
+}
+
+absl::Status SaveJob(const ClientFlags& flags, const std::vector<Surveyed>& servers,
+                     const std::string& name, const SaveFlags& save) {
+  FARSTEP_ASSIGN_OR_RETURN(std::vector<Share> shares, Find(servers, name));
+  std::erase_if(shares, [](const Share& share) { return share.job->arriving(); });
+  if (shares.empty()) return NoSuchJob(flags, name, Departures(servers, name, [](auto&&...) {}));
+  const v1::JobSummary& job = *shares[0].job;
+  if (!job.keep())
+    return Invalid("job {} has no name, so only its trainers can save it", Quoted(name));
+  // A takeover may remove such a job.
+  if (job.step() == 0) return OutOfOrder("job {} has taken no step to save", Quoted(name));
+  if (!save.stop_trainers &&
+      std::ranges::any_of(shares, [](const Share& s) { return s.job->holders() > 0; })) {
+    return OutOfOrder("job {} has trainers, which this would stop; pass --stop-trainers to do so",
+                      Quoted(name));
+  }
+  return At(fmt::format("job {}", Quoted(name)), SaveIdleJob(flags, job, save));
+}
+
 absl::Status AskTrainers(const ClientFlags& flags, const Share& first,
                          const std::vector<std::string>& to, double wait) {
-  client::Link& link = *first.server->link;
+  client::ServerClient& client = *first.server->client;
   const v1::Stamp stamp = StampOf(*first.server, first.job->id());
-  const client::Topic wishes{&link, stamp, kWishTopic};
-  const client::Topic answer{&link, stamp, fmt::format("wish {:x}", RandomId())};
-  v1::Wish wish;
-  wish.set_topic(answer.name);
-  wish.mutable_move_to()->Add(to.begin(), to.end());
-  FARSTEP_RETURN_IF_ERROR(wishes.Post(wish.SerializeAsString(), Seconds(flags.timeout)));
+  const client::Topic operator_requests{&client, stamp, kOperatorTopic};
+  const client::Topic answer{&client, stamp, fmt::format("wish {:x}", RandomId())};
+  v1::OperatorRequest operator_request;
+  operator_request.set_topic(answer.name);
+  operator_request.mutable_move_to()->Add(to.begin(), to.end());
+  FARSTEP_RETURN_IF_ERROR(
+      operator_requests.Post(operator_request.SerializeAsString(), Seconds(flags.timeout)));
   static std::atomic<bool> interrupted;
   for (const int signal : {SIGINT, SIGTERM}) std::signal(signal, [](int) { interrupted = true; });
   fmt::print(stderr, "waiting for the trainers' next step\n");
   const auto result = answer.Follow(Seconds(wait), [] { return interrupted.load(); });
   if (result.ok()) return client::FromWire(*result);
   if (!absl::IsNotFound(result.status())) {
-    wishes.Post("", Seconds(flags.timeout)).IgnoreError();
+    operator_requests.Post("", Seconds(flags.timeout)).IgnoreError();
     return At("the request is withdrawn, unless the move has begun", result.status());
   }
-  // The old job ends with the move, and its board with it.
+  // The old job ends with the move, and its topics with it.
   const std::vector<std::string> said = absl::StrSplit(result.status().message(), "has moved to ");
   return Names(SplitAddresses(said.back())) == Names(to) ? absl::OkStatus() : result.status();
 }
@@ -126,7 +163,7 @@ absl::Status RemoveJob(const ClientFlags& flags, const std::string& name) {
     *request.mutable_stamp() = StampOf(server, job);
     request.set_forget(true);
     v1::RemoveReply reply;
-    status.Update(server.link->Invoke(
+    status.Update(server.client->Invoke(
         {.request = request, .reply = reply, .deadline = Clock::now() + Seconds(flags.timeout)}));
   };
   for (const Share& share : shares) remove(*share.server, share.job->id());
@@ -161,6 +198,30 @@ absl::Status MoveJob(const ClientFlags& flags, const std::string& name, const Mo
                                              : AskTrainers(flags, *first, to, move.wait));
   fmt::print("job {} is on {}\n", Quoted(name), Printable(absl::StrJoin(to, ",")));
   return absl::OkStatus();
+}
+
+absl::Status SaveJobs(const ClientFlags& flags, const std::string& name, const SaveFlags& save) {
+  if (save.to.empty()) return Invalid("--to needs a folder");
+  FARSTEP_ASSIGN_OR_RETURN(const std::vector<Surveyed> servers, Survey(flags));
+  if (!name.empty()) return SaveJob(flags, servers, name, save);
+  std::set<std::string> names;
+  for (const Surveyed& server : servers) {
+    FARSTEP_RETURN_IF_ERROR(server.status);
+    for (const v1::JobSummary& job : server.description.jobs()) {
+      if (job.keep() && !job.arriving() && job.step() > 0) names.insert(job.name());
+    }
+  }
+  if (names.empty()) {
+    return Error(absl::StatusCode::kNotFound, "no job on {} has a name (job=) and has taken a step",
+                 flags.servers);
+  }
+  // One that fails must not cost the others their steps.
+  std::vector<std::string> failures;
+  for (const std::string& each : names) {
+    const absl::Status status = SaveJob(flags, servers, each, save);
+    if (!status.ok()) failures.push_back(MessageOf(status));
+  }
+  return failures.empty() ? absl::OkStatus() : BadFile("{}", absl::StrJoin(failures, "; "));
 }
 
 }  // namespace farstep::cli

@@ -1,14 +1,22 @@
 add_subdirectory(device)
 
 add_library(farstep_client STATIC
-  batch.cc beacon.cc convert.cc council.cc courier.cc discovery.cc edit_search.cc errands.cc
-  fleet.cc gauge.cc job.cc landing.cc leader.cc link.cc loader.cc locate.cc merge.cc mover.cc
-  opening.cc plan.cc relocation.cc saver.cc seat.cc
-  transport/carrier.cc transport/grpc.cc transport/resolver.cc transport/route.cc transport/shm.cc
-  transport/ucx.cc)
+  base/batch.cc base/proto_convert.cc
+  cluster/bandwidth_estimator.cc cluster/discovery.cc cluster/server_client.cc
+  cluster/server_group.cc
+  coordination/coordinator.cc coordination/heartbeat.cc coordination/leader.cc
+  coordination/merge_proposals.cc coordination/rank_context.cc
+  job.cc
+  lifecycle/leader_tasks.cc lifecycle/loader.cc lifecycle/locate.cc lifecycle/migration.cc
+  lifecycle/open_job.cc lifecycle/saver.cc
+  transfer/edit_search.cc transfer/frame_planner.cc transfer/pull_receiver.cc
+  transfer/state_copier.cc transfer/transfer_engine.cc
+  transport/data_transport.cc transport/grpc.cc transport/resolver.cc transport/shm.cc
+  transport/transport_selector.cc transport/ucx.cc)
 target_link_libraries(farstep_client
   PUBLIC farstep_checkpoint farstep_common farstep_device farstep_kernels
-  PRIVATE farstep_ucx PkgConfig::grpc)
+  PRIVATE farstep_grpc_start farstep_ucx PkgConfig::grpc)
+compile_by_folder(farstep_client)
 
 # The installed library. It is shared, so that its users need no package but Abseil.
 add_library(farstep SHARED $<TARGET_OBJECTS:farstep_client>)
@@ -18,8 +26,8 @@ set_target_properties(farstep PROPERTIES
 target_compile_features(farstep PUBLIC cxx_std_20)
 target_link_libraries(farstep
   PUBLIC absl::statusor
-  PRIVATE farstep_checkpoint farstep_common farstep_device farstep_kernels farstep_ucx
-          PkgConfig::grpc)
+  PRIVATE farstep_checkpoint farstep_common farstep_device farstep_grpc_start farstep_kernels
+          farstep_ucx PkgConfig::grpc)
 
 include(CMakePackageConfigHelpers)
 set(package_dir ${CMAKE_INSTALL_LIBDIR}/cmake/farstep)

@@ -9,10 +9,12 @@
 
 #include "client/device/device.h"
 #include "client/python/calls.h"
+#include "client/python/context.h"
 #include "client/python/embedded.h"
 #include "client/python/writer.h"
+#include "common/protocol/unsaved.h"
 #include "farstep/job.h"
-#include "server/host.h"
+#include "server/host/host.h"
 
 namespace farstep::python {
 namespace {
@@ -81,6 +83,7 @@ Transfer Start(const nb::tuple& columns, Begin begin) {
 
 void Open(PyJob* self, JobOptions options, const PyEmbedded* embedded, nb::handle broadcast) {
   options.interrupted = Interrupted;
+  options.ring_slots = kRingSlotsByLink;
   if (embedded != nullptr) {
     options.servers = {(*embedded)->address()};
     options.connect = [endpoint = (*embedded)->endpoint()](const std::string&) { return endpoint; };
@@ -142,7 +145,6 @@ void BindValues(nb::module_& module) {
       .def(nb::init<>())
       .def_rw("servers", &JobOptions::servers)
       .def_rw("name", &JobOptions::name)
-      .def_rw("label", &JobOptions::label)
       .def_rw("resume", &JobOptions::resume)
       .def_rw("checkpoints", &JobOptions::checkpoints)
       .def_rw("credentials", &JobOptions::credentials)
@@ -163,7 +165,9 @@ void BindValues(nb::module_& module) {
       .def_rw("clean_steps", &Progress::clean_steps)
       .def_rw("overflows", &Progress::overflows)
       .def_rw("skips_in_a_row", &Progress::skips_in_a_row)
-      .def_rw("loading", &Progress::loading);
+      .def_rw("loading", &Progress::loading)
+      .def_ro("last_grad_norm", &Progress::last_grad_norm)
+      .def_ro("last_loss_scale", &Progress::last_loss_scale);
   nb::class_<StepResult>(module, "StepResult")
       .def_ro("skipped", &StepResult::skipped)
       .def_ro("culprit", &StepResult::culprit)
@@ -178,7 +182,13 @@ void BindValues(nb::module_& module) {
 void BindTransfers(nb::module_& module, nb::class_<PyJob>& job) {
   nb::class_<Transfer>(module, "Transfer")
       .def("wait", [](const Transfer& self) { Unlocked([&] { return self.Wait(); }); })
-      .def("done", &Transfer::Done);
+      .def("done", &Transfer::Done)
+      .def("observe", [](const Transfer& self) {
+        Unlocked([&] {
+          self.Observe();
+          return absl::OkStatus();
+        });
+      });
   job.def("reserve_gpu",
           [](PyJob& self, int index) { Unlocked([&] { return self->ReserveGpu(index); }); });
   job.def("adopt_edits", [](PyJob& self, const nb::tuple& buffers) {
@@ -232,19 +242,23 @@ void BindSteps(nb::class_<PyJob>& job) {
   job.def("resumed_states", [](const PyJob& self) { return ToBytes(self->resumed_states()); });
 }
 
-void BindErrands(nb::class_<PyJob>& job) {
+void BindLeaderTasks(nb::class_<PyJob>& job) {
   job.def("save", [](PyJob& self, const nb::bytes& folder, const nb::bytes& state) {
     return Unlocked([&, path = ToString(folder), bytes = ToString(state)] {
       return absl::StatusOr<Transfer>(self->Save(path, bytes));
     });
   });
-  job.def("list_saved", [](PyJob& self, const nb::bytes& folder) {
-    return NamesOf(Unlocked([&, path = ToString(folder)] { return self->ListSaved(path); }));
+  job.def("inspect", [](PyJob& self, const nb::bytes& folder) {
+    const Saved saved = Unlocked([&, path = ToString(folder)] { return self->Inspect(path); });
+    return nb::make_tuple(NamesOf(saved.tensors), ToBytes(saved.states.states),
+                          ToBytes(saved.states.saver_state));
   });
-  job.def("load", [](PyJob& self, const nb::bytes& folder) {
-    const Loaded loaded = Unlocked([&, path = ToString(folder)] { return self->Load(path); });
-    return nb::make_tuple(ToBytes(loaded.states), ToBytes(loaded.saver_state));
-  });
+  job.def("load",
+          [](PyJob& self, const nb::bytes& folder, const std::vector<std::string>& optional) {
+            const Loaded loaded =
+                Unlocked([&, path = ToString(folder)] { return self->Load(path, optional); });
+            return nb::make_tuple(ToBytes(loaded.states), ToBytes(loaded.saver_state));
+          });
   job.def("move", [](PyJob& self, const std::vector<std::string>& servers) {
     return Unlocked([&] { return self->Move(servers); });
   });
@@ -262,6 +276,7 @@ NB_MODULE(_native, module) {
   // A job is left alive on purpose in a forked child, and by a daemon thread at exit.
   nb::set_leak_warnings(false);
   module.attr("CHUNK") = farstep::kChunkElements;
+  module.attr("UNSAVED_PREFIX") = farstep::kUnsavedPrefix;
   module.attr("CUDA") = farstep::client::BuiltWithCuda();
   module.def("available_memory", [] { return farstep::server::AvailableMemory(); });
   module.def("check_interrupt", [] {
@@ -270,6 +285,7 @@ NB_MODULE(_native, module) {
   });
   python::BindValues(module);
   python::BindWriter(module);
+  python::BindContext(module);
 
   nb::class_<python::PyEmbedded>(module, "Embedded")
       .def("__init__",
@@ -285,5 +301,5 @@ NB_MODULE(_native, module) {
           nb::arg("broadcast"));
   python::BindTransfers(module, job);
   python::BindSteps(job);
-  python::BindErrands(job);
+  python::BindLeaderTasks(job);
 }

@@ -14,15 +14,15 @@ from lightning.pytorch import Trainer
 from lightning.pytorch.strategies import DDPStrategy
 from lightning.pytorch.trainer.states import TrainerFn
 
-from ._adoption import lightning_parts as parts
-from ._adoption.host_memory import check_room
-from ._adoption.lightning_loop import Loop
-from ._adoption.order import Order, order_of
-from ._adoption.rendezvous import Rendezvous, open_store
-from ._adoption.run import FP16_SCALE, Run, check_untrained_use, split_options
-from ._adoption.saved import check_saved
 from ._errors import CheckpointError, Error, OutOfMemoryError, UsageError
-from ._optimizer import Adam
+from ._frameworks import lightning_parts as parts
+from ._frameworks.host_memory import check_room
+from ._frameworks.lightning_loop import Loop
+from ._frameworks.order import Order, order_of
+from ._frameworks.rendezvous import Rendezvous, open_store
+from ._frameworks.run import FP16_SCALE, Run, check_untrained_use, split_options
+from ._frameworks.saved import check_saved
+from ._optim.optimizer import Adam
 from ._settings import count, number, parse_folder, parse_servers
 
 __all__ = ["FarstepStrategy"]
@@ -56,6 +56,7 @@ class FarstepStrategy(DDPStrategy):
         self._run: Run | None = None
         self._loop: Loop | None = None
         self._first_order: Order | None = None
+        self._rewinding = False  # This `fit` was given a checkpoint.
         self._undo = ExitStack()
 
     @property
@@ -129,10 +130,8 @@ class FarstepStrategy(DDPStrategy):
         if chosen.precision not in parts.DTYPES:
             raise UsageError(f"Farstep serves {', '.join(parts.DTYPES)}, not {chosen.precision}")
         options = dict(self._options)
-        if self._run:
-            self._run.close()
-            if self._run.model is module:  # The files would undo its training.
-                options.pop("init_from", None)
+        if self._run and self._run.model is module:  # The files would undo its training.
+            options.pop("init_from", None)
         self.accelerator.setup(trainer)
         if self._layer_sync:
             self._layer_sync.apply(module)
@@ -149,21 +148,21 @@ class FarstepStrategy(DDPStrategy):
                 else {}
             )
             options.setdefault("loss_scale", replace(FP16_SCALE, **scale))
-        if chosen.precision.endswith("-mixed"):
-            parts.warn_of_averages(trainer.callbacks)  # type: ignore[attr-defined]
-        root = parts.Root(module)
+        callbacks = trainer.callbacks  # type: ignore[attr-defined]
+        root, self._rewinding = parts.Root(module), trainer.ckpt_path is not None
         run = self._run = Run(
             "Lightning",
             module,
             self.optimizers[0],
             options,
-            dtype=parts.DTYPES[chosen.precision],
+            cast=parts.choose_cast(chosen.precision, callbacks),
             device=self.root_device,
             root=root,
-            cast_buffers=chosen.precision.endswith("-true"),
             sync_buffers=self._ddp_kwargs.get("broadcast_buffers") is not False,
-            rewinding=trainer.ckpt_path is not None,
+            rewinding=self._rewinding,
+            follows=self._run,
         )
+        parts.widen_averages(callbacks, module)
         # Nothing is left to move or cast, but the module keeps a note of both.
         chosen.convert_module(module).to(self.root_device)
         self.model = root
@@ -172,6 +171,7 @@ class FarstepStrategy(DDPStrategy):
         self.optimizers = [run.optimizer]
         self._loop = Loop(trainer, run, self._undo)
         if run.replay:
+            parts.refuse_rate_finder(callbacks, options["job"], run.replay.step)
             self._loop.start_before(run.replay.parts["position"])
 
     # Stepping
@@ -301,7 +301,8 @@ class FarstepStrategy(DDPStrategy):
         assert self._loop
         if own := _own_entry(checkpoint):
             self._run.load(self._source)
-            if len(own["loops"]) == self.world_size:
+            # The rate finder loads one too, and puts the loop back by itself.
+            if self._rewinding and len(own["loops"]) == self.world_size:
                 self._loop.start_after(own["loops"][self.global_rank])
         else:
             super().load_optimizer_state_dict(checkpoint)

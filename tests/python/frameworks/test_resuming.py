@@ -68,6 +68,21 @@ def test_a_kill_after_a_skipped_step_leaves_the_scheduler(framework, rank_server
     spawn(resumes_after_a_skip, 1, rank_servers, plan=plan)
 
 
+def knows_of_its_restore(plan):
+    train(replace(plan, steps=4)).optimizer.close(delete=True)
+    heir = train(replace(plan, steps=4)).optimizer
+    assert heir.restored_from.endswith("step-3")
+    assert heir.last_step.step == 4
+    heir.close(delete=True)
+
+
+@each_framework
+def test_a_restored_run_knows_its_checkpoint(framework, rank_servers, tmp_path):
+    options = {"checkpoint": farstep.Checkpoints(tmp_path / "series", every=3)}
+    plan = named(Plan(framework, tmp_path, options=options))
+    spawn(knows_of_its_restore, 1, rank_servers, plan=plan)
+
+
 def rewinds(plan):
     oracle = uninterrupted(plan)
     # Within an epoch, and at its end.

@@ -1,6 +1,6 @@
 """The budget, reserved as one block, and which layer lies where in it."""
 
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from dataclasses import dataclass
 from itertools import chain, filterfalse
 from typing import Any
@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from .._errors import OutOfMemoryError, UsageError
-from .layers import Half, Layer
-from .parameter import nothing_like
+from .._tensors.streamed_param import nothing_like
+from .layers import Layer, LayerSegment
 from .space import Space
 
 # A layer tends to return to the same places, step after step, so their views are kept.
@@ -57,6 +57,7 @@ class Arena:
         self.device = self.memory.device
         self.size = size
         self.places: dict[Layer, _Place] = {}
+        self.wanted: Container[Layer] = ()  # Those that the fetch under way is for.
         self._by_storage: dict[int, Layer] = {}
         self._space = Space(size, {})
         self._known: dict[Layer, dict[int, _Place]] = {layer: {} for layer in layers}  # By start.
@@ -73,10 +74,10 @@ class Arena:
             self.place(layer, start)
             start += layer.nbytes
 
-    def bytes_of(self, layer: Layer, half: Half) -> Tensor:
+    def bytes_of(self, layer: Layer, segment: LayerSegment) -> Tensor:
         """For transfers. Unlike a view of a parameter, it does not hold the layer in its place."""
-        start = self.places[layer].start + half.start
-        return self.memory[start : start + half.size]
+        start = self.places[layer].start + segment.start
+        return self.memory[start : start + segment.size]
 
     def layer_under(self, tensor: Tensor) -> Layer | None:
         return self._by_storage.get(tensor.untyped_storage()._cdata)
@@ -90,7 +91,7 @@ class Arena:
         return bool(torch._C._storage_Use_Count(place.key) > place.own_references)
 
     def held(self, layer: Layer) -> bool:
-        return layer.permanent or layer.running > 0 or self.aliased(layer)
+        return layer.permanent or layer.running or layer in self.wanted or self.aliased(layer)
 
     def find_room(self, layer: Layer, spare: Iterable[Layer]) -> tuple[int, list[Layer]] | None:
         """A start, and the layers to release for it: of `spare`, as near its front as can be."""
@@ -129,10 +130,10 @@ class Arena:
     def _make_place(self, layer: Layer, start: int) -> _Place:
         storage = self.memory.untyped_storage()[start : start + layer.nbytes]
         views = []
-        with torch.inference_mode(False):
-            for half in layer.halves:
-                for param, offset in half.offsets:
-                    first = (half.start + offset) // param.itemsize
+        with torch._C._InferenceMode(False):  # Ctrl-C could leave the Python wrapper in force.
+            for segment in layer.segments:
+                for param, offset in segment.offsets:
+                    first = (segment.start + offset) // param.itemsize
                     view = _view(storage, param.dtype, self.device, first, param.shape)
                     views.append((param, view))
         references = torch._C._storage_Use_Count(storage._cdata) + len(views)
