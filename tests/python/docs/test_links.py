@@ -1,4 +1,4 @@
-"""Every link in the manual, and every page that a source file names, exists."""
+"""Every link and path in the manual, and every page that a source file names, exists."""
 
 import re
 import subprocess
@@ -37,11 +37,25 @@ def test_the_readme_lists_every_page():
     assert sorted(ROOT / path for path in listed) == PAGES[1:]
 
 
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_paths_into_the_repository_exist(page):
+    folders = (
+        "bench|checkpoint|cli|client|cmake|common|deploy|examples|include|kernels|proto|server|"
+        "tests|tools"
+    )
+    paths = re.findall(rf"(?<![\w/.-])(?:{folders})/[\w./-]*[\w/]", page.read_text())
+    modules = re.findall(r"(?:`|^farstep/)(_\w+/[\w.]*)", page.read_text(), re.MULTILINE)
+    paths += [f"client/python/farstep/{module}" for module in modules]
+    assert [path for path in paths if not (ROOT / path).exists()] == []
+
+
 def test_pages_that_sources_name_exist():
     if not (ROOT / ".git").exists():
         pytest.skip("not a git checkout")
-    pattern = r"docs/[a-z-]+\.md(#[a-z0-9-]+)?"
+    # The Debian package installs the pages in a folder of its own.
+    pattern = r"(docs|doc/farstep-server)/[a-z-]+\.md(#[a-z0-9-]+)?"
     search = ["git", "grep", "-I", "--only-matching", "--extended-regexp", pattern]
     found = subprocess.run(search, cwd=ROOT, capture_output=True, text=True, check=True)
     mentions = found.stdout.splitlines()  # Each is FILE:LINK.
-    assert [line for line in mentions if not exists(line.rpartition(":")[2], PAGES[0])] == []
+    index = ROOT / "docs/reference.md"
+    assert [line for line in mentions if not exists(line.rpartition("/")[2], index)] == []
