@@ -14,9 +14,6 @@
 namespace farstep::cli {
 namespace {
 
-using checkpoint::Buffer;
-using checkpoint::Bytes;
-
 constexpr int64_t kSlab = 4 << 20;
 constexpr int64_t kMaxJsonBytes = 256 << 20;
 constexpr const char* kConfig = "config.json";
@@ -77,9 +74,9 @@ absl::Status CopyFolder(const checkpoint::Folder& from, const checkpoint::Folder
 
 absl::Status CopyBytes(const checkpoint::Reader& from, int64_t offset, int64_t bytes,
                        checkpoint::Writer& to) {
-  Buffer buffer;
+  checkpoint::Buffer buffer;
   for (int64_t done = 0; done < bytes; done += kSlab) {
-    FARSTEP_ASSIGN_OR_RETURN(const Bytes slab,
+    FARSTEP_ASSIGN_OR_RETURN(const checkpoint::Bytes slab,
                              from.Read(offset + done, std::min(kSlab, bytes - done), buffer));
     FARSTEP_RETURN_IF_ERROR(to.Append(slab));
   }
@@ -142,12 +139,14 @@ absl::StatusOr<bool> BaseModel::Tied(const Tensor& a, const Tensor& b) const {
       entry.bytes != b.entry.bytes) {
     return false;
   }
-  Buffer first;
-  Buffer second;
+  checkpoint::Buffer first;
+  checkpoint::Buffer second;
   for (int64_t done = 0; done < entry.bytes; done += kSlab) {
     const int64_t bytes = std::min(kSlab, entry.bytes - done);
-    FARSTEP_ASSIGN_OR_RETURN(const Bytes x, a.file->Read(entry.offset + done, bytes, first));
-    FARSTEP_ASSIGN_OR_RETURN(const Bytes y, b.file->Read(b.entry.offset + done, bytes, second));
+    FARSTEP_ASSIGN_OR_RETURN(const checkpoint::Bytes x,
+                             a.file->Read(entry.offset + done, bytes, first));
+    FARSTEP_ASSIGN_OR_RETURN(const checkpoint::Bytes y,
+                             b.file->Read(b.entry.offset + done, bytes, second));
     if (checkpoint::AsText(x) != checkpoint::AsText(y)) return false;
   }
   return true;

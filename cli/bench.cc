@@ -104,13 +104,13 @@ absl::StatusOr<Measurement> Measure(const ClientFlags& client, const BenchFlags&
                      pulls.Median()};
 }
 
-struct Verdict {
+struct Advice {
   std::string bottleneck;  // "update", "link" or "trainer".
   std::string server;
-  std::string advice;
+  std::string text;
 };
 
-Verdict Judge(const std::vector<Measurement>& alone, const Measurement& together) {
+Advice FindBottleneck(const std::vector<Measurement>& alone, const Measurement& together) {
   if (together.update > std::max(together.push, together.pull)) {
     const Measurement& slowest = *std::ranges::max_element(alone, {}, &Measurement::update);
     return {
@@ -140,7 +140,7 @@ nlohmann::ordered_json ToJson(const Measurement& m) {
 }
 
 void PrintReport(std::vector<Measurement> measurements, const Measurement& together,
-                 const Verdict& verdict) {
+                 const Advice& advice) {
   if (measurements.size() > 1) measurements.push_back(together);
   std::vector<Row> rows = {{"SERVER", "TRANSPORT", "ROUND TRIP", "PUSH", "PULL", "UPDATE"}};
   for (const Measurement& m : measurements) {
@@ -154,7 +154,7 @@ void PrintReport(std::vector<Measurement> measurements, const Measurement& toget
   fmt::print(
       "\nFor each billion 16-bit parameters: push {:.2f} s, update {:.2f} s, pull {:.2f} s before "
       "deltas.\nThe bottleneck is {}.\n",
-      scale * together.push, scale * together.update, scale * together.pull, verdict.advice);
+      scale * together.push, scale * together.update, scale * together.pull, advice.text);
 }
 
 }  // namespace
@@ -165,7 +165,7 @@ absl::Status Bench(const ClientFlags& client, const BenchFlags& flags, bool json
   std::vector<std::string> servers;
   for (const Surveyed& server : surveyed) {
     FARSTEP_RETURN_IF_ERROR(server.status);
-    servers.push_back(server.link->address());
+    servers.push_back(server.client->address());
   }
   std::vector<uint16_t> values = RandomBf16(flags.size / 2);
   // So that the job is closed, and its memory freed at once.
@@ -177,15 +177,15 @@ absl::Status Bench(const ClientFlags& client, const BenchFlags& flags, bool json
   FARSTEP_ASSIGN_OR_RETURN(
       const Measurement together,
       servers.size() == 1 ? alone[0] : Measure(client, flags, servers, values));
-  const Verdict verdict = Judge(alone, together);
+  const Advice advice = FindBottleneck(alone, together);
   if (!json) {
-    PrintReport(alone, together, verdict);
+    PrintReport(alone, together, advice);
     return absl::OkStatus();
   }
   nlohmann::ordered_json report;
   for (const Measurement& measurement : alone) report["servers"].push_back(ToJson(measurement));
   report["together"] = ToJson(together);
-  report["bottleneck"] = {{"kind", verdict.bottleneck}, {"server", verdict.server}};
+  report["bottleneck"] = {{"kind", advice.bottleneck}, {"server", advice.server}};
   fmt::print("{}\n", report.dump(2, ' ', false, nlohmann::json::error_handler_t::replace));
   return absl::OkStatus();
 }

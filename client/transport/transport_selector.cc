@@ -108,11 +108,11 @@ absl::StatusOr<Connector> MakeConnector(const Credentials& credentials, Transpor
     std::unique_ptr<DataTransport> data_transport;
     if (transport == Transport::kUcx) {
       const absl::StatusOr<ServerAddress> parsed = ParseServer(address);
-      transport_name = UcxTransport(*grpc, devices, parsed.ok() && parsed->address.IsLoopback());
+      data_transport = UcxTransport(*grpc, devices, parsed.ok() && parsed->address.IsLoopback());
     } else if (transport != Transport::kGrpc) {
-      transport_name = ShmTransport(*grpc);
+      data_transport = ShmTransport(*grpc);
     }
-    const bool required = transport_name && transport != Transport::kAuto;
+    const bool required = data_transport && transport != Transport::kAuto;
     return std::make_shared<TransportSelector>(address, std::move(grpc), std::move(data_transport),
                                                required);
   });
