@@ -112,7 +112,8 @@ def test_the_schemas_catch_a_misspelt_field():
 def test_the_chart_has_the_products_version():
     version = tomllib.loads((REPOSITORY / "pyproject.toml").read_text())["project"]["version"]
     assert container_of(render({}))["image"] == f"farstep:{version}"
-    assert f"docker push REGISTRY/farstep:{version}" in (REPOSITORY / "docs/operations.md").read_text()
+    manual = (REPOSITORY / "docs/operations.md").read_text()
+    assert f"docker push REGISTRY/farstep:{version}" in manual
 
 
 @pytest.mark.parametrize(

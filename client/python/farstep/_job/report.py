@@ -10,7 +10,18 @@ from .job_handle import JobHandle
 
 @dataclass(frozen=True)
 class StepReport:
-    """What `step()` did. Bytes are this rank's, since the step before."""
+    """What `step()` did. Bytes are this rank's, since the step before.
+
+    step, skipped: The steps applied so far, and whether this one was skipped and so does not count.
+    grad_norm, loss_scale: The gradient's norm before clipping, and the scale that it carried.
+    bytes_pushed, bytes_pulled, seconds: What travelled, and the time by phase.
+
+    Notes:
+
+    With overlap, `bytes_pulled` is the previous step's pull, which ended during this one. Streamed
+    frozen weights do not count. After a resume, a load or an error, the report has no bytes or
+    seconds. A state dict holds no norm, which is then NaN.
+    """
 
     step: int  # Steps applied so far; a skipped one does not count.
     skipped: bool
