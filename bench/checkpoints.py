@@ -1,4 +1,8 @@
-"""Saves and loads against the disk's own speed, their memory, and a background save's stall."""
+"""Saves and loads against the disk's own speed, their memory, and a background save's stall.
+
+The disk's speed is the better of one and four streams of direct transfers: writes of random blocks
+with a sync, and reads of the checkpoint's own files.
+"""
 
 import mmap
 import os

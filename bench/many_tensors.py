@@ -1,4 +1,10 @@
-"""The cost per tensor and per streamed layer, in a model of many small ones."""
+"""The cost per tensor and per streamed layer, in a model of many small ones.
+
+The CPU time is `time.thread_time` of the trainer's thread, less that of the same passes without an
+optimizer. Small tensors travel together, but a larger one has a push and a pull of its own, and a
+streamed layer up to two pulls. A GPU would add a check of each buffer and an event for each
+transfer.
+"""
 
 import time
 from collections.abc import Callable

@@ -1,4 +1,7 @@
-"""A gradient push over gRPC against the same bytes over plain TCP, on loopback."""
+"""A gradient push over gRPC against the same bytes over plain TCP, on loopback.
+
+A push copies each byte three times and sums its square, where plain TCP copies it twice.
+"""
 
 import json
 import os

@@ -1,4 +1,9 @@
-"""A job of four times its server's memory, under a real cap, against the disk's own rates."""
+"""A job of four times its server's memory, under a real cap, against the disk's own rates.
+
+The disk's rates are the best of 1, 4 and 16 streams of direct transfers, in a file of the same
+size. A virtual disk is fastest with one buffer that stays in the cache. A smaller pool would gain a
+little there, but would leave a real disk's queues short.
+"""
 
 import json
 import mmap

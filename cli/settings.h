@@ -3,6 +3,9 @@
 // CLI11 reads the file and converts and checks every value, but the sources are applied here: its
 // own order puts a file above the environment, it takes no file for a subcommand, and from version
 // 2.4 it drops a variable's bad value in silence.
+//
+// The file has one KEY = VALUE a line, and comments. It has no tables, arrays, escapes or triple
+// quotes. Relative paths start at the working folder, and one that begins with ~ is refused.
 
 #ifndef FARSTEP_CLI_SETTINGS_H_
 #define FARSTEP_CLI_SETTINGS_H_

@@ -1,5 +1,8 @@
-// The lossless coding of the change in 16-bit weights, for CPUs and GPUs. docs/transports.md gives
-// the reasons for it.
+// The lossless coding of the change in 16-bit weights, for CPUs and GPUs.
+//
+// An entropy coder would be smaller. But this one is a byte shuffle for every eight weights, with
+// no branch on the data, and its blocks decode independently: on the client's threads, or with a
+// CUDA block each.
 //
 // A weight's difference is its new bits minus its old ones, modulo 2^16. A delta is a series of
 // blocks, each for kDeltaBlock weights, with zero differences past the last weight. A block is

@@ -3,6 +3,10 @@
 
 Needs Python 3.12, PyTorch, Transformers and Accelerate, and no network. It installs nothing, and
 writes only to a temporary folder. `./dev gpu-bundle` puts this file in the bundle, as `run`.
+
+The oldest versions are PyTorch 2.11, Transformers 5.17 and Accelerate 1.15. Tests that need more
+GPUs than the host has, or a package that it lacks, are skipped. By estimate the benchmark needs 48
+GB on the GPU and 32 GB on the host, and two minutes more if DeepSpeed has to compile its kernel.
 """
 
 import argparse

@@ -3,6 +3,9 @@
 // Addresses that answer with one incarnation are one server. A name with one server stays as it is,
 // for each rank to resolve in its own way. A name with several becomes NAME@IP:PORT for each, in
 // the order of their numbers, so that all ranks reach the ones that the leader found.
+//
+// A name that answers in full over only one of IPv4 and IPv6 has its silent addresses taken for the
+// same servers, unless they outnumber those that answer.
 
 #ifndef FARSTEP_CLIENT_CLUSTER_DISCOVERY_H_
 #define FARSTEP_CLIENT_CLUSTER_DISCOVERY_H_

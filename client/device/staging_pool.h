@@ -1,3 +1,7 @@
+// A pool is sized once, when its GPU is reserved, and stays so when the job moves. Transfers to a
+// server start in order, so one that waits for a slow stream delays those behind it. The wait for a
+// side stream has no deadline, because the trainer's memory is in use until it ends.
+
 #ifndef FARSTEP_CLIENT_DEVICE_STAGING_POOL_H_
 #define FARSTEP_CLIENT_DEVICE_STAGING_POOL_H_
 

@@ -1,3 +1,10 @@
+// A piece comes dense, although deltas were asked for, if:
+//
+// - its delta would be no smaller, as is common with fp16 at high rates;
+// - the trainer does not hold exactly the previous weights, as after a resume, a load or an edit;
+// - its next gradient has taken the slot first, which is the rule with a delayed update;
+// - it is fp32, has fewer than 1,024 elements, or is not contiguous in its tensor.
+
 #ifndef FARSTEP_CLIENT_TRANSFER_PULL_RECEIVER_H_
 #define FARSTEP_CLIENT_TRANSFER_PULL_RECEIVER_H_
 

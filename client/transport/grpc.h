@@ -1,3 +1,5 @@
+// HTTP/2's windows follow gRPC's own estimate of the link, since fixed ones measure no faster.
+
 #ifndef FARSTEP_CLIENT_TRANSPORT_GRPC_H_
 #define FARSTEP_CLIENT_TRANSPORT_GRPC_H_
 

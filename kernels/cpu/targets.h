@@ -1,4 +1,9 @@
 // The kernels as compiled for each instruction set. Internal to kernels/cpu.
+//
+// Nothing is compiled for the build machine. On x86-64, "scalar" runs anywhere, "sse4" needs
+// SSE4.2, AES and CLMUL, "avx2" needs AVX2, FMA, F16C and BMI2, and "avx512" needs AVX-512 F, VL,
+// DQ and BW. The compiler fuses no operations on its own, and a span's tail goes through the same
+// vector code in a padded buffer, so no result depends on an element's position.
 
 #ifndef FARSTEP_KERNELS_CPU_TARGETS_H_
 #define FARSTEP_KERNELS_CPU_TARGETS_H_

@@ -25,7 +25,16 @@ class PhaseTimer {
   Clock::duration total_{};
 };
 
-// What a job has done on one server. docs/monitoring.md defines each figure.
+// What a job has done on one server. A step only adds to these, under locks that it holds anyway,
+// and cli/metrics.cc makes the series at each scrape. The phases are:
+//
+// - push: from a step's first gradient to its last, which with overlap spans backward.
+// - decide: from the last gradient to the commit.
+// - update: from the commit to the last chunk's update, which a background save can hold up.
+// - pull: from the first request for the new weights to the last reply. It overlaps the update.
+//
+// `repeats` misses a retry whose first try never arrived, and `failed_saves` a save that rank 0's
+// death has cut off.
 struct JobStats {
   struct Checkpoint {
     int64_t step = 0;

@@ -1,3 +1,6 @@
+// The file needs direct I/O, O_TMPFILE and fallocate. A systemd filter stricter than
+// @system-service must add @aio for io_uring. A disk that hangs shows only as a trainer's timeout.
+
 #ifndef FARSTEP_SERVER_SPILL_DISK_H_
 #define FARSTEP_SERVER_SPILL_DISK_H_
 

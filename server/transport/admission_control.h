@@ -1,3 +1,8 @@
+// A call counts as a whole frame until its request has arrived, and a pull until its reply is made.
+// So the bytes in flight can pass their limit, and only gRPC's receive buffers bound them. A reply
+// that is stuck in a socket keeps its share even past its deadline. Calls over shared memory take
+// no share, since their buffers are the trainer's memory.
+
 #ifndef FARSTEP_SERVER_TRANSPORT_ADMISSION_CONTROL_H_
 #define FARSTEP_SERVER_TRANSPORT_ADMISSION_CONTROL_H_
 

@@ -1,4 +1,8 @@
 // What a test may read and set of the simulated GPUs. docs/development.md says how they behave.
+//
+// $SIMULATED_GPU_COUNT (4) and $SIMULATED_GPU_MIB (8,192) give their number and size at the start.
+// A fault fails the test, or ends the process with status 66. Collectives cannot be captured in a
+// graph.
 
 #ifndef FARSTEP_TESTS_SIMULATED_GPU_CONTROL_H_
 #define FARSTEP_TESTS_SIMULATED_GPU_CONTROL_H_

@@ -1,1 +1,1 @@
-"""Training from a DeepSpeed config, without DeepSpeed. docs/deepspeed.md maps the keys."""
+"""Training from a DeepSpeed config, without DeepSpeed. docs/frameworks.md maps the keys."""

@@ -1,6 +1,12 @@
 """What a rank commits with each step, beside the tensors: its groups' options and `user_state`.
 
 The bytes are a first line that names the format, a line of JSON, and the user's own bytes.
+
+Checkpoints hold these bytes. The first line is "farstep 1". In the JSON, "groups" has each group's
+options. A group of named tensors also has "members checksum", the CRC-32 of their sorted names, by
+which it gets its options back in any order of the groups. "options left out" names those that JSON
+cannot hold, and "removed" the tensors that were in no group. An import has "by_name" in place of
+"groups".
 """
 
 import json

@@ -1,1 +1,1 @@
-"""Holds only the layers in use on the trainer. docs/streaming.md is the manual."""
+"""Holds only the layers in use on the trainer. docs/large-models.md is the manual."""
