@@ -153,7 +153,7 @@ def parse_size(name: str, size: int | str) -> int:
     parts = re.fullmatch(r"(\d+\.?\d*) ?(?:([kmgt])(i?)b?|b?)", size.strip().lower())
     if not parts:
         raise UsageError(f'{name} must be bytes, or a size such as "20GiB", not {size!r}')
-    unit = (1024 if parts[3] else 1000) ** ("_kmgt".index(parts[2] or "_"))
+    unit = (1024 if parts[3] else 1000) ** ("bkmgt".index(parts[2] or "b"))
     return count(name, int(float(parts[1]) * unit), 1)
 
 

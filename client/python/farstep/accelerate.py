@@ -8,6 +8,13 @@ import torch
 from accelerate.utils import FullyShardedDataParallelPlugin, parse_flag_from_env
 from torch import Tensor, nn
 
+from ._compat.accelerate import (
+    loaders_of,
+    models_of,
+    registered_objects_of,
+    schedulers_of,
+    without_optimizers,
+)
 from ._errors import CheckpointError, UsageError
 from ._frameworks.accelerator_base import STATE, AcceleratorBase, agreed_stamp, write_stamp
 from ._frameworks.loader_position import LoaderPosition
@@ -64,7 +71,7 @@ class Accelerator(AcceleratorBase):
         before = self.run
         prepared = super().prepare(*args, device_placement=device_placement)
         known = len(self._loader_positions)
-        self._loader_positions += map(LoaderPosition, self._dataloaders[known:])
+        self._loader_positions += map(LoaderPosition, loaders_of(self)[known:])
         if self.run and not before and (resume_state := self.run.replay):
             position = resume_state.parts["position"]
             self.step = position["passes"]
@@ -80,7 +87,7 @@ class Accelerator(AcceleratorBase):
 
     def skip_first_batches(self, dataloader: Any, num_batches: int = 0) -> Any:
         rest = super().skip_first_batches(dataloader, num_batches)
-        for loader, loader_position in zip(self._dataloaders, self._loader_positions, strict=False):
+        for loader, loader_position in zip(loaders_of(self), self._loader_positions, strict=False):
             if loader is dataloader:
                 loader_position.follow(rest, num_batches)
         return rest
@@ -116,9 +123,9 @@ class Accelerator(AcceleratorBase):
                 "to start; write `for epoch in range(accelerator.epoch, epochs)`, or start from "
                 "accelerator.completed_steps"
             )
-        for index, scheduler in enumerate(self._schedulers):
+        for index, scheduler in enumerate(schedulers_of(self)):
             run.track_stateful(f"scheduler {index}", scheduler)
-        for index, custom in enumerate(self._custom_objects):
+        for index, custom in enumerate(registered_objects_of(self)):
             run.track_stateful(f"registered object {index}", custom)
         self._note_backward()
         self._in_turns |= any(c.has_trained and not c.window for c in self._loader_positions)
@@ -134,14 +141,15 @@ class Accelerator(AcceleratorBase):
 
     def save_state(self, output_dir: Any = None, *args: Any, **kwargs: Any) -> Path:
         """As Accelerate's, and of the last step. The servers' state goes to a folder within."""
-        run, optimizers, passes = self._needed_run(), self._optimizers, self.step
+        run, passes = self._needed_run(), self.step
         run.optimizer.synchronize()
         # Gradients that are being accumulated are not saved, so their passes will be run again.
-        self._optimizers, self.step = [], self._passes_before
+        self.step = self._passes_before
         try:
-            folder = Path(super().save_state(output_dir, *args, **kwargs))
+            with without_optimizers(self):
+                folder = Path(super().save_state(output_dir, *args, **kwargs))
         finally:
-            self._optimizers, self.step = optimizers, passes
+            self.step = passes
         places = {
             index: c.next_step for index, c in enumerate(self._loader_positions) if c.next_step
         }
@@ -155,7 +163,7 @@ class Accelerator(AcceleratorBase):
 
     def load_state(self, input_dir: Any = None, *args: Any, **kwargs: Any) -> None:
         """As Accelerate's. It rewinds the job, and reading `epoch` then rewinds the loaders."""
-        run, optimizers = self._needed_run(), self._optimizers
+        run = self._needed_run()
         folder = Path(input_dir).expanduser() if input_dir is not None else self._newest()
         stamp = agreed_stamp(folder / _OPTIMIZER_FILE)
         if stamp is None and not (folder / STATE).is_dir():  # Accelerate's own checkpoint.
@@ -165,13 +173,8 @@ class Accelerator(AcceleratorBase):
             return
         check_saved(folder / STATE, stamp or "")
         run.optimizer.synchronize()
-        self._optimizers = []
-        hook = self.register_load_state_pre_hook(self._load_models)
-        try:
+        with without_optimizers(self), self.register_load_state_pre_hook(self._load_models):
             super().load_state(folder, *args, **kwargs)
-        finally:
-            self._optimizers = optimizers
-            hook.remove()
         run.load(folder / STATE)
         # A rank that is new takes the first one's places.
         files = (folder / _PLACES_FILE.format(rank) for rank in (self.process_index, 0))
@@ -191,7 +194,7 @@ class Accelerator(AcceleratorBase):
     def _load_models(self, models: list[nn.Module], folder: str) -> None:
         """Accelerate would read whole files, only for the masters to replace most of them."""
         path = Path(folder, "model.safetensors")
-        if models == self._models and len(models) == 1 and path.is_file():
+        if models == models_of(self) and len(models) == 1 and path.is_file():
             load_untrained(models[0], path, saved_names(Path(folder, STATE)))
             models.clear()
 

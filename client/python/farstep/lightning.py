@@ -14,6 +14,10 @@ from lightning.pytorch import Trainer
 from lightning.pytorch.strategies import DDPStrategy
 from lightning.pytorch.trainer.states import TrainerFn
 
+from ._compat import lightning as compat
+from ._compat.distributed import default_store
+from ._compat.interpreter import set_class
+from ._compat.optimizers import scaler_settings
 from ._errors import CheckpointError, Error, OutOfMemoryError, UsageError
 from ._frameworks import lightning_parts as parts
 from ._frameworks.host_memory import check_room
@@ -70,8 +74,8 @@ class FarstepStrategy(DDPStrategy):
 
     def _configure_launcher(self) -> None:
         super()._configure_launcher()
-        if self._start_method == "popen":
-            self._launcher.__class__ = parts.CheckingLauncher
+        if compat.launches_scripts(self):
+            set_class(self.launcher, parts.CheckingLauncher)
 
     def check_host_memory(self, starting: int, fitting: bool) -> None:
         """`starting` more processes will each build the module as it is here."""
@@ -87,7 +91,7 @@ class FarstepStrategy(DDPStrategy):
         global _rendezvous  # noqa: PLW0603
         reset_seed()
         self.set_world_ranks()
-        self._process_group_backend = self._get_process_group_backend()
+        backend = compat.choose_backend(self)
         cluster, rank, ranks = self.cluster_environment, self.global_rank, self.world_size
         assert cluster is not None
         refusal = None
@@ -97,7 +101,7 @@ class FarstepStrategy(DDPStrategy):
         except OutOfMemoryError as error:
             refusal = error
         if dist.is_initialized():
-            store = dist.distributed_c10d._get_default_store()
+            store = default_store()
         else:
             _rendezvous = None
             store = open_store(cluster.main_address, cluster.main_port, rank, ranks, self._seconds)
@@ -105,11 +109,11 @@ class FarstepStrategy(DDPStrategy):
         _rendezvous.meet("start training", self._seconds, refusal)
         if not dist.is_initialized():
             dist.init_process_group(
-                self._process_group_backend,
+                backend,
                 store=dist.PrefixStore(_rendezvous.prefix, store),
                 rank=rank,
                 world_size=ranks,
-                timeout=self._timeout,
+                timeout=compat.group_timeout(self),
                 device_id=None if self.root_device.type == "cpu" else self.root_device,
             )
 
@@ -133,8 +137,7 @@ class FarstepStrategy(DDPStrategy):
         if self._run and self._run.model is module:  # The files would undo its training.
             options.pop("init_from", None)
         self.accelerator.setup(trainer)
-        if self._layer_sync:
-            self._layer_sync.apply(module)
+        compat.apply_layer_sync(self, module)
         self.setup_optimizers(trainer)
         if len(self.optimizers) != 1:
             raise UsageError(
@@ -142,11 +145,7 @@ class FarstepStrategy(DDPStrategy):
                 "return a farstep.AdamW for each, and use Lightning's DDPStrategy"
             )
         if scaler := getattr(chosen, "scaler", None):
-            scale = (
-                {"initial": scaler._init_scale, "window": scaler._growth_interval}
-                if scaler.is_enabled()
-                else {}
-            )
+            scale = scaler_settings(scaler) if scaler.is_enabled() else {}
             options.setdefault("loss_scale", replace(FP16_SCALE, **scale))
         callbacks = trainer.callbacks  # type: ignore[attr-defined]
         root, self._rewinding = parts.Root(module), trainer.ckpt_path is not None
@@ -158,7 +157,7 @@ class FarstepStrategy(DDPStrategy):
             cast=parts.choose_cast(chosen.precision, callbacks),
             device=self.root_device,
             root=root,
-            sync_buffers=self._ddp_kwargs.get("broadcast_buffers") is not False,
+            sync_buffers=compat.broadcasts_buffers(self),
             rewinding=self._rewinding,
             follows=self._run,
         )
@@ -167,7 +166,7 @@ class FarstepStrategy(DDPStrategy):
         chosen.convert_module(module).to(self.root_device)
         self.model = root
         self.precision_plugin = parts.ServedPrecision(chosen, run, self._step)
-        self._undo.callback(vars(self).update, _precision_plugin=chosen, _model=module)
+        self._undo.callback(compat.put_back, self, chosen, module)
         self.optimizers = [run.optimizer]
         self._loop = Loop(trainer, run, self._undo)
         if run.replay:
@@ -178,10 +177,8 @@ class FarstepStrategy(DDPStrategy):
 
     def process_dataloader(self, dataloader: object) -> object:
         # Lightning begins the first epoch's draws straight after this.
-        if (
-            self.lightning_module
-            and self.lightning_module.trainer.fit_loop._combined_loader is None
-        ):
+        module = self.lightning_module
+        if module and compat.training_loaders(module.trainer) is None:
             self._first_order = order_of([dataloader])
         return dataloader
 
@@ -230,12 +227,12 @@ class FarstepStrategy(DDPStrategy):
 
     @property
     def checkpoint_io(self) -> Any:
-        self._checkpoint_io = self._checkpoint_io or parts.LeanCheckpointIO()
+        compat.set_checkpoint_io(self, compat.given_checkpoint_io(self) or parts.LeanCheckpointIO())
         return super().checkpoint_io
 
     @checkpoint_io.setter
     def checkpoint_io(self, io: Any) -> None:
-        self._checkpoint_io = io
+        compat.set_checkpoint_io(self, io)
 
     def lightning_module_state_dict(self) -> dict[str, Any]:
         if self._run:

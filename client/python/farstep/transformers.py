@@ -17,6 +17,9 @@ from transformers.trainer_callback import ExportableState, TrainerState
 from transformers.trainer_utils import rotate_checkpoints
 from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
 
+from ._compat import transformers as compat
+from ._compat.features import require
+from ._compat.interpreter import set_class
 from ._deepspeed.config import Config
 from ._deepspeed.schedule import Scheduler, wind_forward
 from ._errors import CheckpointError, UsageError, warn
@@ -69,6 +72,7 @@ class Trainer(_Base):  # type: ignore[misc]
     # Names with two underscores are this class's alone, and cannot collide with other subclasses'.
 
     def __init__(self, *args: Any, background_saves: bool = True, **kwargs: Any) -> None:
+        require("its Trainer")
         self.__options = split_options(kwargs)
         self.__in_background, self.__background = background_saves, Background()
         self.__live: ResumeState | None = None  # While the loop makes its way back to that.
@@ -106,11 +110,10 @@ class Trainer(_Base):  # type: ignore[misc]
             config = self.__config()
             self.__options = {**config.options, **self.__options}
             if config.shard and not args.fsdp and "device_memory" not in self.__options:
-                args.fsdp = True
-                args.fsdp_plugin_args = args._process_fsdp_args()
+                compat.turn_on_fsdp(args)
         earlier = getattr(self, "accelerator", None)  # A search makes one for each trial.
         super().create_accelerator_and_postprocess()
-        self.accelerator.__class__ = AcceleratorBase
+        set_class(self.accelerator, AcceleratorBase)
         self.accelerator.shard_on_cpu(self.__fsdp_plugin)
         self.accelerator.set_up(_NAME, self.__options, self.__step)
         if earlier:
@@ -148,7 +151,7 @@ class Trainer(_Base):  # type: ignore[misc]
                 config.log()
             if config.schedule:
                 self.lr_scheduler: Any = Scheduler(optimizer or self.optimizer, config.schedule)
-                self._created_lr_scheduler = True
+                compat.mark_scheduler_as_created(self)
         return super().create_scheduler(num_training_steps, optimizer)
 
     def evaluation_loop(self, *args: Any, **kwargs: Any) -> Any:
@@ -252,16 +255,11 @@ class Trainer(_Base):  # type: ignore[misc]
         return json.dumps({**vars(self.state), "log_history": []})
 
     def __counters(self) -> dict[str, Any]:
-        names = ("_tr_loss", "_globalstep_last_logged", "current_flos")
-        return {name: getattr(self, name) for name in names} | {
-            "tokens": self.state.num_input_tokens_seen
-        }
+        return compat.logging_counters(self) | {"tokens": self.state.num_input_tokens_seen}
 
     def __put_counters(self, saved: dict[str, Any]) -> None:
-        self._tr_loss.copy_(saved.pop("_tr_loss"))
-        self.state.num_input_tokens_seen = saved.pop("tokens")
-        for name, value in saved.items():
-            setattr(self, name, value)
+        compat.set_logging_counters(self, saved)
+        self.state.num_input_tokens_seen = saved["tokens"]
 
     def __stand_in_checkpoint(self, resume_state: ResumeState, folder: Path) -> Path:
         """With it the Trainer starts one step before the resume state. See `_adoption.run`."""

@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LambdaLR, LRScheduler
 
+from .._compat.optimizers import set_last_rates
 from .._errors import UsageError, warn
 
 KINDS = ("WarmupLR", "WarmupDecayLR", "WarmupCosineLR")
@@ -61,10 +62,11 @@ class Scheduler(LRScheduler):
         return {"last_epoch": self.last_epoch}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        self.last_epoch, self._last_lr = state_dict["last_epoch"], []
-        for group, rate in zip(self.optimizer.param_groups, self.get_lr(), strict=True):
+        self.last_epoch = state_dict["last_epoch"]
+        rates = self.get_lr()
+        for group, rate in zip(self.optimizer.param_groups, rates, strict=True):
             group["lr"] = rate
-            self._last_lr.append(rate)
+        set_last_rates(self, rates)
 
 
 def wind_forward(scheduler: Any, applied: int) -> None:

@@ -2,7 +2,7 @@
 
 import weakref
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -14,6 +14,14 @@ from accelerate.utils import DistributedType
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from .._compat.accelerate import (
+    models_of,
+    optimizers_of,
+    set_step_was_skipped,
+    without_mixed_precision,
+)
+from .._compat.features import require
+from .._compat.interpreter import set_class
 from .._errors import CheckpointError, UsageError
 from .._optim.optimizer import Adam
 from .._optim.scaler import GradScaler
@@ -77,23 +85,22 @@ class _Optimizer(AcceleratedOptimizer):  # type: ignore[misc]
         if closure is not None:
             closure()
         self._take_step(self.run)
-        self._is_overflow = self.run.skipped
+        set_step_was_skipped(self, self.run.skipped)
         report = self.run.optimizer.last_step
         while self.norms:
             norm = self.norms.pop()
-            norm.__class__ = Tensor
+            set_class(norm, Tensor)
             norm.fill_(report.grad_norm if report else torch.nan)
 
 
 class AcceleratorBase(accelerate.Accelerator):  # type: ignore[misc]
     """`prepare` hands the optimizer's state to the servers, and wraps no model in DDP."""
 
-    _optimizers: list[_Optimizer]
-
     def set_up(
         self, framework: str, options: dict[str, Any], take_step: Callable[[Run], None]
     ) -> None:
         """Follows Accelerate's own constructor."""
+        require("its Accelerator")
         self._framework, self.farstep_options, self._take_step = framework, options, take_step
         self.rewinding = False  # A checkpoint will be loaded before the next step.
         self._placed_later = False
@@ -129,7 +136,8 @@ class AcceleratorBase(accelerate.Accelerator):  # type: ignore[misc]
 
     @property
     def run(self) -> Run | None:
-        return self._optimizers[0].run if self._optimizers else None
+        optimizers: list[_Optimizer] = optimizers_of(self)
+        return optimizers[0].run if optimizers else None
 
     @property
     def farstep(self) -> Adam:
@@ -145,23 +153,20 @@ class AcceleratorBase(accelerate.Accelerator):  # type: ignore[misc]
         fresh = [a for a in args if isinstance(a, Optimizer) and not isinstance(a, _Optimizer)]
         for optimizer in fresh:
             is_decoupled(optimizer)
-        if fresh and len(fresh) + len(self._optimizers) > 1:
+        if fresh and len(fresh) + len(optimizers_of(self)) > 1:
             raise UsageError(
                 "this Accelerator serves one optimizer; for several, give a farstep.AdamW of each "
                 "model to Accelerate's own"
             )
         # A model goes to the GPU in 16 bits, and FSDP2 is not to widen it first.
         self._placed_later = bool(fresh) and self.device_placement and not device_placement
-        precision = self.state._mixed_precision
-        if self.is_fsdp2:
-            self.state._mixed_precision = "no"
         try:
-            prepared = super().prepare(*args, device_placement=device_placement)
+            with without_mixed_precision(self) if self.is_fsdp2 else nullcontext():
+                prepared = super().prepare(*args, device_placement=device_placement)
         finally:
-            self.state._mixed_precision = precision
             placed_later, self._placed_later = self._placed_later, False
         if fresh:
-            self._adopt(self._optimizers[0], placed_later)
+            self._adopt(optimizers_of(self)[0], placed_later)
         if self.run:
             self._called.clear()
             self._round_copies(self.run)
@@ -195,19 +200,19 @@ class AcceleratorBase(accelerate.Accelerator):  # type: ignore[misc]
     def prepare_optimizer(self, optimizer: Optimizer, device_placement: bool | None = None) -> Any:
         if not isinstance(optimizer, _Optimizer):
             optimizer = _Optimizer(optimizer, self._take_step)
-        if optimizer not in self._optimizers:
-            self._optimizers.append(optimizer)
+        if optimizer not in optimizers_of(self):
+            optimizers_of(self).append(optimizer)
         return optimizer
 
     def _adopt(self, wrapper: _Optimizer, placed_later: bool) -> None:
         params = {id(param) for group in wrapper.param_groups for param in group["params"]}
-        trained = [m for m in self._models if any(id(p) in params for p in m.parameters())]
+        trained = [m for m in models_of(self) if any(id(p) in params for p in m.parameters())]
         trained = list(dict.fromkeys(trained))
         try:
             if not trained:
                 raise UsageError("prepare the optimizer together with its model, or after it")
             placing = placed_later and not self.is_fsdp2
-            for model in self._models:
+            for model in models_of(self):
                 if placing and model not in trained and not self.verify_device_map(model):
                     model.to(self.device)
             placing = placing and not any(map(self.verify_device_map, trained))
@@ -224,7 +229,7 @@ class AcceleratorBase(accelerate.Accelerator):  # type: ignore[misc]
                 rewinding=self.rewinding,
             )
         except BaseException:
-            self._optimizers.clear()
+            optimizers_of(self).clear()
             raise
         self.scaler = wrapper.run.scaler
 
@@ -253,6 +258,6 @@ class AcceleratorBase(accelerate.Accelerator):  # type: ignore[misc]
         run = self._needed_run()
         run.clip([parameters] if isinstance(parameters, Tensor) else parameters, max_norm)
         norm = torch.zeros((), dtype=torch.float32, device=run.device)
-        norm.__class__ = _Norm
-        self._optimizers[0].norms.append(norm)
+        set_class(norm, _Norm)
+        optimizers_of(self)[0].norms.append(norm)
         return norm

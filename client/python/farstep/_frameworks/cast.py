@@ -6,9 +6,10 @@ from typing import Literal
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.batchnorm import _NormBase
 from torch.optim.swa_utils import AveragedModel
 
+from .._compat.modules import is_batch_or_instance_norm
+from .._compat.transformers import fp32_patterns
 from .._tensors.managed_param import DTYPES
 from .._tensors.shards import is_dtensor
 
@@ -81,12 +82,9 @@ def _staying_wide(model: nn.Module, dtype: torch.dtype | None) -> set[int]:
     """Parameters that meet fp32 statistics, or that a Hugging Face model says would overflow."""
     wide: set[int] = set()
     for module in model.modules():
-        if isinstance(module, _NormBase):
+        if is_batch_or_instance_norm(module):
             wide.update(map(id, module.parameters()))
-        globs = [*(getattr(module, "_keep_in_fp32_modules_strict", None) or ())]
-        if dtype is torch.float16:
-            globs += getattr(module, "_keep_in_fp32_modules", None) or ()
-        if globs:  # As `from_pretrained` matches them.
+        if globs := fp32_patterns(module, dtype):  # As `from_pretrained` matches them.
             pattern = re.compile("|".join(glob.replace("*", ".*") for glob in globs))
             wide.update(id(p) for name, p in module.named_parameters() if pattern.search(name))
     return wide

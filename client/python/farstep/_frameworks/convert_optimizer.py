@@ -12,22 +12,17 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
+from .._compat.interpreter import set_class
+from .._compat.modules import plain_name
+from .._compat.optimizers import hooks_among, mark_for_schedulers
 from .._errors import UsageError
 from .._optim.optimizer import Adam, AdamW
 from .._tensors.shards import is_dtensor
-
-_WRAPPERS = ("_orig_mod.", "_checkpoint_wrapped_module.")
 
 
 def parameter_names(model: nn.Module) -> dict[int, str]:
     """By id(), and the same whether or not the model is compiled or checkpointed."""
     return {id(param): plain_name(name) for name, param in model.named_parameters()}
-
-
-def plain_name(name: str) -> str:
-    for wrapper in _WRAPPERS:
-        name = name.replace(wrapper, "")
-    return name
 
 
 def is_decoupled(optimizer: Optimizer) -> bool:
@@ -66,16 +61,17 @@ def convert_optimizer(optimizer: Optimizer, model: nn.Module, options: dict[str,
 
     old_class: Any = type(optimizer)
     old = dict(vars(optimizer))
-    optimizer.__class__ = kind
+    set_class(optimizer, kind)
     assert isinstance(optimizer, Adam)
     try:
         kind.__init__(optimizer, old["param_groups"], **defaults, **options)
     except BaseException:
-        optimizer.__class__, optimizer.__dict__ = old_class, old
+        set_class(optimizer, old_class)
+        optimizer.__dict__ = old
         raise
     # For groups that are added later.
     optimizer.defaults.update({k: v for k, v in old["defaults"].items() if k != "capturable"})
-    vars(optimizer).update({key: old[key] for key in old if key.endswith("_hooks")})
+    vars(optimizer).update(hooks_among(old))
     if "step" in old:
         vars(optimizer)["step"] = _step_for_schedulers(optimizer)
     vars(optimizer)["add_param_group"] = partial(_add_group, weakref.ref(optimizer), model)
@@ -109,7 +105,7 @@ def _step_for_schedulers(optimizer: Adam) -> Callable[..., Any]:
         alive: Any = reference()
         return type(alive).step(alive, *args, **kwargs)
 
-    vars(step)["_wrapped_by_lr_sched"] = vars(optimizer)["_opt_called"] = True
+    mark_for_schedulers(optimizer, step)
     return step
 
 

@@ -4,9 +4,9 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.utils._pytree import tree_leaves
 from torch.utils.hooks import RemovableHandle
 
+from .._compat.tensors import tree_leaves
 from .._errors import UsageError
 from .cast import Cast
 

@@ -10,8 +10,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.optim import Optimizer
-from torch.utils._pytree import tree_map_only
 
+from .._compat.tensors import tree_map_only
 from .._deepspeed.config import Config
 from .._deepspeed.file import Source
 from .._deepspeed.schedule import Scheduler, wind_forward

@@ -6,9 +6,9 @@ from copy import deepcopy
 from functools import partial
 from typing import Any
 
-from lightning.fabric.utilities.types import _Stateful
 from lightning.pytorch.utilities.model_helpers import is_overridden
 
+from .._compat.lightning import has_own_state, logged_steps, set_logged_steps, training_loaders
 from .._errors import warn
 from .order import Order, order_of, set_order
 from .resume_state import random_state, set_random_state
@@ -71,18 +71,17 @@ class Loop:
         self._resumed = saved
 
     def _loaders(self) -> list[Any]:
-        combined = self._epochs._combined_loader
-        return list(combined.flattened) if combined is not None else []
+        return training_loaders(self._trainer) or []
 
     def _progress(self) -> dict[str, Any]:
         trackers = self._trackers().items()
         progress = {name: tracker.state_dict() for name, tracker in trackers}
-        return progress | {"stepped": self._batches._batches_that_stepped}
+        return progress | {"stepped": logged_steps(self._batches)}
 
     def _put_progress(self, progress: dict[str, Any]) -> None:
         for name, tracker in self._trackers().items():
             tracker.load_state_dict(progress[name])
-        self._batches._batches_that_stepped = progress["stepped"]
+        set_logged_steps(self._batches, progress["stepped"])
 
     def _trackers(self) -> dict[str, Any]:
         loop = self._batches
@@ -119,7 +118,7 @@ class Loop:
                 self._restart(fetcher, order_of(loaders), 0)
             return
         # A loader with a state of its own has had that from the checkpoint.
-        if "batches" in resumed or not all(isinstance(loader, _Stateful) for loader in loaders):
+        if "batches" in resumed or not all(map(has_own_state, loaders)):
             self._restart(fetcher, resumed["order"], taken)
         if "random" in resumed:
             set_random_state(self._run.device, resumed["random"])

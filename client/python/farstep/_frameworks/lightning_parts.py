@@ -14,9 +14,9 @@ from lightning.pytorch.callbacks import (
     WeightAveraging,
 )
 from lightning.pytorch.plugins import Precision, TorchCheckpointIO
-from lightning.pytorch.strategies.launchers import _SubprocessScriptLauncher
 from torch import Tensor, nn
 
+from .._compat.lightning import ScriptLauncher, averaged_model, run_closure
 from .._errors import UsageError
 from .cast import Cast
 from .run import Run
@@ -38,7 +38,7 @@ def choose_cast(precision: str, callbacks: list[Any]) -> Cast:
 def widen_averages(callbacks: list[Any], module: nn.Module) -> None:
     """They were copied from the module while an earlier training's cast was still on it."""
     for callback in _averagers(callbacks):
-        average = callback._average_model
+        average = averaged_model(callback)
         for own, param in zip(average.parameters(), module.parameters(), strict=False):
             if own.itemsize < param.itemsize:
                 own.data = own.data.to(param.dtype)
@@ -89,7 +89,7 @@ class ServedPrecision(Precision):
     def optimizer_step(  # type: ignore[override]
         self, optimizer: Any, model: LightningModule, closure: Callable[[], Any], **kwargs: Any
     ) -> Any:
-        result = self._wrap_closure(model, optimizer, closure)
+        result = run_closure(self, model, optimizer, closure)
         self._take_step()
         return result
 
@@ -127,7 +127,7 @@ class LeanCheckpointIO(TorchCheckpointIO):
         return checkpoint
 
 
-class CheckingLauncher(_SubprocessScriptLauncher):
+class CheckingLauncher(ScriptLauncher):
     """Each process that it starts runs the script again, and so loads another model."""
 
     def launch(self, function: Any, *args: Any, trainer: Any = None, **kwargs: Any) -> Any:

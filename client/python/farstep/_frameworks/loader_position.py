@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from accelerate import skip_first_batches
 
+from .._compat.interpreter import set_class
 from .order import order_of, set_order
 
 _batches = itertools.count(1)
@@ -45,9 +46,7 @@ class LoaderPosition:
         def iterate(this: Any) -> Iterator[Any]:
             return self._iterate(lambda: plain.__iter__(this), skipped)
 
-        followed = type(plain.__name__, (plain,), {"__iter__": iterate})
-        # A prepared loader hides its class behind a property.
-        vars(object)["__class__"].__set__(loader, followed)
+        set_class(loader, type(plain.__name__, (plain,), {"__iter__": iterate}))
 
     @property
     def has_trained(self) -> bool:

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from .._compat.tensors import version_of
 from .._errors import warn
 from .cast import is_rounded
 from .unmanaged_params import unmanaged_params
@@ -48,7 +49,7 @@ class AverageWatch:
 
     def _sample(self) -> dict[str, tuple[int, Tensor]]:
         return {
-            name: (param._version, param.detach().view(-1)[:_SAMPLE].view(torch.int16).clone())
+            name: (version_of(param), param.detach().view(-1)[:_SAMPLE].view(torch.int16).clone())
             for name, param in unmanaged_params(self._model, self._optimizer).items()
             # Reading one that is sharded or streamed would take a transfer.
             if type(param) is nn.Parameter and is_rounded(param) and param.is_contiguous()

@@ -11,9 +11,9 @@ from typing import Any
 import torch
 from torch import nn
 
+from .._compat.modules import parameter_table, plain_name
 from .._gates import Hook
 from .._tensors.shards import is_dtensor
-from .convert_optimizer import plain_name
 
 
 def round_like(copy: nn.Module, trained: nn.Module, undo: ExitStack) -> None:
@@ -40,11 +40,12 @@ def round_like(copy: nn.Module, trained: nn.Module, undo: ExitStack) -> None:
 
 def _narrow(dtypes: dict[str, torch.dtype], kept: dict[str, Any], module: Any) -> None:
     _restore(kept, module)  # Ctrl-C skips the hooks that follow a forward pass.
+    params = parameter_table(module)
     for name, dtype in dtypes.items():
-        kept[name] = module._parameters[name]
-        module._parameters[name] = kept[name].to(dtype)
+        kept[name] = params[name]
+        params[name] = kept[name].to(dtype)
 
 
 def _restore(kept: dict[str, Any], module: Any) -> None:
-    module._parameters.update(kept)
+    parameter_table(module).update(kept)
     kept.clear()

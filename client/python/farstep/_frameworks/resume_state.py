@@ -13,7 +13,8 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves
+
+from .._compat.tensors import tree_leaves
 
 _HEADING = b"farstep point 1\n"
 # It goes to every server with every step.

@@ -21,6 +21,8 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from .._compat.features import require
+from .._compat.modules import is_persistent, parameter_table, plain_name
 from .._errors import Error, UsageError, warn
 from .._gates import Hook
 from .._job.checkpoints import PendingSave
@@ -38,7 +40,7 @@ from .._tensors.param_registry import listed
 from .._tensors.shards import is_dtensor
 from . import earlier_runs
 from .cast import Cast, fp32_parameters, is_rounded
-from .convert_optimizer import convert_optimizer, is_decoupled, parameter_names, plain_name
+from .convert_optimizer import convert_optimizer, is_decoupled, parameter_names
 from .moving_averages import AverageWatch
 from .reference_models import round_like
 from .resume_state import Part, ResumeState, pack, random_state, set_random_state, why_unfit
@@ -131,6 +133,7 @@ class Run:
         rewinding: bool = False,
         follows: "Run | None" = None,
     ) -> None:
+        require("a framework's training")
         is_decoupled(optimizer)
         self.model, self._framework = model, framework
         self._local = options.get("accumulate_on") == "trainer"
@@ -382,7 +385,7 @@ class Run:
             plain_name(f"{prefix}.{name}"): buffer
             for prefix, module in self.model.named_modules()
             for name, buffer in module.named_buffers(recurse=False)
-            if name not in module._non_persistent_buffers_set and not is_dtensor(buffer)
+            if is_persistent(module, name) and not is_dtensor(buffer)
         }
 
     def _put_buffers(self, saved: dict[str, Tensor]) -> None:
@@ -407,7 +410,7 @@ def _pretrained(given: Any, model: nn.Module, device: torch.device | None) -> Pr
     """A module that only wraps one network, as a LightningModule does, is not in the files."""
     whole = given if isinstance(given, Pretrained) else Pretrained(given)
     networks = [child for child in model.children() if any(True for _ in child.parameters())]
-    if hasattr(model, "training_step") and len(networks) == 1 and not model._parameters:
+    if hasattr(model, "training_step") and len(networks) == 1 and not parameter_table(model):
         model = networks[0]
     return replace(whole, model=whole.model or model, device=whole.device or device)
 

@@ -9,13 +9,13 @@ import torch.distributed as dist
 from safetensors.torch import save_file
 from torch import Tensor, nn
 
+from .._compat.modules import plain_name
 from .._errors import warn
 from .._loading.pretrained import fill_locally
 from .._loading.sources import open_sources
 from .._loading.transformers import as_in_memory
 from .._tensors.shards import is_dtensor
 from .._tensors.streamed_param import Streamed
-from .convert_optimizer import plain_name
 
 
 def tensors_of(model: nn.Module) -> dict[str, Tensor]:

@@ -9,10 +9,12 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from .. import _native
-from .._job.call_lock import in_backward
+from .._compat import fsdp
+from .._compat.autograd import in_backward
+from .._compat.distributed import broadcast_in_buckets
+from .._compat.modules import convert_tensors
 from .._job.session import Session
 from .._loading.pretrained import Pretrained, PretrainedLoader
-from .._overlap.weight_wait_hooks import fsdp_groups
 from .._tensors.managed_param import DTYPES, ManagedParam
 from .._tensors.shards import held_part, is_dtensor
 from .cast import Cast, is_rounded
@@ -54,8 +56,8 @@ class WeightCaster:
             return torch.empty_like(tensor, dtype=wanted[0], device=wanted[1])
 
         try:
-            self._model._apply(convert)
-            _refresh_fsdp(self._model)
+            convert_tensors(self._model, convert)
+            fsdp.refresh_dtypes(self._model)
             yield
         except BaseException:
             for key, value in self._values.items():
@@ -130,14 +132,6 @@ def _write_masters(session: Session, tensor: ManagedParam, values: Tensor) -> No
         session.handle.drain(_WINDOW)
 
 
-def _refresh_fsdp(model: nn.Module) -> None:
-    """FSDP2 notes the dtypes at its first forward pass, which an evaluation may have run."""
-    for module in model.modules():
-        if hasattr(module, "_get_fsdp_state"):
-            for group in fsdp_groups(module):
-                group._init_mp_dtypes()
-
-
 def has_replicas() -> bool:
     return dist.is_initialized() and dist.get_world_size() > 1
 
@@ -146,7 +140,7 @@ def broadcast(tensors: Iterable[Tensor]) -> None:
     # Through .data, since a graph may still need them.
     values = [t.data for t in tensors if not is_dtensor(t) and not t.is_meta]
     if values and has_replicas() and dist.group.WORLD:
-        dist._broadcast_coalesced(dist.group.WORLD, values, _WINDOW, 0)
+        broadcast_in_buckets(dist.group.WORLD, values, _WINDOW)
 
 
 class BufferSync:

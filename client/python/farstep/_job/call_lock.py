@@ -1,16 +1,10 @@
 """Admits one caller at a time, and cannot be left shut by Ctrl-C."""
 
-import sys
 import threading
-import traceback
 from types import FrameType
-from typing import Any
 
-import torch
-
-
-def in_backward() -> bool:
-    return bool(torch._C._current_graph_task_id() != -1)
+from .._compat.autograd import in_backward
+from .._compat.interpreter import is_on_stack, ownership_test
 
 
 class CallLock:
@@ -21,15 +15,14 @@ class CallLock:
 
     def __init__(self) -> None:
         # Unlike a Lock, it records its owner in the same step that takes it.
-        self._lock: Any = threading.RLock()
+        self._lock = threading.RLock()
+        self._is_ours = ownership_test(self._lock)
         self.caller: FrameType | None = None
 
     @property
     def abandoned(self) -> bool:
         """Whether this thread entered in a call that is over."""
-        if not self._lock._is_owned():
-            return False
-        return not any(frame is self.caller for frame, _ in traceback.walk_stack(sys._getframe()))
+        return self._is_ours() and not is_on_stack(self.caller)
 
     @property
     def free(self) -> bool:
@@ -39,7 +32,7 @@ class CallLock:
         """Returns whether the caller was admitted."""
         lock = self._lock
         # Backward has a thread for each device, and those take turns.
-        if lock._is_owned() or not (lock.acquire(False) or (in_backward() and lock.acquire())):
+        if self._is_ours() or not (lock.acquire(False) or (in_backward() and lock.acquire())):
             return False
         self.caller = caller
         return True

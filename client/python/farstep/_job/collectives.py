@@ -12,6 +12,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from .. import _native
+from .._compat.distributed import all_gather_into, set_backend, set_nccl_timeout
 from .._errors import AbortedError, UnavailableError
 from .ranks import GRACE_SECONDS, Ranks, name_ranks
 
@@ -54,7 +55,7 @@ class Collectives:
         """Fills bytes of which each neighbour has an equal share, in place."""
         own = memory.view(self.size, -1)[self.index]
         with self._naming_the_missing():
-            self._group(memory.device)._allgather_base(memory, own).wait()
+            all_gather_into(self._group(memory.device), memory, own).wait()
 
     def finish(self) -> None:
         """Waits for the GPUs' collectives, and fails unless their results can be trusted."""
@@ -121,8 +122,7 @@ class Collectives:
         else:
             kind = dist.ProcessGroup.BackendType.GLOO
             backend = dist.ProcessGroupGloo(store, self.index, self.size, timeout)
-        group._set_default_backend(kind)
-        group._register_backend(torch.device(device.type), kind, backend)
+        set_backend(group, device, kind, backend)
         self._groups[device, lane] = group
         return group
 
@@ -178,7 +178,7 @@ def _nccl_backend(
 ) -> Any:
     kind: Any = dist.ProcessGroupNCCL
     options = kind.Options()
-    options._timeout = timeout
+    set_nccl_timeout(options, timeout)
     # The newer backend connects at once, and would guess the GPU from the rank. The older one takes
     # the GPU of its first tensor.
     bound = [device] if kind.__name__ == "ProcessGroupNCCL2" else []

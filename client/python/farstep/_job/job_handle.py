@@ -1,7 +1,6 @@
 """The open job: who may use it, and how tensors of any layout get to and from it."""
 
 import os
-import sys
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import AbstractContextManager
@@ -14,6 +13,10 @@ import torch
 from torch import Tensor
 
 from .. import _native
+from .._compat.autograd import set_grad_enabled
+from .._compat.features import require
+from .._compat.interpreter import frame_at
+from .._compat.tensors import current_stream_handle, ignoring_subclasses
 from .._errors import Error, OutOfMemoryError, UsageError, warn
 from .._tensors.boxes import Region
 from .._tensors.managed_param import Span
@@ -91,23 +94,23 @@ class JobHandle:
 
     def guard(self) -> AbstractContextManager[None]:
         """Admits one caller. Any exception abandons the step, unless that is already decided."""
-        return _native.Context(self._guard(sys._getframe(1)))
+        return _native.Context(self._guard(frame_at(1)))
 
     def guarded(self, action: Callable[[_Argument], None], argument: _Argument) -> None:
         """Calls `action` as under `guard`, but cheaply enough to do so for each tensor."""
-        caller, grad_mode = sys._getframe(1), torch.is_grad_enabled()
+        caller, grad_mode = frame_at(1), torch.is_grad_enabled()
         try:
             self._enter(caller)
             if grad_mode:
-                torch._C._set_grad_enabled(False)
-            with torch._C.DisableTorchFunctionSubclass():
+                set_grad_enabled(False)
+            with ignoring_subclasses():
                 action(argument)
         except BaseException as error:
             self._fail(caller, error)
             raise
         finally:
             if grad_mode:
-                torch._C._set_grad_enabled(True)
+                set_grad_enabled(True)
             self._leave(caller)
 
     def _guard(self, caller: FrameType) -> Generator[None, None, None]:
@@ -115,15 +118,15 @@ class JobHandle:
         try:
             self._enter(caller)
             # torch.no_grad() can be interrupted in a way that leaves it on.
-            torch._C._set_grad_enabled(False)
+            set_grad_enabled(False)
             # Parameters whose weights are on their way would otherwise call back in.
-            with torch._C.DisableTorchFunctionSubclass():
+            with ignoring_subclasses():
                 yield
         except BaseException as error:
             self._fail(caller, error)
             raise
         finally:
-            torch._C._set_grad_enabled(grad_mode)
+            set_grad_enabled(grad_mode)
             self._leave(caller)
 
     def _enter(self, caller: FrameType) -> None:
@@ -157,7 +160,7 @@ class JobHandle:
             self._forget_transfers()
             if self.on_abort:
                 self.on_abort(reason)
-            with torch.no_grad(), torch._C.DisableTorchFunctionSubclass():
+            with torch.no_grad(), ignoring_subclasses():
                 self._land()
 
     def _forget_transfers(self) -> None:
@@ -181,6 +184,7 @@ class JobHandle:
         for device in dict.fromkeys(devices):
             if device.type != "cuda" or torch.version.hip or device in self._staging_pools:
                 continue
+            require("GPUs")
             try:
                 self._reserve_staging_pool(device.index)
                 self._staging_pools[device] = True
@@ -301,7 +305,7 @@ class JobHandle:
 
 def current_stream(gpu: torch.device) -> tuple[int, int]:
     """The GPU's index and its stream's handle. Far cheaper than `torch.cuda.current_stream`."""
-    return gpu.index, torch._C._cuda_getCurrentRawStream(gpu.index)
+    return gpu.index, current_stream_handle(gpu.index)
 
 
 def _slabs(pieces: list[Piece]) -> Iterator[list[Piece]]:

@@ -16,6 +16,7 @@ from typing import Any
 
 import torch.distributed as dist
 
+from .._compat.distributed import default_store
 from .._errors import UnavailableError, UsageError
 from .._settings import Settings
 
@@ -89,7 +90,7 @@ class Ranks:
         _opened[label] += 1
         restart = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
         prefix = f"farstep/{restart}/{label}/{_opened[label]}"
-        default = dist.distributed_c10d._get_default_store()
+        default = default_store()
         self.store: Any = dist.PrefixStore(prefix, default)  # Its stub lacks append.
         node = f"{socket.gethostname()}/{os.environ.get('GROUP_RANK', '')}"
         card = {"node": node, "links": sorted({min(link) for link in links})}

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from .. import _native
+from .._compat.dtensor import local_tensor
 from .._errors import UsageError
 from .._settings import count, number
 from .._tensors.managed_param import ManagedParam, Span
@@ -159,7 +160,7 @@ def write(
                 zeros = torch.zeros((), device="cpu").expand(tensor.local_shape)
                 values = tensor.weight if key == "master" else zeros
             elif shard := tensor.shard:
-                values = shard.local(values) if is_dtensor(values) else values[shard.box]
+                values = local_tensor(values) if is_dtensor(values) else values[shard.box]
             pieces += [(span, values) for span in tensor.own if tensor.pushes]
         handle.send(partial(job.write, field), pieces, torch.float32)
     handle.drain()

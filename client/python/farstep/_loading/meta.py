@@ -6,6 +6,13 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor, nn
 
+from .._compat.modules import (
+    buffer_table,
+    convert_tensors,
+    drop_weak_references,
+    is_persistent,
+    parameter_table,
+)
 from .._errors import UsageError
 from .._tensors.shards import is_dtensor
 from .peft import unborn_adapters
@@ -32,7 +39,7 @@ def rebuild_buffers(model: nn.Module) -> list[tuple[Tensor, Tensor]]:
             name: buffer
             for name, buffer in module.named_buffers(recurse=False, remove_duplicate=False)
             # Those of a Hugging Face model always, because to_empty() leaves them as garbage.
-            if name in module._non_persistent_buffers_set and (buffer.is_meta or module in known)
+            if not is_persistent(module, name) and (buffer.is_meta or module in known)
         }
         if not buffers:
             continue
@@ -56,7 +63,7 @@ def _initialized(
 ) -> dict[str, Tensor]:
     with _stand_ins(module), torch.no_grad(), torch.device("cpu"), torch.random.fork_rng([]):
         for name, buffer in buffers.items():
-            module._buffers[name] = torch.full(buffer.shape, fill, dtype=buffer.dtype)
+            buffer_table(module)[name] = torch.full(buffer.shape, fill, dtype=buffer.dtype)
         initialize()
         return {name: module.get_buffer(name) for name in buffers}
 
@@ -65,19 +72,21 @@ def _initialized(
 def _stand_ins(root: nn.Module) -> Iterator[None]:
     """Meanwhile all tensors are on the meta device, so setting them up costs and harms nothing."""
     before = [
-        (module, dict(module._parameters), dict(module._buffers)) for module in root.modules()
+        (module, dict(parameter_table(module)), dict(buffer_table(module)))
+        for module in root.modules()
     ]
     try:
         for module, parameters, buffers in before:
             for name, p in parameters.items():
-                module._parameters[name] = None if p is None else nn.Parameter(_meta(p), False)
+                stand_in = None if p is None else nn.Parameter(_meta(p), False)
+                parameter_table(module)[name] = stand_in
             for name, buffer in buffers.items():
-                module._buffers[name] = None if buffer is None else _meta(buffer)
+                buffer_table(module)[name] = None if buffer is None else _meta(buffer)
         yield
     finally:
         for module, parameters, buffers in before:
-            module._parameters.update(parameters)
-            module._buffers.update(buffers)
+            parameter_table(module).update(parameters)
+            buffer_table(module).update(buffers)
 
 
 def _meta(tensor: Tensor) -> Tensor:
@@ -94,13 +103,12 @@ def materialize(model: nn.Module, device: torch.device | None, parameters: bool 
         usual = "cuda" if torch.cuda.is_available() else "cpu"
         device = torch.device(usual if mesh is None else mesh.device_type)
     for module in model.modules():
-        if isinstance(module, nn.RNNBase):
-            module._flat_weight_refs = []  # A tensor with a weak reference cannot be swapped.
+        drop_weak_references(module)  # A tensor with a weak reference cannot be swapped.
     for tensor in tensors:
         if tensor.is_meta or (tensor.is_cpu and device.type != "cpu"):
             make = torch.empty_like if tensor.is_meta else Tensor.to
             replace_data(tensor, make(tensor.detach(), device=device))
-    model._apply(lambda tensor: tensor)  # After this, FSDP2 and RNNs look for their tensors again.
+    convert_tensors(model, lambda tensor: tensor)  # FSDP2 and RNNs then find their tensors again.
 
 
 def initialize_adapters(model: nn.Module) -> None:

@@ -9,16 +9,18 @@ from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 from functools import partial
 from pathlib import Path
-from types import GeneratorType
 from typing import Any, Protocol, TypeAlias, runtime_checkable
 
 import torch
 from torch import Tensor, nn
-from torch._dynamo import OptimizedModule
 from torch.nn.parallel import DistributedDataParallel
 from tqdm.auto import tqdm
 
 from .. import _native
+from .._compat.compiler import is_compile_wrapper
+from .._compat.features import require
+from .._compat.interpreter import owner_of_generator
+from .._compat.modules import uncompiled_name
 from .._errors import UsageError
 from .._job.session import Session
 from .._tensors.boxes import Box, covering, region_of, shifted, sizes_of, whole_box
@@ -60,11 +62,8 @@ def parse_init_from(value: FilePath | Pretrained | None, params: object) -> Pret
     given = value if isinstance(value, Pretrained) else Pretrained(value)
     if not isinstance(given.path, str | os.PathLike):
         raise UsageError(f"init_from must be a path or a farstep.Pretrained, not {value!r}")
-    model = given.model
     # A module's parameters() is a generator, which knows whose method it is.
-    if model is None and isinstance(params, GeneratorType) and params.gi_frame:
-        name = params.gi_code.co_name
-        model = params.gi_frame.f_locals.get("self") if name.endswith("parameters") else None
+    model = owner_of_generator(params, "parameters") if given.model is None else given.model
     if not isinstance(model, nn.Module):
         raise UsageError(
             "init_from= needs the model, for its buffers and frozen tensors; pass "
@@ -85,9 +84,10 @@ class PretrainedLoader:
 
     def __init__(self, given: Pretrained, streamed: bool = False) -> None:
         """If the model is `streamed`, only its buffers get memory."""
+        require("init_from=")
         model = given.model
         assert model is not None
-        while isinstance(model, DistributedDataParallel | OptimizedModule):
+        while isinstance(model, DistributedDataParallel) or is_compile_wrapper(model):
             model = next(model.children())
         path = Path(given.path).expanduser().absolute()
         keep = [given.keep] if isinstance(given.keep, str) else given.keep or ()
@@ -147,7 +147,7 @@ class PretrainedLoader:
 
 def _match(model: nn.Module, path: Path, keep: Sequence[str]) -> list[tuple[str, Tensor, Source]]:
     targets = {
-        name.replace("_orig_mod.", ""): value
+        uncompiled_name(name): value
         for name, value in model.state_dict(keep_vars=True).items()
         if isinstance(value, Tensor)
     }

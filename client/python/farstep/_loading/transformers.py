@@ -3,11 +3,11 @@
 import sys
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
-from functools import partial
 from typing import Any
 
 from torch import Tensor, nn
 
+from .._compat.transformers import weight_initializer
 from .._errors import UsageError
 from .peft import base_key, base_of
 from .sources import Source, concatenate, narrow, transpose, unsqueeze
@@ -26,7 +26,7 @@ def initializers(
     if _is_pretrained(module):
         owner = module
     if owner is not None:
-        yield module, partial(owner._init_weights, module)
+        yield module, weight_initializer(owner, module)
     for child in module.children():
         yield from initializers(child, owner)
 

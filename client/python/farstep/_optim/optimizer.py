@@ -17,6 +17,8 @@ from torch.optim.optimizer import Optimizer, ParamsT
 
 from .. import _native
 from .._compat import callers
+from .._compat.features import require
+from .._compat.tensors import ignoring_subclasses
 from .._credentials import Credentials, parse_credentials
 from .._errors import UsageError, warn
 from .._job import checkpoints, state_io
@@ -125,6 +127,7 @@ class Adam(Optimizer):
         timeline: FilePath | None = None,
         spill: FilePath | Spill | None = None,
     ) -> None:
+        require("the optimizer")
         initializer: MasterInitializer | None = (
             init_from if isinstance(init_from, MasterInitializer) else None
         )
@@ -290,7 +293,7 @@ class Adam(Optimizer):
         session = self._session
         tensor = session.registry.find(param) if session else None
         # Following all parameters at each read would make reading them all quadratic.
-        with torch._C.DisableTorchFunctionSubclass():
+        with ignoring_subclasses():
             if session is None or tensor is None or tensor.changed():
                 session = self._open_session()
                 tensor = session.registry.find(param)
@@ -362,7 +365,7 @@ class Adam(Optimizer):
         path = b"" if folder is None else parse_folder(folder)
         rank_state = RankState(self.param_groups, self._user_state)
         session = self._open_session()
-        with torch._C.DisableTorchFunctionSubclass():
+        with ignoring_subclasses():
             unfrozen = session.registry.compare(self.param_groups).fresh
         if unfrozen and len(session.ranks.members) == 1:
             session = self._follow()
@@ -435,7 +438,7 @@ class Adam(Optimizer):
         if session is None:
             return self._reopen(frozen_too)
         session.handle.check_usable()
-        with torch._C.DisableTorchFunctionSubclass():
+        with ignoring_subclasses():
             differences = session.registry.compare(self.param_groups, frozen_too)
         new_ranks = dist.is_initialized() and not session.ranks.distributed
         if not session.begun and (differences.changed or new_ranks):

@@ -3,8 +3,9 @@
 from typing import Any, TypeVar
 
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
 
+from .._compat.features import require
+from .._compat.tensors import tree_map_only
 from .._errors import UsageError
 from .optimizer import Adam
 
@@ -21,6 +22,7 @@ class GradScaler:
     def __init__(self, optimizer: Adam) -> None:
         if not isinstance(optimizer, Adam):
             raise UsageError('GradScaler takes a farstep.AdamW, made with loss_scale="dynamic"')
+        require("GradScaler")
         self._optimizer = optimizer
 
     def is_enabled(self) -> bool:

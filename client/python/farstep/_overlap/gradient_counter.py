@@ -12,6 +12,7 @@ from functools import partial
 import torch
 
 from .._compat import intercept
+from .._compat.autograd import next_node_number
 from .._tensors.managed_param import ManagedParam
 
 
@@ -58,5 +59,5 @@ class GradientCounter:
 
     def _note(self, tensor: ManagedParam) -> None:
         # A checkpoint is a node that makes no others while it runs, so the next number names it.
-        graph = None if torch.is_grad_enabled() else torch._C._autograd._get_sequence_nr()
+        graph = None if torch.is_grad_enabled() else next_node_number()
         self._graphs[tensor].add(graph)

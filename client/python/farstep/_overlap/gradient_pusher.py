@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable
 import torch
 from torch import Tensor
 
-from .._job.call_lock import in_backward
+from .._compat.autograd import in_backward, will_run
 from .._job.job_handle import current_stream
 from .._job.node_reducer import Bucket
 from .._job.session import Session
@@ -264,4 +264,4 @@ def _will_arrive(tensor: ManagedParam) -> bool:
         return False
     with torch.enable_grad():
         accumulator = torch.autograd.graph.get_gradient_edge(tensor.param).node
-    return bool(torch._C._will_engine_execute_node(accumulator))
+    return will_run(accumulator)

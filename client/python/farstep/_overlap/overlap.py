@@ -11,16 +11,17 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from .._compat import intercept
+from .._compat.autograd import call_after_backward, in_backward, running_node
+from .._compat.compiler import CompilerWatch
+from .._compat.ddp import bypass_reducer, running_ddp
+from .._compat.features import require
 from .._errors import UsageError, warn
 from .._gates import Hook
-from .._job.call_lock import in_backward
 from .._job.node_reducer import Bucket
 from .._job.session import Session
 from .._optim.optimizer import Adam
 from .._settings import count
 from .._tensors.managed_param import ManagedParam
-from .compiler import CompilerWatch
-from .ddp import bypass_reducer
 from .gradient_counter import GradientCounter
 from .gradient_pusher import BATCH_BYTES, GradientPusher
 from .weight_wait_hooks import WeightWaitHooks, roots_of
@@ -54,6 +55,7 @@ def overlap(
     """
     if not isinstance(model, nn.Module) or not isinstance(optimizer, Adam):
         raise UsageError("overlap() takes a torch.nn.Module and a farstep.Adam or farstep.AdamW")
+    require("overlap()")
     if delay_after is not None:
         count("delay_after", delay_after, 0)
     session = optimizer._follow()
@@ -117,7 +119,7 @@ class Overlap:
     def _enter(self, root: nn.Module) -> None:
         if in_backward():
             return
-        if wrapper := DistributedDataParallel._get_active_ddp_module():
+        if wrapper := running_ddp():
             self._bypass(wrapper)
         session = self._session
         if self.pusher.open:  # Its last gradient came from a nested pass, or it failed.
@@ -199,7 +201,7 @@ class Overlap:
             self._begin_pass()
         if not self._end_queued and in_backward():
             self._end_queued = True
-            torch.autograd.Variable._execution_engine.queue_callback(self._after_backward)
+            call_after_backward(self._after_backward)
         self.pusher.arrive(tensor)
 
     def _begin_pass(self) -> None:
@@ -217,7 +219,7 @@ class Overlap:
     def _after_backward(self) -> None:
         self._end_queued = False
         # Inside a node, this was only the nested pass of a reentrant checkpoint.
-        if torch._C._current_autograd_node() is None and self.pusher.open:
+        if running_node() is None and self.pusher.open:
             with self._session.handle.guard():
                 self.pusher.end()
 

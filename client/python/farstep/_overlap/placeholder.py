@@ -9,6 +9,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._compat.tensors import (
+    CONVERSION,
+    FOR_EACH,
+    NO_TORCH_FUNCTION,
+    make_without_storage,
+    tree_leaves,
+)
 from .._errors import UsageError
 from .._tensors.managed_param import ManagedParam
 
@@ -62,7 +69,7 @@ class GradientRecord:
         self.factor *= factor
 
     def refusal(self, operation: object) -> UsageError:
-        if self.spent and operation is aten._to_copy:
+        if self.spent and operation is CONVERSION:
             return UsageError(
                 f"the gradient of tensor {self._name!r} {self.spent}, and cannot be moved or cast; "
                 "with overlap(), call zero_grad() before model.to(), .cpu() and the like"
@@ -80,13 +87,13 @@ class Placeholder(Tensor):
 
     __slots__ = ("record",)
     record: GradientRecord
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+    __torch_function__ = NO_TORCH_FUNCTION
 
     @classmethod
     def of(cls, record: GradientRecord, like: Tensor) -> "Placeholder":
         given = like.stride()
         strides = None if 0 in given else given  # A streamed weight's may be.
-        self: Placeholder = Tensor._make_wrapper_subclass(
+        self: Placeholder = make_without_storage(
             cls, like.shape, strides=strides, dtype=like.dtype, device=like.device
         )
         self.record = record
@@ -110,26 +117,18 @@ class Placeholder(Tensor):
         cls, func: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         kind, target, kwargs = func.overloadpacket, args[0], kwargs or {}
-        if kind in _FOR_EACH:
+        if kind in FOR_EACH:
             for index, each in enumerate(target):
                 rest = (arg[index] if isinstance(arg, list | tuple) else arg for arg in args[1:])
-                getattr(each, _FOR_EACH[kind])(*rest, **kwargs)
+                getattr(each, FOR_EACH[kind])(*rest, **kwargs)
             return None
         if isinstance(target, cls):
             if kind in (aten.detach, aten.alias):
                 return cls.of(target.record, target)
             if _apply(target, kind, *args[1:2], **kwargs):
                 return target
-        leaves = torch.utils._pytree.tree_leaves((args, kwargs))
+        leaves = tree_leaves((args, kwargs))
         raise next(leaf for leaf in leaves if isinstance(leaf, cls)).record.refusal(kind)
-
-
-_FOR_EACH = {
-    aten._foreach_zero_: "zero_",
-    aten._foreach_add_: "add_",
-    aten._foreach_mul_: "mul_",
-    aten._foreach_div_: "div_",
-}
 
 
 def _apply(target: Placeholder, kind: Any, other: Any = None, **options: Any) -> bool:

@@ -8,6 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._compat.autograd import inference_mode
+from .._compat.tensors import storage_key, storage_references
 from .._errors import OutOfMemoryError, UsageError
 from .._tensors.streamed_param import nothing_like
 from .layers import Layer, LayerSegment
@@ -80,7 +82,7 @@ class Arena:
         return self.memory[start : start + segment.size]
 
     def layer_under(self, tensor: Tensor) -> Layer | None:
-        return self._by_storage.get(tensor.untyped_storage()._cdata)
+        return self._by_storage.get(storage_key(tensor.untyped_storage()))
 
     def view(self, layer: Layer, dtype: torch.dtype, *geometry: object) -> Tensor:
         """`geometry` is an offset in elements, a shape and perhaps strides."""
@@ -88,7 +90,7 @@ class Arena:
 
     def aliased(self, layer: Layer) -> bool:
         place = self.places[layer]
-        return bool(torch._C._storage_Use_Count(place.key) > place.own_references)
+        return storage_references(place.key) > place.own_references
 
     def held(self, layer: Layer) -> bool:
         return layer.permanent or layer.running or layer in self.wanted or self.aliased(layer)
@@ -130,14 +132,14 @@ class Arena:
     def _make_place(self, layer: Layer, start: int) -> _Place:
         storage = self.memory.untyped_storage()[start : start + layer.nbytes]
         views = []
-        with torch._C._InferenceMode(False):  # Ctrl-C could leave the Python wrapper in force.
+        with inference_mode(False):
             for segment in layer.segments:
                 for param, offset in segment.offsets:
                     first = (segment.start + offset) // param.itemsize
                     view = _view(storage, param.dtype, self.device, first, param.shape)
                     views.append((param, view))
-        references = torch._C._storage_Use_Count(storage._cdata) + len(views)
-        return _Place(start, storage, storage._cdata, views, references)
+        key = storage_key(storage)
+        return _Place(start, storage, key, views, storage_references(key) + len(views))
 
     def shortage(self, wanted: Iterable[Layer]) -> UsageError:
         layers = list(dict.fromkeys([*wanted, *filter(self.held, self.places)]))

@@ -5,6 +5,7 @@ from functools import partial
 
 from torch import Tensor
 
+from .._compat.tensors import version_of
 from .._job.job_handle import Fetch, Piece
 from .._job.session import Session
 from .._tensors.managed_param import ManagedParam, Span, fingerprint
@@ -246,5 +247,5 @@ class Cache:
 def _versions(segment: LayerSegment) -> int:
     total = 0
     for param, _ in segment.offsets:
-        total += param._version
+        total += version_of(param)
     return total

@@ -7,6 +7,7 @@ from weakref import WeakValueDictionary
 import torch
 from torch import Tensor, nn
 
+from .._compat.modules import add_state_dict_hook, parameter_table
 from .._tensors.streamed_param import Streamed
 
 
@@ -15,7 +16,7 @@ class _Copier:
         self._copies: WeakValueDictionary[int, Tensor] = WeakValueDictionary()
 
     def __call__(self, module: nn.Module, state: dict[str, Any], prefix: str, _: object) -> None:
-        for name, param in module._parameters.items():
+        for name, param in parameter_table(module).items():
             value = state.get(prefix + name)
             if not isinstance(param, Streamed) or value is None or value is param:
                 continue
@@ -32,5 +33,5 @@ class _Copier:
 def copy_into_state_dicts(model: nn.Module, undo: ExitStack) -> None:
     copier = _Copier()
     for module in model.modules():
-        if module._parameters:
-            undo.enter_context(module._register_state_dict_hook(copier))
+        if parameter_table(module):
+            undo.enter_context(add_state_dict_hook(module, copier))

@@ -9,8 +9,14 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._C import _autograd
 
+from .._compat.autograd import (
+    backward_pass_id,
+    innermost_saved_hooks,
+    pop_saved_hooks,
+    push_saved_hooks,
+)
+from .._compat.tensors import has_storage, ignoring_subclasses, version_of
 from .._errors import UsageError
 from .._native import Context
 from .arena import Arena
@@ -33,14 +39,14 @@ class SavedWeights:
         """None if they are in force already. Other tensors go to the hooks that are, such as an
         activation checkpoint's.
         """
-        pack, unpack = _autograd._top_saved_tensors_default_hooks(False) or (_pack, _unpack)
+        pack, unpack = innermost_saved_hooks(False) or (_pack, _unpack)
         if getattr(pack, "func", None) == self._pack:
             return None
         return Context(_pushed(partial(self._pack, pack), partial(self._unpack, unpack)))
 
     def _pack(self, otherwise: Callable[[Tensor], Any], tensor: Tensor) -> Any:
-        with torch._C.DisableTorchFunctionSubclass():
-            dense = tensor.layout is torch.strided and torch._C._has_storage(tensor)
+        with ignoring_subclasses():
+            dense = tensor.layout is torch.strided and has_storage(tensor)
             if dense and (layer := self._arena.layer_under(tensor)):
                 geometry = tensor.storage_offset(), tensor.shape, tensor.stride()
                 return _Weight(layer, layer.edition, tensor.dtype, geometry)
@@ -63,31 +69,31 @@ def _pushed(
 ) -> Generator[None, None, None]:
     place = _place()
     try:
-        _autograd._push_saved_tensors_default_hooks(pack, unpack)
+        push_saved_hooks(pack, unpack)
         yield
     finally:
         # After Ctrl-C this may run late. Another thread has its own hooks, and the end of a
         # backward pass has dropped those that were pushed within it.
         pushed: object = True
         try:
-            pushed = _place() == place and _autograd._top_saved_tensors_default_hooks(False)
+            pushed = _place() == place and innermost_saved_hooks(False)
         finally:
             if pushed:
-                _autograd._pop_saved_tensors_default_hooks()
+                pop_saved_hooks()
 
 
 def _place() -> tuple[int, int]:
-    return threading.get_ident(), torch._C._current_graph_task_id()
+    return threading.get_ident(), backward_pass_id()
 
 
 def _pack(tensor: Tensor) -> tuple[Tensor, int]:
-    return tensor.detach(), tensor._version
+    return tensor.detach(), version_of(tensor)
 
 
 def _unpack(saved: tuple[Tensor, int]) -> Tensor:
     # With hooks, autograd leaves this check out.
     tensor, version = saved
-    if tensor._version != version:
+    if version_of(tensor) != version:
         raise RuntimeError(
             f"a tensor of shape {list(tensor.shape)} that backward needs has been modified by an "
             "inplace operation"

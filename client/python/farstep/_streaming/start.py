@@ -4,6 +4,8 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
+from .._compat.interpreter import set_class
+from .._compat.tensors import ignoring_subclasses
 from .._errors import UsageError
 from .._loading.pretrained import FilePath, Pretrained, parse_init_from
 from .._optim.optimizer import Adam
@@ -113,7 +115,7 @@ def start(
         overlap(root, optimizer)
     assert isinstance(session.schedule, Overlap)
     pusher = session.schedule.pusher if node else None
-    with torch._C.DisableTorchFunctionSubclass():
+    with ignoring_subclasses():
         session.weights.streamer = Streamer(
             session, root, offloader.kind, layers, arena, frozen_store, pusher
         )
@@ -127,5 +129,5 @@ def close_and_keep(model: nn.Module, optimizer: Adam, delete: bool) -> None:
     ranks.exchange("take the weights back", None, ranks.members)
     optimizer.close(delete)
     for param, value in zip(params, values, strict=True):
-        param.__class__ = nn.Parameter
+        set_class(param, nn.Parameter)
         param.grad, param.data = None, value

@@ -8,11 +8,12 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves
 
+from .._compat.autograd import in_backward
+from .._compat.forward_calls import Calls
+from .._compat.tensors import ignoring_subclasses, tree_leaves, version_of
 from .._errors import UsageError, warn
 from .._gates import Hook
-from .._job.call_lock import in_backward
 from .._job.session import Session
 from .._overlap.gradient_pusher import GradientPusher
 from .._overlap.weight_wait_hooks import roots_of
@@ -20,7 +21,6 @@ from .._tensors.managed_param import ManagedParam
 from .._tensors.streamed_param import Streamed, closed
 from .arena import Arena
 from .cache import Cache
-from .calls import Calls
 from .copies import copy_into_state_dicts
 from .frozen_weight_store import FrozenWeightStore
 from .layers import Layer, LayerSegment
@@ -120,7 +120,7 @@ class Streamer:
         self._kind.use = self._kind.loading = closed
         self._undo.close()
         self._calls.end_all()
-        with torch._C.DisableTorchFunctionSubclass():
+        with ignoring_subclasses():
             self._arena.close()
 
     # The model's passes
@@ -181,13 +181,13 @@ class Streamer:
             with self._session.handle.guard():
                 for layer in layers:
                     self._cache.expose(layer)
-        versions = [param._version for param in params]
+        versions = [*map(version_of, params)]
         if hooks := self._saved.hooks():
             with hooks:
                 result = func(*args, **kwargs)
         else:
             result = func(*args, **kwargs)
-        if in_pass and versions != [param._version for param in params]:
+        if in_pass and versions != [*map(version_of, params)]:
             with self._session.handle.guard():  # Before backward is promised the layer as it is.
                 self._cache.note_edits(layers)
         return result

@@ -7,9 +7,12 @@ from dataclasses import replace
 
 import torch
 from torch import Tensor, nn
-from torch._dynamo import OptimizedModule
 from torch.nn.parallel import DistributedDataParallel
 
+from .._compat.compiler import is_compiled
+from .._compat.features import require
+from .._compat.interpreter import set_class
+from .._compat.modules import convert_tensors
 from .._errors import UsageError
 from .._job.session import Session
 from .._loading.meta import replace_data
@@ -23,10 +26,7 @@ from .layers import LayerSegment
 
 def check_streamable(model: nn.Module) -> None:
     for name, module in model.named_modules():
-        wrapped = isinstance(
-            module, OptimizedModule | torch.jit.ScriptModule | DistributedDataParallel
-        )
-        if wrapped or module._compiled_call_impl is not None:
+        if is_compiled(module) or isinstance(module, DistributedDataParallel):
             raise UsageError(
                 f"module {name or 'model'!r} is compiled, scripted or wrapped in DDP, which takes "
                 "all of its weights at once; stream the plain model, which Farstep keeps in step"
@@ -54,6 +54,8 @@ class WeightOffloader:
     """The MasterInitializer of a streamed model's job."""
 
     def __init__(self, model: nn.Module, device: torch.device) -> None:
+        require("stream_weights()")
+        require("overlap()")
         check_streamable(model)
         self.model, self.device = model, torch.empty(0, device=device).device
         self.kind: type[Streamed] = type("Parameter", (Streamed,), {"__slots__": ()})
@@ -75,13 +77,13 @@ class WeightOffloader:
         self._values = {key: value for key, value in before.items() if key not in filled}
         for param in params:
             _assign(param, nothing_like(param, dtypes.get(id(param), param.dtype), self.device))
-            param.__class__ = self.kind
-        self.model._apply(lambda t: t if isinstance(t, Streamed) else t.to(self.device))
+            set_class(param, self.kind)
+        convert_tensors(self.model, lambda t: t if isinstance(t, Streamed) else t.to(self.device))
         try:
             yield
         except BaseException:
             for param in params:
-                param.__class__ = nn.Parameter
+                set_class(param, nn.Parameter)
                 _assign(param, before[id(param)])
             raise
         finally:

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn.parameter import is_lazy
 
+from .._compat.dtensor import local_tensor
 from .._errors import UsageError, warn
 from .._native import CHUNK, Dtype
 from .boxes import Region, covering
@@ -85,7 +86,7 @@ class ManagedParam:
         self.name, self.param = name, param
         self.dtype, self.shape = param.dtype, param.shape
         self.shard = Shard(name, param) if is_dtensor(param) else None
-        self.weight = self.shard.local(param) if self.shard else param
+        self.weight = local_tensor(param) if self.shard else param
         self.device, self.size = self.weight.device, self.weight.numel()
         self.local_shape, self.nbytes = self.weight.shape, self.size * self.dtype.itemsize
         self.is_cuda = self.device.type == "cuda"
@@ -113,7 +114,7 @@ class ManagedParam:
         if self.shard:
             if not self.shard.matches(self.param):
                 return True
-            self.weight = self.shard.local(self.param)
+            self.weight = local_tensor(self.param)
         weight = self.weight
         return (
             weight.dtype is not self.dtype

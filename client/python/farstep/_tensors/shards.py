@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._compat.dtensor import local_tensor, spec_of, wrap_local
+from .._compat.features import require
 from .._errors import UsageError
 from .boxes import region_of, sizes_of
 
@@ -18,14 +20,15 @@ def is_dtensor(tensor: Tensor) -> bool:
 
 
 def held_part(tensor: Tensor) -> Tensor:
-    return Shard.local(tensor) if is_dtensor(tensor) else tensor
+    return local_tensor(tensor) if is_dtensor(tensor) else tensor
 
 
 class Shard:
     """A box within a DTensor: one range of each dimension."""
 
     def __init__(self, name: str, param: Any) -> None:
-        self._name, self._spec = name, param._spec
+        require("DTensors")
+        self._name, self._spec = name, spec_of(param)
         self.mesh, self.placements = param.device_mesh, param.placements
         self.ranks: list[int] = self.mesh.mesh.flatten().tolist()
         coordinate = self.mesh.get_coordinate()
@@ -35,7 +38,7 @@ class Shard:
             raise self._refusal("it is itself a partial sum")
         self.box = tuple(self._range(param.shape, dim) for dim in range(param.dim()))
         sizes = sizes_of(self.box)
-        held = self.local(param)
+        held = local_tensor(param)
         if math.prod(sizes) != held.numel() or (held.numel() and sizes != list(held.shape)):
             raise self._refusal(f"its local shape is {list(held.shape)}, not {sizes}")
         try:
@@ -76,23 +79,14 @@ class Shard:
             and tensor.device_mesh == self.mesh
         )
 
-    @staticmethod
-    def local(tensor: Any) -> Tensor:
-        local: Tensor = tensor._local_tensor
-        return local
-
     def reduced(self, gradient: Any) -> Tensor:
         """This rank's box of a gradient. Collective if that is still a partial sum."""
         if gradient.placements != self.placements:
             gradient = gradient.redistribute(placements=self.placements)
-        local = self.local(gradient)
+        local = local_tensor(gradient)
         # The result of a collective may be a wrapper that still has to wait for it.
         return local.wait() if hasattr(local, "wait") else local
 
     def wrap(self, local: Tensor) -> Tensor:
         """A DTensor like the parameter around `local`, which stays on its device."""
-        from torch.distributed.tensor import DTensor
-
-        meta = self._spec.tensor_meta._replace(dtype=local.dtype)
-        spec = self._spec.shallow_copy_with_tensor_meta(meta)
-        return DTensor(local, spec, requires_grad=False)
+        return wrap_local(local, self._spec)

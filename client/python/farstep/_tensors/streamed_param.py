@@ -12,13 +12,15 @@ from torch import Tensor, nn
 from torch.autograd.graph import get_gradient_edge
 
 from .._compat.intercept import HARMLESS
+from .._compat.tensors import GET_VERSION, ignoring_subclasses
 from .._errors import UsageError
 
 Use = Callable[[Callable[..., Any], tuple[Any, ...], dict[str, Any]], Any]
 
 _VALUE_FREE = {
     *HARMLESS,
-    *(getattr(Tensor, name).__get__ for name in ("nbytes", "itemsize", "_version", "is_nested")),
+    GET_VERSION,
+    *(getattr(Tensor, name).__get__ for name in ("nbytes", "itemsize", "is_nested")),
     *(Tensor.register_hook, Tensor.register_post_accumulate_grad_hook, Tensor.__len__),
     *(Tensor.is_complex, Tensor.get_device, torch.is_floating_point, torch.is_complex, torch.numel),
 }
@@ -35,10 +37,10 @@ class Streamed(nn.Parameter):
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is torch.autograd.grad:  # It needs none of its inputs, and runs a whole pass.
-            with torch._C.DisableTorchFunctionSubclass():
+            with ignoring_subclasses():
                 inputs = [get_gradient_edge(t) if isinstance(t, Streamed) else t for t in args[1]]
             return func(args[0], inputs, *args[2:], **kwargs or {})
-        with torch._C.DisableTorchFunctionSubclass():
+        with ignoring_subclasses():
             if cls.use is None or func in _VALUE_FREE:
                 return func(*args, **kwargs or {})
             return cls.use(func, args, kwargs or {})

@@ -8,12 +8,13 @@ from types import FrameType
 from torch import nn
 
 from .._gates import Hook
-from .._job.call_lock import in_backward
+from .autograd import in_backward
+from .features import bind
 
 # A generator that yields once. What follows the `yield` runs when the forward has ended.
 Around = Callable[[nn.Module], Iterator[None]]
 
-_MODULE_CALL = nn.Module._call_impl.__code__
+_MODULE_CALL = bind("torch.nn:Module._call_impl").__code__
 
 
 class Calls:

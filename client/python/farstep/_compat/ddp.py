@@ -22,6 +22,12 @@ class _IdleReducer:
         return getattr(self._reducer, name)
 
 
+def running_ddp() -> DistributedDataParallel | None:
+    """The wrapper whose forward pass is under way."""
+    wrapper: DistributedDataParallel | None = DistributedDataParallel._get_active_ddp_module()
+    return wrapper
+
+
 def bypass_reducer(wrapper: DistributedDataParallel, undo: ExitStack) -> None:
     def keep_buffers_in_step(_: nn.Module) -> None:
         if torch.is_grad_enabled():
