@@ -262,7 +262,7 @@ class Trainer(_Base):  # type: ignore[misc]
         self.state.num_input_tokens_seen = saved["tokens"]
 
     def __stand_in_checkpoint(self, resume_state: ResumeState, folder: Path) -> Path:
-        """With it the Trainer starts one step before the resume state. See `_adoption.run`."""
+        """With it the Trainer starts one step before the resume state. See `_frameworks.run`."""
         state = json.loads(resume_state.parts["position"])
         for saved, whole in list_checkpoints(Path(self.args.output_dir)).items():
             if whole:

@@ -1,4 +1,4 @@
-"""Admits one caller at a time, and cannot be left shut by Ctrl-C."""
+"""Admits one caller at a time, and cannot be left locked by Ctrl-C."""
 
 import threading
 from types import FrameType

@@ -68,7 +68,7 @@ class JobHandle:
         self._sends: deque[_Send] = deque()
         self._sending = 0  # Their bytes.
         self._fetches: set[Fetch] = set()
-        self._landing: list[tuple[Piece, Piece]] = []
+        self._to_unpack: list[tuple[Piece, Piece]] = []
         self._staging_pools: dict[torch.device, bool] = {}  # False for a GPU that cannot have one.
         self.on_abort: Callable[[str], None] | None = None  # Hears the reason.
         self.aborts = 0  # Each one cancels all transfers, and loses the gradients pushed so far.
@@ -161,7 +161,7 @@ class JobHandle:
             if self.on_abort:
                 self.on_abort(reason)
             with torch.no_grad(), ignoring_subclasses():
-                self._land()
+                self._unpack_received()
 
     def _forget_transfers(self) -> None:
         self._sending = 0
@@ -247,7 +247,7 @@ class JobHandle:
         return fetch
 
     def track(self, transfer: _native.Transfer, target: Tensor) -> Fetch:
-        """For a read that the caller has started, into memory that is no tracked tensor's."""
+        """For a read that the caller has started, into memory that is no managed tensor's."""
         fetch = Fetch(None, None, transfer, [target], [], None)
         self._fetches.add(fetch)
         return fetch
@@ -259,18 +259,18 @@ class JobHandle:
             assert fetch.operation
             # Filled first, so that a guard sees edits, and a pull that fails writes nothing false.
             copies = _pack(slab, fetch.dtype)
-            self._landing = list(zip(copies, slab, strict=True))
+            self._to_unpack = list(zip(copies, slab, strict=True))
             fetch.operation(self._sort(copies, fetch.dtype)[0]).wait()
-            self._land()
+            self._unpack_received()
         fetch.transfer.wait()
         self._fetches.remove(fetch)
         fetch.borrowed, fetch.staged, fetch.owner = [], [], None
 
-    def _land(self) -> None:
+    def _unpack_received(self) -> None:
         # The client has noted these as the model's weights, so even Ctrl-C must not lose them.
-        for (span, flat), (_, target) in self._landing:
+        for (span, flat), (_, target) in self._to_unpack:
             span.unpack(flat, target)
-        self._landing = []
+        self._to_unpack = []
 
     def _sort(
         self, pieces: Iterable[Piece], dtype: torch.dtype | None
@@ -284,16 +284,16 @@ class JobHandle:
         ids, addresses, regions, places = buffers
         direct, staged = [], []
         for span, tensor in pieces:
-            tracked, elements = span.tensor, tensor.numel()
-            if elements != span.size and elements != tracked.size:
-                raise UsageError(f"tensor {tracked.name!r} has changed its size")
+            managed, elements = span.tensor, tensor.numel()
+            if elements != span.size and elements != managed.size:
+                raise UsageError(f"tensor {managed.name!r} has changed its size")
             gpu = gpus.get(tensor.device) if gpus else None
-            dense = tensor.dtype is (dtype or tracked.dtype) and tensor.is_contiguous()
+            dense = tensor.dtype is (dtype or managed.dtype) and tensor.is_contiguous()
             if dense and (gpu or tensor.is_cpu):
                 address = tensor.data_ptr()
                 if elements != span.size and address:  # Null stays null, for the client to refuse.
                     address += span.start * tensor.element_size()
-                ids.append(tracked.id)
+                ids.append(managed.id)
                 addresses.append(address)
                 regions.append(span.region)
                 places.append(gpu)

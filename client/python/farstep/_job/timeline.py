@@ -36,7 +36,7 @@ class Timeline:
         self._lock = threading.Lock()
         self._rank, self._pid = rank, os.getpid()
         # The wall clock lines ranks up, and the other one never jumps.
-        self._loader = time.time() - time.perf_counter()
+        self._clock_offset = time.time() - time.perf_counter()
         self._begun: dict[str, float] = {}
         self._watchers: dict[str, tuple[SimpleQueue[Any], threading.Thread]] = {}
         if path is None:
@@ -59,7 +59,7 @@ class Timeline:
     def add(self, track: str, name: str, start: float, end: float, **details: object) -> None:
         """The times are from `time.perf_counter`."""
         if self._file:
-            first, last = (round((self._loader + moment) * 1e6) for moment in (start, end))
+            first, last = (round((self._clock_offset + moment) * 1e6) for moment in (start, end))
             place = {"tid": self._id(track), "ts": first, "dur": last - first}
             self._write(",", ph="X", name=name, args=details, **place)
 

@@ -36,7 +36,7 @@ def unborn_adapters(model: Any) -> Iterator[tuple[Any, str, Any, list[Tensor]]]:
 
 
 def new_adapters(model: nn.Module) -> list[Tensor]:
-    """Those that have values, or that `_meta.initialize_adapters` can give some."""
+    """Those that have values, or that `meta.initialize_adapters` can give some."""
     named = model.named_parameters() if base_of(model) else ()
     ready = [param for name, param in named if ".lora_" in name and not param.is_meta]
     return [*ready, *(param for *_, params in unborn_adapters(model) for param in params)]

@@ -214,10 +214,10 @@ def boxes_of(shape: Sequence[int], start: int, stop: int) -> Iterator[Box]:
 
 
 def fill_locally(name: str, target: Tensor, source: Source) -> Iterator[int]:
-    loader = Shard(name, target).box if is_dtensor(target) else whole_box(target.shape)
+    origin = Shard(name, target).box if is_dtensor(target) else whole_box(target.shape)
     held = held_part(target)
     for box in boxes_of(held.shape, 0, held.numel()):
-        held[box].copy_(source.read(shifted(box, loader)))
+        held[box].copy_(source.read(shifted(box, origin)))
         yield math.prod(sizes_of(box))
 
 
@@ -225,11 +225,11 @@ def write_masters(
     session: Session, tensor: ManagedParam, source: Source, spans: list[Span]
 ) -> Iterator[int]:
     handle = session.handle
-    loader = tensor.shard.box if tensor.shard else whole_box(tensor.shape)
+    origin = tensor.shard.box if tensor.shard else whole_box(tensor.shape)
     for span in spans if tensor.pushes else ():
         start = span.start
         for held in boxes_of(tensor.local_shape, span.start, span.stop):
-            box = shifted(held, loader)
+            box = shifted(held, origin)
             values = source.read(box).float().contiguous()
             part = Span(tensor, start, start + values.numel(), region_of(tensor.shape, box))
             write = partial(handle.job.write, _native.State.MASTER)

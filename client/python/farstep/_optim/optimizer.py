@@ -464,10 +464,10 @@ class Adam(Optimizer):
     def _reopen(self, frozen_too: Container[int]) -> Session:
         """Opens a job for the parameters as they are now, with any state loaded into the last."""
         old, settings = self._session, self._settings
-        opening = SessionBuilder(old, settings, self.param_groups, frozen_too)
-        if opening.make_room():
+        builder = SessionBuilder(old, settings, self.param_groups, frozen_too)
+        if builder.make_room():
             self._session = None
-        session = opening.open(self._loader, self._user_state)
+        session = builder.open(self._loader, self._user_state)
         if old:
             old.close()
         elif session.resumed:

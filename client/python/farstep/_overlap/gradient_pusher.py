@@ -29,9 +29,8 @@ class GradientPusher:
         self._session, self._window, self._left = session, window, left
         watch_cuda_graphs()
         self._aborts = session.handle.aborts
-        self._records: dict[
-            ManagedParam, tuple[GradientRecord, Tensor]
-        ] = {}  # With what is in p.grad.
+        # Each with what is in p.grad.
+        self._records: dict[ManagedParam, tuple[GradientRecord, Tensor]] = {}
         # How often a pass delivers each gradient: more than once only if a shared parameter is in
         # several reentrant checkpoints. Parts are added up here, to round as without overlap.
         self.deliveries: Counter[ManagedParam] = Counter()

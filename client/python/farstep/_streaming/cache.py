@@ -160,7 +160,7 @@ class Cache:
     def outdate(self, tensors: list[ManagedParam]) -> None:
         """Their layers keep their places, so that a pull may be a delta."""
         for layer in dict.fromkeys(self.layer_of[id(tensor.param)] for tensor in tensors):
-            layer.edition += 1
+            layer.content_version += 1
             layer.segments[0].edited = None
             self._discard(layer.segments[0])
 
@@ -180,7 +180,7 @@ class Cache:
         now = None if segment.fingerprint is None else fingerprint(memory)
         if now != segment.fingerprint or versions != segment.versions:
             # Autograd overlooks an edit through .data, too.
-            layer.edition += versions != segment.versions
+            layer.content_version += versions != segment.versions
             # Masters would not get their precision back if the old weights were loaded again.
             if not (self.loading and segment.frozen):
                 segment.edited = memory.to("cpu", copy=True)

@@ -40,7 +40,7 @@ class Layer:
     index: int = 0
     segments: list[LayerSegment] = field(default_factory=list)
     nbytes: int = 0
-    edition: int = 0  # Counts the changes of its weights.
+    content_version: int = 0  # Counts the changes of its weights.
     running: bool = False  # One of its modules is in its forward.
 
     def ready(self) -> bool:

@@ -26,7 +26,7 @@ from .layers import Layer
 @dataclass(slots=True)
 class _Weight:
     layer: Layer
-    edition: int
+    content_version: int
     dtype: torch.dtype
     geometry: tuple[object, ...]
 
@@ -49,13 +49,13 @@ class SavedWeights:
             dense = tensor.layout is torch.strided and has_storage(tensor)
             if dense and (layer := self._arena.layer_under(tensor)):
                 geometry = tensor.storage_offset(), tensor.shape, tensor.stride()
-                return _Weight(layer, layer.edition, tensor.dtype, geometry)
+                return _Weight(layer, layer.content_version, tensor.dtype, geometry)
         return otherwise(tensor)
 
     def _unpack(self, otherwise: Callable[[Any], Tensor], saved: Any) -> Tensor:
         if not isinstance(saved, _Weight):
             return otherwise(saved)
-        if saved.edition != saved.layer.edition:
+        if saved.content_version != saved.layer.content_version:
             raise UsageError(
                 f"the weights of layer {saved.layer.name!r} have changed since the forward pass "
                 "that this backward pass belongs to"
