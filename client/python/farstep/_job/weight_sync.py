@@ -34,9 +34,8 @@ class WeightSync:
         self.streamer: Streaming | None = None
         self.owed: dict[ManagedParam, None] = {}  # Not yet asked for; in order.
         self.exposed_to_edits = False  # The user's code has run since these became owed.
-        self._flying: dict[
-            ManagedParam, tuple[Fetch, Collection[ManagedParam]]
-        ] = {}  # With its company.
+        # Each with its fetch, and all the tensors of that.
+        self._flying: dict[ManagedParam, tuple[Fetch, Collection[ManagedParam]]] = {}
         self._partial: set[ManagedParam] = set()  # The neighbours' parts are still old.
         # Due even where this rank has since pulled it all, because the others count on its part.
         self._gathers: deque[Bucket] = deque()
