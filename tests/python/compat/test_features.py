@@ -1,5 +1,6 @@
 """The private names that features need: that they exist, and what is said when one does not."""
 
+import inspect
 import re
 import sys
 from importlib.metadata import version
@@ -86,7 +87,10 @@ def test_a_trainer_refuses_a_base_that_would_never_call_an_override(monkeypatch)
 
     from farstep.transformers import Trainer
 
-    monkeypatch.delattr(transformers.Trainer, "_run_epoch")
+    # As in a version that has neither the method nor any call of it.
+    for name, method in inspect.getmembers(transformers.Trainer, inspect.isfunction):
+        if "_run_epoch" in (name, *inspect.unwrap(method).__code__.co_names):
+            monkeypatch.delattr(transformers.Trainer, name)
     installed = re.escape(version("transformers"))
     with pytest.raises(farstep.UsageError, match=f"Transformers {installed} has no .*_run_epoch"):
         Trainer()

@@ -57,7 +57,8 @@ def test_no_other_private_name_of_a_subclass_is_also_its_bases():
         name
         for kind in our_classes()
         for base in kind.__mro__
-        if not is_ours(base) and base.__module__ != "typing"
+        # These two write their own names into each subclass.
+        if not is_ours(base) and base.__module__ not in ("enum", "typing")
         for name in private_names(kind) & private_names(base)
     }
     assert shared == {name for _, name in LISTED}
