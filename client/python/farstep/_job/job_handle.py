@@ -1,7 +1,6 @@
 """The open job: who may use it, and how tensors of any layout get to and from it."""
 
 import os
-import sys
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import AbstractContextManager
@@ -14,6 +13,10 @@ import torch
 from torch import Tensor
 
 from .. import _native
+from .._compat.autograd import set_grad_enabled
+from .._compat.features import require
+from .._compat.interpreter import frame_at
+from .._compat.tensors import current_stream_handle, ignoring_subclasses
 from .._errors import Error, OutOfMemoryError, UsageError, warn
 from .._tensors.boxes import Region
 from .._tensors.managed_param import Span
@@ -65,7 +68,7 @@ class JobHandle:
         self._sends: deque[_Send] = deque()
         self._sending = 0  # Their bytes.
         self._fetches: set[Fetch] = set()
-        self._landing: list[tuple[Piece, Piece]] = []
+        self._to_unpack: list[tuple[Piece, Piece]] = []
         self._staging_pools: dict[torch.device, bool] = {}  # False for a GPU that cannot have one.
         self.on_abort: Callable[[str], None] | None = None  # Hears the reason.
         self.aborts = 0  # Each one cancels all transfers, and loses the gradients pushed so far.
@@ -91,23 +94,23 @@ class JobHandle:
 
     def guard(self) -> AbstractContextManager[None]:
         """Admits one caller. Any exception abandons the step, unless that is already decided."""
-        return _native.Context(self._guard(sys._getframe(1)))
+        return _native.Context(self._guard(frame_at(1)))
 
     def guarded(self, action: Callable[[_Argument], None], argument: _Argument) -> None:
         """Calls `action` as under `guard`, but cheaply enough to do so for each tensor."""
-        caller, grad_mode = sys._getframe(1), torch.is_grad_enabled()
+        caller, grad_mode = frame_at(1), torch.is_grad_enabled()
         try:
             self._enter(caller)
             if grad_mode:
-                torch._C._set_grad_enabled(False)
-            with torch._C.DisableTorchFunctionSubclass():
+                set_grad_enabled(False)
+            with ignoring_subclasses():
                 action(argument)
         except BaseException as error:
             self._fail(caller, error)
             raise
         finally:
             if grad_mode:
-                torch._C._set_grad_enabled(True)
+                set_grad_enabled(True)
             self._leave(caller)
 
     def _guard(self, caller: FrameType) -> Generator[None, None, None]:
@@ -115,15 +118,15 @@ class JobHandle:
         try:
             self._enter(caller)
             # torch.no_grad() can be interrupted in a way that leaves it on.
-            torch._C._set_grad_enabled(False)
+            set_grad_enabled(False)
             # Parameters whose weights are on their way would otherwise call back in.
-            with torch._C.DisableTorchFunctionSubclass():
+            with ignoring_subclasses():
                 yield
         except BaseException as error:
             self._fail(caller, error)
             raise
         finally:
-            torch._C._set_grad_enabled(grad_mode)
+            set_grad_enabled(grad_mode)
             self._leave(caller)
 
     def _enter(self, caller: FrameType) -> None:
@@ -157,8 +160,8 @@ class JobHandle:
             self._forget_transfers()
             if self.on_abort:
                 self.on_abort(reason)
-            with torch.no_grad(), torch._C.DisableTorchFunctionSubclass():
-                self._land()
+            with torch.no_grad(), ignoring_subclasses():
+                self._unpack_received()
 
     def _forget_transfers(self) -> None:
         self._sending = 0
@@ -181,6 +184,7 @@ class JobHandle:
         for device in dict.fromkeys(devices):
             if device.type != "cuda" or torch.version.hip or device in self._staging_pools:
                 continue
+            require("GPUs")
             try:
                 self._reserve_staging_pool(device.index)
                 self._staging_pools[device] = True
@@ -243,7 +247,7 @@ class JobHandle:
         return fetch
 
     def track(self, transfer: _native.Transfer, target: Tensor) -> Fetch:
-        """For a read that the caller has started, into memory that is no tracked tensor's."""
+        """For a read that the caller has started, into memory that is no managed tensor's."""
         fetch = Fetch(None, None, transfer, [target], [], None)
         self._fetches.add(fetch)
         return fetch
@@ -255,18 +259,18 @@ class JobHandle:
             assert fetch.operation
             # Filled first, so that a guard sees edits, and a pull that fails writes nothing false.
             copies = _pack(slab, fetch.dtype)
-            self._landing = list(zip(copies, slab, strict=True))
+            self._to_unpack = list(zip(copies, slab, strict=True))
             fetch.operation(self._sort(copies, fetch.dtype)[0]).wait()
-            self._land()
+            self._unpack_received()
         fetch.transfer.wait()
         self._fetches.remove(fetch)
         fetch.borrowed, fetch.staged, fetch.owner = [], [], None
 
-    def _land(self) -> None:
+    def _unpack_received(self) -> None:
         # The client has noted these as the model's weights, so even Ctrl-C must not lose them.
-        for (span, flat), (_, target) in self._landing:
+        for (span, flat), (_, target) in self._to_unpack:
             span.unpack(flat, target)
-        self._landing = []
+        self._to_unpack = []
 
     def _sort(
         self, pieces: Iterable[Piece], dtype: torch.dtype | None
@@ -280,16 +284,16 @@ class JobHandle:
         ids, addresses, regions, places = buffers
         direct, staged = [], []
         for span, tensor in pieces:
-            tracked, elements = span.tensor, tensor.numel()
-            if elements != span.size and elements != tracked.size:
-                raise UsageError(f"tensor {tracked.name!r} has changed its size")
+            managed, elements = span.tensor, tensor.numel()
+            if elements != span.size and elements != managed.size:
+                raise UsageError(f"tensor {managed.name!r} has changed its size")
             gpu = gpus.get(tensor.device) if gpus else None
-            dense = tensor.dtype is (dtype or tracked.dtype) and tensor.is_contiguous()
+            dense = tensor.dtype is (dtype or managed.dtype) and tensor.is_contiguous()
             if dense and (gpu or tensor.is_cpu):
                 address = tensor.data_ptr()
                 if elements != span.size and address:  # Null stays null, for the client to refuse.
                     address += span.start * tensor.element_size()
-                ids.append(tracked.id)
+                ids.append(managed.id)
                 addresses.append(address)
                 regions.append(span.region)
                 places.append(gpu)
@@ -301,7 +305,7 @@ class JobHandle:
 
 def current_stream(gpu: torch.device) -> tuple[int, int]:
     """The GPU's index and its stream's handle. Far cheaper than `torch.cuda.current_stream`."""
-    return gpu.index, torch._C._cuda_getCurrentRawStream(gpu.index)
+    return gpu.index, current_stream_handle(gpu.index)
 
 
 def _slabs(pieces: list[Piece]) -> Iterator[list[Piece]]:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable
 import torch
 from torch import Tensor
 
-from .._job.call_lock import in_backward
+from .._compat.autograd import in_backward, will_run
 from .._job.job_handle import current_stream
 from .._job.node_reducer import Bucket
 from .._job.session import Session
@@ -29,9 +29,8 @@ class GradientPusher:
         self._session, self._window, self._left = session, window, left
         watch_cuda_graphs()
         self._aborts = session.handle.aborts
-        self._records: dict[
-            ManagedParam, tuple[GradientRecord, Tensor]
-        ] = {}  # With what is in p.grad.
+        # Each with what is in p.grad.
+        self._records: dict[ManagedParam, tuple[GradientRecord, Tensor]] = {}
         # How often a pass delivers each gradient: more than once only if a shared parameter is in
         # several reentrant checkpoints. Parts are added up here, to round as without overlap.
         self.deliveries: Counter[ManagedParam] = Counter()
@@ -264,4 +263,4 @@ def _will_arrive(tensor: ManagedParam) -> bool:
         return False
     with torch.enable_grad():
         accumulator = torch.autograd.graph.get_gradient_edge(tensor.param).node
-    return bool(torch._C._will_engine_execute_node(accumulator))
+    return will_run(accumulator)
