@@ -30,6 +30,10 @@ class LossScale:
 
     It is divided by `factor`, down to `minimum`, at each overflow from the `hysteresis`-th since it
     last grew. It is multiplied by `factor` after `window` clean steps in a row.
+
+    Notes:
+
+    `minimum` may be below 1. An overflow at the minimum raises NonFiniteError.
     """
 
     initial: float = 65536.0
@@ -44,6 +48,11 @@ class Checkpoints:
     """A series of checkpoints: one in the background `every` so many steps, of which `keep` stay.
 
     With `every=None`, only `opt.save()` adds to it. A named job's lies in `folder`/NAME.
+
+    Notes:
+
+    An unnamed job writes directly in the folder, which no other job may use at the same time. It
+    prunes an earlier run's checkpoints only if it loads one of them.
     """
 
     folder: str | os.PathLike[str]

@@ -33,6 +33,22 @@ class Accelerator(AcceleratorBase):
 
     `prepare` puts the state of a torch.optim.AdamW or Adam on the servers. After a resume, go on
     from `epoch`, or with data of your own from `completed_steps`.
+
+    Notes:
+
+    A loop that reads neither `epoch` nor `completed_steps` gets an error from a live job, and after
+    `load_state` its loaders are left alone. An epoch is a pass over a loader that trains, so a loop
+    that cuts its epochs short must count their batches from `completed_steps`. `epoch` raises where
+    it is unknown: after a checkpoint of Accelerate's own, or if several loaders train in turns. The
+    loss of the step that a live resume repeats is of the newer weights.
+
+    The result of `clip_grad_norm_` raises if it is read before the step. The norm leaves out
+    tensors that are not the optimizer's. With `overlap=False`, gradients are this rank's own until
+    the step, and carry the loss scale. fp16 uses GradScaler's settings unless `loss_scale=` is
+    given.
+
+    A prepared copy of the trained model, such as DPO's reference, keeps its fp32 weights and rounds
+    them for each forward pass, so that the two compute alike.
     """
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:

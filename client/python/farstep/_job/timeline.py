@@ -1,4 +1,9 @@
-"""Writes what a rank does, and when, in the JSON trace format that Perfetto opens."""
+"""Writes what a rank does, and when, in the JSON trace format that Perfetto opens.
+
+With several ranks, each writes its own trace.rank0.json and so on, and a second optimizer writes
+trace.2.json. A new run replaces the file. On a GPU, the forward and backward slices are the host's
+times, and a backward pass counts from its first gradient.
+"""
 
 import itertools
 import json

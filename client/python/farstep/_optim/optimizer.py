@@ -92,6 +92,29 @@ class Adam(Optimizer):
     spill: A folder, or Spill, for the state that does not fit in an embedded server's memory.
 
     With several ranks, all must construct it, step it and load it together.
+
+    Notes:
+
+    Bare `parameters()` are named by their position. `foreach` and `fused` are accepted and change
+    nothing. A group's options are read at every step, and so is the attribute `max_grad_norm`.
+
+    An embedded server uses all the cores that the process may use, and opens no socket unless there
+    are several ranks. The first contact with any other server gets at most 10 seconds. A transport
+    that is asked for by name and cannot be had is an error.
+
+    Gradients travel in their parameter's dtype, and a wider `grad_dtype` gets a warning. Each
+    tensor has its own step count. One that is unfrozen later starts from its weights as they are.
+
+    With several ranks, a gradient that some lack counts as zero there. Replicas' weights are
+    compared only at their first step, and each rank looks for later edits only in its own part.
+    These DTensors are refused: a parameter that is a partial sum, a shard that is not one range of
+    each dimension, two sharded dimensions of which neither is the first, and a mesh that does not
+    divide the ranks that hold its tensor.
+
+    Calls release the GIL, and Ctrl-C ends them even if a server has stalled. That includes waits
+    within backward on a GPU, unless the program has a SIGINT handler of its own, which Python runs
+    only afterwards. With one rank, the next `step()` or `synchronize()` completes what was left
+    open, and with overlap or streaming so does the next forward pass.
     """
 
     def __init__(
@@ -309,7 +332,14 @@ class Adam(Optimizer):
         return state
 
     def state_dict(self) -> dict[str, Any]:
-        """A copy of the state in PyTorch's layout, with a "master" beside each pair of moments."""
+        """A copy of the state in PyTorch's layout, with a "master" beside each pair of moments.
+
+        Notes:
+
+        It has whole plain tensors, and this rank's shards of DTensors. The job's counters are under
+        "farstep". As in PyTorch, a tensor has no entry before its first step, except for
+        torch.distributed.checkpoint, which needs one to load into.
+        """
         if callers.in_accelerate_wrapper():
             return {}
         session = self._open_session()
@@ -325,7 +355,13 @@ class Adam(Optimizer):
             return super().state_dict()
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Loads Farstep's or torch.optim's state. Saved masters replace the model's weights."""
+        """Loads Farstep's or torch.optim's state. Saved masters replace the model's weights.
+
+        Notes:
+
+        It checks everything before it changes anything. A tensor without an entry starts afresh.
+        Weights that should win over the masters must be loaded afterwards.
+        """
         if callers.in_accelerate_wrapper():
             return
         self._open_session()
@@ -361,6 +397,20 @@ class Adam(Optimizer):
         """Writes a checkpoint, by default the next of `checkpoint=`. Rank 0 may call it alone.
 
         It returns once that is durable or, with `wait=False`, at once, and training may go on.
+
+        Notes:
+
+        The state is that of the last `step()`, and the options of the groups are those at this
+        call. With one rank, `user_state`, edits and newly unfrozen tensors are also saved as they
+        are at this call. With several ranks, they are saved as they were at the last `step()`.
+
+        Your own keys of a group are saved if they hold numbers, strings, None, or lists and dicts
+        of those. Any other keeps the value that the new script gives it, and a load warns if it has
+        none.
+
+        Other ranks may call it too, with the same folder, and then hear the result. With a delayed
+        update all should, since it drains the delay only where it is called. A second save waits
+        for the first, and so does exit. Other files in the folder are left alone.
         """
         path = b"" if folder is None else parse_folder(folder)
         rank_state = RankState(self.param_groups, self._user_state)
@@ -376,7 +426,18 @@ class Adam(Optimizer):
         return None
 
     def load(self, folder: FilePath) -> None:
-        """Loads a checkpoint, or a series' newest, and sets the model's weights. Collective."""
+        """Loads a checkpoint, or a series' newest, and sets the model's weights. Collective.
+
+        Notes:
+
+        Rank 0's folder is read. The tensors may be frozen now, or have another dtype. One that was
+        taken out of `param_groups`, before the save or the load, may be missing on the other side,
+        and its weights reach the model only if the optimizer lists it. A static `loss_scale` stays
+        as given.
+
+        A missing or truncated file changes nothing. If the job has taken a step, neither does a
+        flipped bit, because all files are then read twice: first to check them.
+        """
         path, session = parse_folder(folder), self._follow()
         contents = checkpoints.inspect(session, path)
         params, saved = listed(self.param_groups), contents.names
@@ -388,6 +449,12 @@ class Adam(Optimizer):
         """Puts the job on these servers, and returns how many parameters have changed theirs.
 
         All ranks call it, after `step()` and before the next backward pass.
+
+        Notes:
+
+        It drains a delayed update, which `farstep job move` does not. Only the chunks of the
+        servers that leave are copied and, if the set grows, what the others hold beyond their
+        share.
         """
         if servers is None or not self._settings.servers:
             raise UsageError(
