@@ -61,6 +61,8 @@ def run(params, spare, report):
 
 
 def main():
+    # OpenMP's threads do not survive a fork, and a child would wait for them for ever.
+    torch.set_num_threads(1)
     params = [torch.nn.Parameter(torch.ones(262_144).bfloat16()) for _ in range(4)]
     # Finishes PyTorch's lazy imports.
     torch.optim.AdamW(params).step()
