@@ -67,7 +67,7 @@ def class_facts(name, kind, inherited=False):
             yield from signature_facts(f"{name}.{member}", value)
 
 
-def object_facts():
+def object_facts(inherited):
     """Of what calls return, whose classes may have any name."""
     model, engine = make_model(), make_engine()
     with farstep.AdamW(model.parameters()) as optimizer, engine.optimizer:
@@ -81,7 +81,10 @@ def object_facts():
             "engine.lr_scheduler": engine.lr_scheduler,
         }
         for name, value in objects.items():
-            members = (*vars(value), *getattr(value, "_modules", ()))
+            members = [*vars(value), *getattr(value, "_modules", ())]
+            if inherited:  # An attribute may become a property, if that can be assigned too.
+                properties = inspect.getmembers(type(value), lambda x: isinstance(x, property))
+                members += [member for member, each in properties if each.fset]
             yield from (f"{name} has {each}" for each in members if not each.startswith("_"))
         yield from class_facts("engine.lr_scheduler", type(engine.lr_scheduler))
         mappings = {
@@ -105,7 +108,7 @@ def python_facts(inherited=False):
                 yield from class_facts(name, value, inherited)
             elif callable(value):
                 yield from signature_facts(name, value)
-    yield from object_facts()
+    yield from object_facts(inherited)
 
 
 def command_facts(*words):

@@ -41,6 +41,11 @@ class LastStep:
     def set(self, report: StepReport, progress: _native.Progress) -> None:
         self._report, self._position, self._current = report, _position(progress), True
 
+    def replace(self, report: StepReport | None) -> None:
+        """The script's own value, which stands until the next step."""
+        self.get()
+        self._report = report
+
     def get(self) -> StepReport | None:
         if not self._current and self._handle.idle:
             progress = self._handle.job.progress()

@@ -235,6 +235,11 @@ class Adam(Optimizer):
         """The job's last step, even if that raised, or came before a resume or a load."""
         return self._session.last_step.get() if self._session else None
 
+    @last_step.setter
+    def last_step(self, report: StepReport | None) -> None:
+        if self._session or report:
+            (self._session or self._open_session()).last_step.replace(report)
+
     @property
     def user_state(self) -> bytes:
         """This rank's own bytes. Each step commits them, and a resume brings them back."""
