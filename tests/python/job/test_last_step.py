@@ -64,11 +64,10 @@ def test_the_skip_that_raises_is_the_last_step_and_lowers_the_scale(adamw, tmp_p
 
 
 def test_a_script_may_clear_it_until_the_next_step(adamw):
-    param = torch.nn.Parameter(torch.ones(3))
+    param = ones(3)
     optimizer = adamw([param])
     for step in (1, 2):
         optimizer.last_step = None
         assert optimizer.last_step is None
-        param.grad = torch.ones(3)
-        optimizer.step()
+        step_with(optimizer, 1.0)
         assert optimizer.last_step.step == step
