@@ -27,16 +27,15 @@ add_folder_test(server
 add_folder_test(client
   lifecycle/checkpoints_test.cc transfer/deltas_test.cc faults_test.cc job_test.cc lifecycle/moves_test.cc coordination/ranks_test.cc
   schedules_test.cc)
-# The client's tests take longest, so they run in four parts.
-foreach(part RANGE 3)
-  if(part EQUAL 0)
-    set(name client)
-  else()
-    set(name client_${part})
-    add_test(NAME ${name} COMMAND client_test)
-  endif()
-  set_tests_properties(${name} PROPERTIES ENVIRONMENT "GTEST_TOTAL_SHARDS=4;GTEST_SHARD_INDEX=${part}")
-endforeach()
+# The client's tests take longest, so they run in parts, and ./dev check leaves out the slow ones.
+function(add_slow_client_test part filter)
+  add_test(NAME client_${part} COMMAND client_test --gtest_filter=${filter})
+  set_tests_properties(client_${part} PROPERTIES LABELS slow COST 100)
+endfunction()
+add_slow_client_test(ucx *Ucx*)
+add_slow_client_test(schedules SchedulesTest.*)
+add_slow_client_test(grpc_and_shm *Grpc*:*Shm*-*Ucx*)
+set_tests_properties(client PROPERTIES ENVIRONMENT GTEST_FILTER=-*Ucx*:SchedulesTest.*:*Grpc*:*Shm*)
 add_folder_test(checkpoint crashes_test.cc files_test.cc manifest_test.cc)
 foreach(call flock fsync ftruncate mkdir pread pwrite renameat unlinkat)
   target_link_options(checkpoint_test PRIVATE LINKER:--wrap=${call})

@@ -3,6 +3,7 @@ add_executable(device_test host_test.cc)
 target_compile_options(device_test PRIVATE -fno-strict-aliasing)
 target_link_libraries(device_test PRIVATE test_support farstep_ucx)
 add_test(NAME device COMMAND device_test)
+set_tests_properties(device PROPERTIES LABELS slow)
 add_dependencies(farstep_tests device_test)
 
 if(NOT FARSTEP_WITH_CUDA)

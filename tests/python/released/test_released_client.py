@@ -29,9 +29,9 @@ def released_package():
 
 # The limit leaves the fixture's build out.
 @pytest.mark.timeout(300, func_only=True)
-@pytest.mark.parametrize("carrier", ["grpc", "shm"])
+@pytest.mark.parametrize("transport_name", ["grpc", "shm"])
 def test_it_gets_the_same_bits_as_the_current_client(
-    carrier, released_package, start_server, tmp_path
+    transport_name, released_package, start_server, tmp_path
 ):
     servers = [start_server(), start_server()]
 
@@ -41,7 +41,7 @@ def test_it_gets_the_same_bits_as_the_current_client(
         env = {
             "PYTHONPATH": str(package),
             "FARSTEP_SERVERS": ",".join(addresses(servers)),
-            "FARSTEP_TRANSPORT": carrier,
+            "FARSTEP_TRANSPORT": transport_name,
             "FARSTEP_TIMELINE": str(folder / "timeline.json"),
         }
         trainer = Path(__file__).with_name("trainer.py")
@@ -51,7 +51,7 @@ def test_it_gets_the_same_bits_as_the_current_client(
         seen = torch.load(folder / "seen.pt")
         assert Path(seen["package"]).is_relative_to(package)
         jobs = [job for server in seen["status"]["servers"] for job in server["jobs"]]
-        assert [job["transports"] for job in jobs] == [[carrier]] * 2
+        assert [job["transports"] for job in jobs] == [[transport_name]] * 2
         assert (seen["resumed"], seen["fenced"], seen["moved"] > 0) == ((True, b"kept"), True, True)
         assert [step for step, *_ in seen["reports"]] == [1, 1, 2, 3, 4, 5, 6]
         for moment in ("taken over", "loaded"):
