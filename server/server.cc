@@ -101,21 +101,25 @@ const std::map<const google::protobuf::Descriptor*, Server::Handler>& Server::Ha
     Handler handler = [method](Server& server, const Call& call) -> absl::Status {
       const auto& request = static_cast<const Request&>(call.request);
       auto& reply = static_cast<Reply&>(call.reply);
-      if constexpr (std::is_same_v<Owner, Job>) {
-        FARSTEP_ASSIGN_OR_RETURN(const std::shared_ptr<Job> job, server.Find(request.stamp()));
-        return (*job.*method)(request, reply, call);
-      } else {
+      if constexpr (std::is_same_v<Owner, Server>) {
         return (server.*method)(request, reply, call);
+      } else {
+        FARSTEP_ASSIGN_OR_RETURN(const std::shared_ptr<Job> job, server.Find(request.stamp()));
+        if constexpr (std::is_same_v<Owner, Membership>) {
+          return (job->membership().*method)(request, reply, call);
+        } else {
+          return (*job.*method)(request, reply, call);
+        }
       }
     };
     return std::pair(Request::descriptor(), std::move(handler));
   };
   static const auto* const kHandlers = new std::map<const google::protobuf::Descriptor*, Handler>{
       route(&Server::Describe), route(&Server::Create), route(&Server::Leave),
-      route(&Server::Remove),   route(&Job::Attach),    route(&Job::Hold),
+      route(&Server::Remove),   route(&Job::Attach),    route(&Membership::Hold),
       route(&Job::Register),    route(&Job::Push),      route(&Job::Seal),
       route(&Job::Commit),      route(&Job::Discard),   route(&Job::Pull),
-      route(&Job::Meet),        route(&Job::Post),      route(&Job::Watch),
+      route(&Membership::Meet), route(&Job::Post),      route(&Membership::Watch),
       route(&Server::Probe),    route(&Job::Freeze),    route(&Job::Thaw),
       route(&Job::Dump),        route(&Job::Load),      route(&Server::Switch)};
   return *kHandlers;
@@ -224,7 +228,7 @@ absl::Status Server::Leave(const v1::LeaveRequest& request, v1::LeaveReply& repl
   const absl::StatusOr<std::shared_ptr<Job>> job = Find(request.stamp());
   if (!job.ok()) return absl::IsNotFound(job.status()) ? absl::OkStatus() : job.status();
   FARSTEP_RETURN_IF_ERROR((*job)->Leave(request, reply, call));
-  if (!(*job)->create_request().keep() && (*job)->EveryoneLeft()) {
+  if (!(*job)->create_request().keep() && (*job)->membership().EveryoneLeft()) {
     Free(request.stamp().job(), "its trainers closed it");
   }
   return absl::OkStatus();

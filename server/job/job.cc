@@ -13,12 +13,6 @@
 #include "common/protocol/limits.h"
 
 namespace farstep::server {
-namespace {
-
-// A new job's trainers get this long, beyond the usual grace, to begin holding it.
-constexpr std::chrono::seconds kTimeToHold{10};
-
-}  // namespace
 
 Job::Job(v1::CreateRequest request, std::weak_ptr<Job> predecessor, Storage storage,
          Workers& workers, const DataDir& data_dir, Lost lost)
@@ -29,27 +23,11 @@ Job::Job(v1::CreateRequest request, std::weak_ptr<Job> predecessor, Storage stor
       data_dir_(data_dir),
       lost_(std::move(lost)),
       arriving_(create_request_.has_move()),
-      machine_(create_request_.stamp().epoch(), static_cast<int>(create_request_.ranks())),
-      barrier_(static_cast<int>(create_request_.ranks())),
-      last_held_(Clock::now() + kTimeToHold) {}
+      membership_(create_request_.stamp().epoch(), static_cast<int>(create_request_.ranks())),
+      machine_(create_request_.stamp().epoch(), static_cast<int>(create_request_.ranks())) {}
 
-absl::Status Job::Await(CondVar& condition, const Call& call,
-                        const std::function<absl::StatusOr<bool>()>& ready,
-                        const std::function<std::string()>& awaited) {
-  for (Clock::time_point poll = Clock::now() + kPollInterval;;) {
-    FARSTEP_RETURN_IF_ERROR(ended_);
-    FARSTEP_ASSIGN_OR_RETURN(const bool done, ready());
-    if (done) return absl::OkStatus();
-    const Clock::time_point now = Clock::now();
-    if (now >= call.deadline) {
-      return Error(absl::StatusCode::kDeadlineExceeded, "timed out waiting for {}", awaited());
-    }
-    if (now >= poll) {
-      if (call.cancelled()) return absl::CancelledError("the call was cancelled");
-      poll = now + kPollInterval;
-    }
-    condition.WaitUntil(mutex_, std::min(poll, call.deadline));
-  }
+absl::Status Job::Await(const Call& call, const Ready& ready, const Awaited& awaited) {
+  return AwaitReady(mutex_, chunks_changed_, ended_, call, ready, awaited);
 }
 
 absl::Status Job::Attach(const v1::AttachRequest& request, v1::AttachReply& reply,
@@ -63,17 +41,16 @@ absl::Status Job::Attach(const v1::AttachRequest& request, v1::AttachReply& repl
   FARSTEP_ASSIGN_OR_RETURN(const Delivery delivery, machine_.Fence(request.stamp().epoch(), ranks));
   if (delivery == Delivery::kNew) {
     LogInfo("job {}: epoch {} attached", Quoted(create_request_.name()), machine_.epoch().number());
-    barrier_ = Barrier(ranks);
+    membership_.Fence(machine_.epoch(), ranks);
     transport_names_.clear();
     ++stats_.takeovers;
     for (PhaseTimer* timer : {&stats_.push, &stats_.decide, &stats_.pull}) timer->Reset();
     EndSnapshot();
     snapshot_ = {};
     chunks_changed_.NotifyAll();
-    ranks_changed_.NotifyAll();
   }
   FARSTEP_RETURN_IF_ERROR(Await(
-      chunks_changed_, call,
+      call,
       [&]() ABSL_NO_THREAD_SAFETY_ANALYSIS -> absl::StatusOr<bool> {
         FARSTEP_RETURN_IF_ERROR(machine_.CheckEpoch(request.stamp()));
         return writes_under_way_ == 0;
@@ -91,76 +68,18 @@ absl::Status Job::Attach(const v1::AttachRequest& request, v1::AttachReply& repl
   return absl::OkStatus();
 }
 
-absl::Status Job::Hold(const v1::HoldRequest& request, v1::HoldReply&, const Call& call) {
-  const MutexLock lock(mutex_);
-  ++holders_;
-  absl::Status status = Await(
-      ranks_changed_, call,
-      [&]() ABSL_NO_THREAD_SAFETY_ANALYSIS -> absl::StatusOr<bool> {
-        FARSTEP_RETURN_IF_ERROR(machine_.CheckEpoch(request.stamp()));
-        FARSTEP_RETURN_IF_ERROR(machine_.CheckRank(request.rank()));
-        return barrier_.HasLeft(request.rank());
-      },
-      [] { return "the rank to leave"; });
-  --holders_;
-  last_held_ = Clock::now();
-  return status;
-}
-
 absl::Status Job::Leave(const v1::LeaveRequest& request, v1::LeaveReply&, const Call&) {
-  if (std::ssize(request.reason()) > kMaxReasonBytes) {
-    return Invalid("a reason may have at most {} bytes", kMaxReasonBytes);
-  }
   const MutexLock lock(mutex_);
-  FARSTEP_RETURN_IF_ERROR(machine_.CheckEpoch(request.stamp()));
-  FARSTEP_RETURN_IF_ERROR(machine_.CheckRank(request.rank()));
-  barrier_.Leave(request.rank(), request.reason());
+  FARSTEP_RETURN_IF_ERROR(membership_.Leave(request));
   if (request.finished()) uncommitted_.Finish(request.rank(), machine_.ranks());
-  ranks_changed_.NotifyAll();
   return absl::OkStatus();
-}
-
-absl::Status Job::Meet(const v1::MeetRequest& request, v1::MeetReply& reply, const Call& call) {
-  const MutexLock lock(mutex_);
-  FARSTEP_RETURN_IF_ERROR(machine_.CheckEpoch(request.stamp()));
-  FARSTEP_RETURN_IF_ERROR(machine_.CheckRank(request.rank()));
-  FARSTEP_RETURN_IF_ERROR(barrier_.Arrive(request));
-  bool first = true;
-  return Await(
-      ranks_changed_, call,
-      [&]() ABSL_NO_THREAD_SAFETY_ANALYSIS -> absl::StatusOr<bool> {
-        FARSTEP_RETURN_IF_ERROR(machine_.CheckEpoch(request.stamp()));
-        FARSTEP_ASSIGN_OR_RETURN(const bool complete, barrier_.Collect(request, reply));
-        // Only the last to come wakes the others.
-        if (std::exchange(first, false) && complete) ranks_changed_.NotifyAll();
-        return complete;
-      },
-      [&]() ABSL_NO_THREAD_SAFETY_ANALYSIS { return barrier_.Missing(); });
 }
 
 absl::Status Job::Post(const v1::PostRequest& request, v1::PostReply&, const Call&) {
   const MutexLock lock(mutex_);
-  FARSTEP_RETURN_IF_ERROR(ended_);
-  if (request.stamp().has_epoch()) FARSTEP_RETURN_IF_ERROR(machine_.CheckEpoch(request.stamp()));
+  FARSTEP_RETURN_IF_ERROR(membership_.Post(request));
   CountSave(request);
-  ranks_changed_.NotifyAll();
-  return topics_.Post(request.topic(), request.note());
-}
-
-absl::Status Job::Watch(const v1::WatchRequest& request, v1::WatchReply& reply, const Call& call) {
-  const MutexLock lock(mutex_);
-  return Await(
-      ranks_changed_, call,
-      [&]() ABSL_NO_THREAD_SAFETY_ANALYSIS -> absl::StatusOr<bool> {
-        reply.set_note(topics_.Read(request.topic()));
-        if (reply.note() != request.seen()) return true;
-        if (request.stamp().has_epoch()) {
-          FARSTEP_RETURN_IF_ERROR(machine_.CheckEpoch(request.stamp()));
-        }
-        FARSTEP_RETURN_IF_ERROR(barrier_.CheckPresent(0));
-        return false;
-      },
-      [] { return "word from rank 0"; });
+  return absl::OkStatus();
 }
 
 absl::Status Job::Register(const v1::RegisterRequest& request, v1::RegisterReply&, const Call&) {
@@ -216,7 +135,7 @@ v1::JobSummary Job::Summary() const {
   summary.set_memory(bytes.memory);
   summary.set_spilled(bytes.disk);
   summary.set_ranks(machine_.ranks());
-  summary.set_holders(holders_);
+  summary.set_holders(membership_.holders());
   *summary.mutable_servers() = create_request_.servers();
   if (create_request_.has_move()) *summary.mutable_move() = create_request_.move();
   summary.set_server(create_request_.server());
@@ -233,16 +152,11 @@ JobStats Job::stats() const {
   return stats_;
 }
 
-bool Job::EveryoneLeft() const {
-  const MutexLock lock(mutex_);
-  return barrier_.EveryoneLeft();
-}
-
 bool Job::Abandoned(Clock::duration grace) const {
   const MutexLock lock(mutex_);
   // A successor that has its commit may have been chosen, on a server that this one cannot ask.
   const bool kept = create_request_.keep() && (!arriving_ || machine_.version() > 0);
-  return !kept && holders_ == 0 && Clock::now() - last_held_ >= grace;
+  return !kept && membership_.UnheldFor(grace);
 }
 
 absl::Status Job::ForbidTakeover(const v1::Stamp& stamp) {
@@ -252,6 +166,7 @@ absl::Status Job::ForbidTakeover(const v1::Stamp& stamp) {
     if (absl::Status status = machine_.CheckEpoch(stamp); absl::IsAborted(status)) return status;
   }
   ended_ = absl::NotFoundError("the job is gone: it was removed");
+  membership_.Close(ended_);
   return absl::OkStatus();
 }
 
@@ -272,7 +187,7 @@ void Job::End(absl::Status reason) {
   over_ = true;
   freed.swap(tensors_);
   chunks_changed_.NotifyAll();
-  ranks_changed_.NotifyAll();
+  membership_.End(ended_);
 }
 
 }  // namespace farstep::server

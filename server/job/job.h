@@ -12,11 +12,11 @@
 
 #include "common/base/mutex.h"
 #include "common/protocol/endpoint.h"
-#include "server/job/barrier.h"
+#include "server/job/await.h"
 #include "server/job/data_dir.h"
 #include "server/job/job_stats.h"
+#include "server/job/membership.h"
 #include "server/job/step_machine.h"
-#include "server/job/topic_store.h"
 #include "server/job/uncommitted_writes.h"
 #include "server/store/frame.h"
 #include "server/store/store.h"
@@ -36,7 +36,6 @@ class Job : public std::enable_shared_from_this<Job> {
 
   // The calls of the same names. optimizer.proto has their contracts.
   absl::Status Attach(const v1::AttachRequest& request, v1::AttachReply& reply, const Call& call);
-  absl::Status Hold(const v1::HoldRequest& request, v1::HoldReply& reply, const Call& call);
   absl::Status Leave(const v1::LeaveRequest& request, v1::LeaveReply& reply, const Call& call);
   absl::Status Register(const v1::RegisterRequest& request, v1::RegisterReply& reply,
                         const Call& call);
@@ -46,20 +45,18 @@ class Job : public std::enable_shared_from_this<Job> {
   absl::Status Discard(const v1::DiscardRequest& request, v1::DiscardReply& reply,
                        const Call& call);
   absl::Status Pull(const v1::PullRequest& request, v1::PullReply& reply, const Call& call);
-  absl::Status Meet(const v1::MeetRequest& request, v1::MeetReply& reply, const Call& call);
   absl::Status Post(const v1::PostRequest& request, v1::PostReply& reply, const Call& call);
-  absl::Status Watch(const v1::WatchRequest& request, v1::WatchReply& reply, const Call& call);
   absl::Status Freeze(const v1::FreezeRequest& request, v1::FreezeReply& reply, const Call& call);
   absl::Status Thaw(const v1::ThawRequest& request, v1::ThawReply& reply, const Call& call);
   absl::Status Dump(const v1::DumpRequest& request, v1::DumpReply& reply, const Call& call);
   absl::Status Load(const v1::LoadRequest& request, v1::LoadReply& reply, const Call& call);
 
+  Membership& membership() { return membership_; }
   // What the job was created with.
   const v1::CreateRequest& create_request() const { return create_request_; }
   v1::JobSummary Summary() const;
   JobStats stats() const;
 
-  bool EveryoneLeft() const;
   // Whether the job is one that ends with its trainers, and nobody has held it for `grace`.
   bool Abandoned(Clock::duration grace) const;
   // Ends a snapshot whose lease has run out.
@@ -95,11 +92,8 @@ class Job : public std::enable_shared_from_this<Job> {
     std::map<std::string, std::optional<absl::StatusOr<v1::Shard>>> dumps;
   };
 
-  // Waits on `condition` until `ready` returns true or fails. `awaited` ends the sentence "timed
-  // out waiting for".
-  absl::Status Await(CondVar& condition, const Call& call,
-                     const std::function<absl::StatusOr<bool>()>& ready,
-                     const std::function<std::string()>& awaited)
+  // Waits on `chunks_changed_`.
+  absl::Status Await(const Call& call, const Ready& ready, const Awaited& awaited)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   absl::Status AdmitSums(const Frame& frame, const Call& call) ABSL_LOCKS_EXCLUDED(mutex_);
   void CountCommit(const v1::Progress& before) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
@@ -134,24 +128,20 @@ class Job : public std::enable_shared_from_this<Job> {
   const Lost lost_;
   std::atomic<bool> arriving_;
   std::atomic<bool> over_ = false;  // End has been called.
+  Membership membership_;
 
   // Held while memory is admitted or compacted, which is too slow for `mutex_`.
   Mutex admission_ ABSL_ACQUIRED_BEFORE(mutex_);
   mutable Mutex mutex_;
   CondVar chunks_changed_;
-  CondVar ranks_changed_;
   StepMachine machine_ ABSL_GUARDED_BY(mutex_);
-  Barrier barrier_ ABSL_GUARDED_BY(mutex_);
   UncommittedWrites uncommitted_ ABSL_GUARDED_BY(mutex_);
   int writes_under_way_ ABSL_GUARDED_BY(mutex_) = 0;  // Frames of any field but the gradient.
-  TopicStore topics_ ABSL_GUARDED_BY(mutex_);
   JobStats stats_ ABSL_GUARDED_BY(mutex_);
   Snapshot snapshot_ ABSL_GUARDED_BY(mutex_);
   Tensors tensors_ ABSL_GUARDED_BY(mutex_);
   std::vector<Update> postponed_ ABSL_GUARDED_BY(mutex_);  // Until their chunks' pulls end.
   std::map<uint32_t, std::string> transport_names_ ABSL_GUARDED_BY(mutex_);  // By rank.
-  int holders_ ABSL_GUARDED_BY(mutex_) = 0;
-  Clock::time_point last_held_ ABSL_GUARDED_BY(mutex_);
   absl::Status ended_ ABSL_GUARDED_BY(mutex_);
 };
 

@@ -141,7 +141,7 @@ absl::Status Job::Dump(const v1::DumpRequest& request, v1::DumpReply& reply, con
 
   const MutexLock lock(mutex_);
   FARSTEP_RETURN_IF_ERROR(Await(
-      chunks_changed_, call,
+      call,
       [&]() ABSL_NO_THREAD_SAFETY_ANALYSIS -> absl::StatusOr<bool> {
         FARSTEP_RETURN_IF_ERROR(machine_.CheckEpoch(request.stamp()));
         if (snapshot_.number != request.snapshot()) return OutOfOrder("the save was abandoned");

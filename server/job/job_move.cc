@@ -18,7 +18,7 @@ absl::Status Job::DrainAndClose(const v1::Stamp& stamp, const absl::Status& reas
                                 const Call& call) {
   const MutexLock lock(mutex_);
   absl::Status status = Await(
-      chunks_changed_, call,
+      call,
       [&]() ABSL_NO_THREAD_SAFETY_ANALYSIS -> absl::StatusOr<bool> {
         if (stamp.has_epoch()) FARSTEP_RETURN_IF_ERROR(machine_.CheckEpoch(stamp));
         EndSnapshot();
@@ -27,6 +27,7 @@ absl::Status Job::DrainAndClose(const v1::Stamp& stamp, const absl::Status& reas
       [] { return "the job's last updates"; });
   if (!status.ok() && status != reason) return status;
   ended_ = reason;
+  membership_.Close(reason);
   return absl::OkStatus();
 }
 

@@ -40,7 +40,7 @@ absl::Status Job::AdmitSums(const Frame& frame, const Call& call) {
   FARSTEP_ASSIGN_OR_RETURN(const auto block, AdmitExtensions(tensors, storage_, workers_.nodes()));
   const MutexLock lock(mutex_);
   FARSTEP_RETURN_IF_ERROR(Await(
-      chunks_changed_, call,
+      call,
       [&] { return !AnyChunk(tensors, [](const StoredChunk& chunk) { return chunk.writing; }); },
       [] { return "other pushes"; }));
   Extend(tensors, block, workers_.nodes());
@@ -73,7 +73,7 @@ absl::Status Job::Push(const v1::PushRequest& request, v1::PushReply&, const Cal
     Delivery delivery = Delivery::kNew;
     const Frame::Entry* busy = nullptr;
     FARSTEP_RETURN_IF_ERROR(Await(
-        chunks_changed_, call,
+        call,
         [&]() ABSL_NO_THREAD_SAFETY_ANALYSIS -> absl::StatusOr<bool> {
           FARSTEP_ASSIGN_OR_RETURN(delivery, machine_.CheckFrame(request));
           busy = FirstBusy(frame, request.field() == v1::FIELD_GRADIENT ? &StoredChunk::Idle
@@ -120,7 +120,7 @@ absl::Status Job::Seal(const v1::SealRequest& request, v1::SealReply& reply, con
   const MutexLock lock(mutex_);
   Tensors listed;
   FARSTEP_RETURN_IF_ERROR(Await(
-      chunks_changed_, call,
+      call,
       [&]() ABSL_NO_THREAD_SAFETY_ANALYSIS -> absl::StatusOr<bool> {
         FARSTEP_RETURN_IF_ERROR(machine_.CheckSeal(request));
         listed.clear();
@@ -165,7 +165,7 @@ absl::Status Job::Commit(const v1::CommitRequest& request, v1::CommitReply& repl
   } else {
     ++stats_.repeats;
   }
-  reply.set_operator_request(topics_.Read(kOperatorTopic));
+  reply.set_operator_request(membership_.Read(kOperatorTopic));
   chunks_changed_.NotifyAll();
   return absl::OkStatus();
 }
@@ -221,7 +221,7 @@ absl::Status Job::Pull(const v1::PullRequest& request, v1::PullReply& reply, con
     if (weights) stats_.pull.Mark();
     const Frame::Entry* busy = nullptr;
     FARSTEP_RETURN_IF_ERROR(Await(
-        chunks_changed_, call,
+        call,
         [&]() ABSL_NO_THREAD_SAFETY_ANALYSIS -> absl::StatusOr<bool> {
           FARSTEP_RETURN_IF_ERROR(CheckPull(request, frame));
           busy = FirstBusy(frame,

@@ -28,20 +28,20 @@ std::vector<uint32_t> Sorted(const Tensors& tensors) {
 
 }  // namespace
 
-StepMachine::StepMachine(v1::Epoch epoch, int ranks) : epoch_(std::move(epoch)), frames_(ranks) {}
-
-absl::Status StepMachine::CheckEpoch(const v1::Stamp& stamp) const {
-  if (Key(stamp.epoch()) < Key(epoch_)) return Fenced(stamp.epoch(), epoch_);
-  if (Key(stamp.epoch()) > Key(epoch_)) {
+absl::Status CheckEpochIs(const v1::Epoch& current, const v1::Stamp& stamp) {
+  if (Key(stamp.epoch()) < Key(current)) return Fenced(stamp.epoch(), current);
+  if (Key(stamp.epoch()) > Key(current)) {
     return OutOfOrder("epoch {} has not attached to the job", stamp.epoch().number());
   }
   return absl::OkStatus();
 }
 
-absl::Status StepMachine::CheckRank(uint32_t rank) const {
-  if (rank < frames_.size()) return absl::OkStatus();
-  return Invalid("there is no rank {} in a job of {} ranks", rank, ranks());
+absl::Status CheckRankAmong(int ranks, uint32_t rank) {
+  if (std::cmp_less(rank, ranks)) return absl::OkStatus();
+  return Invalid("there is no rank {} in a job of {} ranks", rank, ranks);
 }
+
+StepMachine::StepMachine(v1::Epoch epoch, int ranks) : epoch_(std::move(epoch)), frames_(ranks) {}
 
 absl::Status StepMachine::CheckAttempt(const v1::Stamp& stamp) const {
   FARSTEP_RETURN_IF_ERROR(CheckEpoch(stamp));
@@ -79,7 +79,7 @@ absl::StatusOr<Delivery> StepMachine::CheckRegistration(const v1::RegisterReques
 
 absl::StatusOr<Delivery> StepMachine::CheckFrame(const v1::PushRequest& request) const {
   FARSTEP_RETURN_IF_ERROR(CheckAttempt(request.stamp()));
-  FARSTEP_RETURN_IF_ERROR(CheckRank(request.rank()));
+  FARSTEP_RETURN_IF_ERROR(CheckRankAmong(ranks(), request.rank()));
   const Arrivals& arrivals = frames_[request.rank()];
   const bool counted = request.field() != v1::FIELD_STATE;
   if (counted &&

@@ -14,6 +14,10 @@ namespace farstep::server {
 // Whether a message that is in order has been seen before.
 enum class Delivery : uint8_t { kNew, kRepeat };
 
+// Refuses a stamp of any epoch but `current`. An older one is told that it is fenced.
+absl::Status CheckEpochIs(const v1::Epoch& current, const v1::Stamp& stamp);
+absl::Status CheckRankAmong(int ranks, uint32_t rank);
+
 // The order of one job's messages on one server: which are due, which are repeats and which are
 // refused. It holds no tensor data and knows nothing of threads, clocks or transports. A method
 // that returns an error has changed nothing. Not thread-safe.
@@ -21,9 +25,7 @@ class StepMachine {
  public:
   StepMachine(v1::Epoch epoch, int ranks);
 
-  // Refuses any epoch but the current one.
-  absl::Status CheckEpoch(const v1::Stamp& stamp) const;
-  absl::Status CheckRank(uint32_t rank) const;
+  absl::Status CheckEpoch(const v1::Stamp& stamp) const { return CheckEpochIs(epoch_, stamp); }
 
   // Moves to a newer epoch. The attempt stays, sealed or not, for that epoch to settle.
   absl::StatusOr<Delivery> Fence(const v1::Epoch& epoch, int ranks);

@@ -1,0 +1,62 @@
+#ifndef FARSTEP_SERVER_JOB_MEMBERSHIP_H_
+#define FARSTEP_SERVER_JOB_MEMBERSHIP_H_
+
+#include <cstdint>
+#include <string>
+
+#include "common/base/mutex.h"
+#include "common/protocol/endpoint.h"
+#include "farstep/v1/optimizer.pb.h"
+#include "server/job/barrier.h"
+#include "server/job/topic_store.h"
+
+namespace farstep::server {
+
+// A job's ranks on one server: who holds the job, who has left, and what they tell each other.
+// It has its own mutex, so ranks that wait here do not contend with pushes and pulls. It calls
+// nothing else of the job, which may therefore call it with the job's mutex held. Thread-safe.
+class Membership {
+ public:
+  Membership(v1::Epoch epoch, int ranks);
+
+  // The calls of the same names. optimizer.proto has their contracts.
+  absl::Status Hold(const v1::HoldRequest& request, v1::HoldReply& reply, const Call& call);
+  absl::Status Meet(const v1::MeetRequest& request, v1::MeetReply& reply, const Call& call);
+  absl::Status Watch(const v1::WatchRequest& request, v1::WatchReply& reply, const Call& call);
+  // These two calls come through the job, which also takes note of them.
+  absl::Status Leave(const v1::LeaveRequest& request);
+  absl::Status Post(const v1::PostRequest& request);
+
+  std::string Read(const std::string& topic) const;
+  int holders() const;
+  bool EveryoneLeft() const;
+  // Whether nobody has held the job for `grace`.
+  bool UnheldFor(Clock::duration grace) const;
+
+  // Replaces the ranks with those of a newer epoch, and fences the calls of the others.
+  void Fence(const v1::Epoch& epoch, int ranks);
+  // Fails later calls with `reason`. Those that wait notice at their next poll.
+  void Close(absl::Status reason);
+  // Fails later calls with `reason`, and those that wait at once.
+  void End(absl::Status reason);
+
+ private:
+  absl::Status CheckCaller(const v1::Stamp& stamp, uint32_t rank) const
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  // An operator names no epoch, and is never fenced.
+  absl::Status CheckEpochIfAny(const v1::Stamp& stamp) const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+
+  mutable Mutex mutex_;
+  CondVar changed_;
+  v1::Epoch epoch_ ABSL_GUARDED_BY(mutex_);
+  int ranks_ ABSL_GUARDED_BY(mutex_);
+  Barrier barrier_ ABSL_GUARDED_BY(mutex_);
+  TopicStore topics_ ABSL_GUARDED_BY(mutex_);
+  int holders_ ABSL_GUARDED_BY(mutex_) = 0;
+  Clock::time_point last_held_ ABSL_GUARDED_BY(mutex_);
+  absl::Status ended_ ABSL_GUARDED_BY(mutex_);
+};
+
+}  // namespace farstep::server
+
+#endif  // FARSTEP_SERVER_JOB_MEMBERSHIP_H_
