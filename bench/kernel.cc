@@ -109,10 +109,21 @@ class KernelBench {
   }
 
   double TimeCoded(double lr) {
+    const kernels::AdamStep adam = StepOf(ordinary_.step, lr);
+    const auto options = std::make_shared<v1::Group>();
+    options->set_lr(adam.lr);
+    options->set_beta1(adam.beta1);
+    options->set_beta2(adam.beta2);
+    options->set_eps(adam.eps);
+    options->set_weight_decay(adam.weight_decay);
+    options->set_decoupled(adam.decoupled);
+    options->set_grad_scale(adam.grad_scale);
+    const server::UpdateStep step{server::UpdateRuleOf(v1::RULE_ADAM), options, adam.step};
     return Time(ordinary_, [&](Chunk& chunk) {
-      auto* const state = reinterpret_cast<std::byte*>(&chunk);
-      server::Chunk(kChunkSize, Dtype::kBf16, state, state + server::Chunk::StateBytes(kChunkSize))
-          .Update(StepOf(ordinary_.step, lr), /*code=*/true);
+      server::Chunk(LayoutOf(v1::RULE_ADAM), kChunkSize, Dtype::kBf16,
+                    reinterpret_cast<std::byte*>(chunk.master.data()),
+                    reinterpret_cast<std::byte*>(chunk.slot.data()))
+          .Update(step, /*code=*/true);
     });
   }
 

@@ -16,6 +16,7 @@
 #include "common/protocol/decision.h"
 #include "common/protocol/layout.h"
 #include "common/protocol/limits.h"
+#include "common/protocol/state_layout.h"
 
 namespace farstep::checkpoint {
 namespace {
@@ -51,6 +52,7 @@ absl::Status CheckRanges(const v1::Manifest& manifest, const std::vector<int64_t
       const int64_t chunk = range.begin() / kChunkElements;
       if (range.tensor() >= elements.size() ||
           range.size() != ChunkSize(elements[range.tensor()], chunk) ||
+          range.rule() != manifest.tensors(static_cast<int>(range.tensor())).rule() ||
           seen[first_chunks[range.tensor()] + chunk]) {
         return Invalid("a range of tensor {} is not one of its chunks, or comes twice",
                        range.tensor());
@@ -71,6 +73,11 @@ absl::Status Check(const v1::Manifest& manifest) {
   std::vector<int64_t> elements;
   for (const v1::Tensor& tensor : manifest.tensors()) {
     FARSTEP_ASSIGN_OR_RETURN(elements.emplace_back(), CountElements(tensor));
+    // The first readers of this format would take any tensor for Adam's.
+    if (tensor.rule() != v1::RULE_ADAM) {
+      return Invalid("tensor {} has the rule {}, which format {} cannot hold",
+                     Quoted(tensor.name()), LayoutOf(tensor).rule_name, kFormat);
+    }
     if (!names.insert(tensor.name()).second) {
       return Invalid("two tensors are named {}", Quoted(tensor.name()));
     }

@@ -11,13 +11,11 @@
 #include "common/base/status.h"
 #include "common/protocol/layout.h"
 #include "common/protocol/limits.h"
+#include "common/protocol/state_layout.h"
 
 namespace farstep::checkpoint {
-namespace {
 
-int64_t BytesOf(const v1::Range& range) { return range.size() * kBytesPerElement; }
-
-}  // namespace
+int64_t BytesOf(const v1::Range& range) { return LayoutOf(range.rule()).Bytes(range.size()); }
 
 uint64_t Checksum(Bytes bytes) { return XXH3_64bits(bytes.data(), bytes.size()); }
 
@@ -29,9 +27,10 @@ void Run::AddPieces(google::protobuf::RepeatedPtrField<v1::Piece>& pieces) const
   }
 }
 
-void AddChunk(uint32_t tensor, int64_t elements, int64_t chunk, v1::Shard& shard) {
+void AddChunk(uint32_t tensor, v1::Rule rule, int64_t elements, int64_t chunk, v1::Shard& shard) {
   v1::Range& range = *shard.add_ranges();
   range.set_tensor(tensor);
+  range.set_rule(rule);
   range.set_begin(chunk * kChunkElements);
   range.set_size(ChunkSize(elements, chunk));
   range.set_offset(shard.bytes());
@@ -41,6 +40,7 @@ void AddChunk(uint32_t tensor, int64_t elements, int64_t chunk, v1::Shard& shard
 absl::StatusOr<std::vector<Run>> RunsOf(const v1::Shard& shard) {
   std::vector<Run> runs;
   for (const v1::Range& range : shard.ranges()) {
+    FARSTEP_RETURN_IF_ERROR(CheckRule(range.rule()));
     if (range.begin() < 0 || range.begin() % kChunkElements != 0 ||
         range.begin() / kChunkElements >= kMaxChunks || range.size() < 1 ||
         range.size() > kChunkElements || range.offset() < 0) {
@@ -63,7 +63,7 @@ std::string LayOut(const v1::Manifest& manifest, v1::Shard& shard) {
     const std::string& name = manifest.tensors(static_cast<int>(range.tensor())).name();
     entries.push_back({fmt::format("{}[{}:{}]", name, range.begin(), range.begin() + range.size()),
                        "F32",
-                       {3, range.size()},
+                       {std::ssize(LayoutOf(range.rule()).arrays), range.size()},
                        BytesOf(range)});
   }
   std::string header = EncodeHeader(entries);

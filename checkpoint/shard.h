@@ -14,9 +14,10 @@
 
 namespace farstep::checkpoint {
 
-inline constexpr int64_t kBytesPerElement = 12;
-
 uint64_t Checksum(Bytes bytes);
+
+// Its rule has been checked, as RunsOf does.
+int64_t BytesOf(const v1::Range& range);
 
 // Ranges that follow each other in a file, and whose FIELD_STATE fits in one frame.
 struct Run {
@@ -27,7 +28,7 @@ struct Run {
 };
 
 // Appends a chunk of a tensor of so many elements, as if the file had no header.
-void AddChunk(uint32_t tensor, int64_t elements, int64_t chunk, v1::Shard& shard);
+void AddChunk(uint32_t tensor, v1::Rule rule, int64_t elements, int64_t chunk, v1::Shard& shard);
 
 // Refuses ranges that are not chunks.
 absl::StatusOr<std::vector<Run>> RunsOf(const v1::Shard& shard);

@@ -6,6 +6,7 @@
 #include "common/base/bytes.h"
 #include "common/base/status.h"
 #include "common/protocol/layout.h"
+#include "common/protocol/state_layout.h"
 
 namespace farstep::cli {
 namespace {
@@ -13,9 +14,15 @@ namespace {
 int64_t BytesOf(const v1::Manifest& manifest) {
   int64_t bytes = 0;
   for (const v1::Tensor& tensor : manifest.tensors()) {
-    bytes += *CountElements(tensor) * checkpoint::kBytesPerElement;
+    bytes += LayoutOf(tensor).Bytes(*CountElements(tensor));
   }
   return bytes;
+}
+
+int64_t ParametersOf(const v1::Manifest& manifest) {
+  int64_t parameters = 0;
+  for (const v1::Tensor& tensor : manifest.tensors()) parameters += *CountElements(tensor);
+  return parameters;
 }
 
 void PrintJson(const checkpoint::Checkpoint& saved) {
@@ -28,16 +35,15 @@ void PrintJson(const checkpoint::Checkpoint& saved) {
                        {"shape", std::vector(tensor.shape().begin(), tensor.shape().end())},
                        {"step", manifest.progress().tensor_steps(id)}});
   }
-  const nlohmann::ordered_json report = {
-      {"folder", saved.folder.path()},
-      {"format", manifest.format()},
-      {"job", manifest.job()},
-      {"step", manifest.progress().step()},
-      {"loss_scale", manifest.progress().loss_scale()},
-      {"ranks", manifest.rank_states_size()},
-      {"shards", manifest.shards_size()},
-      {"parameters", BytesOf(manifest) / checkpoint::kBytesPerElement},
-      {"tensors", tensors}};
+  const nlohmann::ordered_json report = {{"folder", saved.folder.path()},
+                                         {"format", manifest.format()},
+                                         {"job", manifest.job()},
+                                         {"step", manifest.progress().step()},
+                                         {"loss_scale", manifest.progress().loss_scale()},
+                                         {"ranks", manifest.rank_states_size()},
+                                         {"shards", manifest.shards_size()},
+                                         {"parameters", ParametersOf(manifest)},
+                                         {"tensors", tensors}};
   fmt::print("{}\n", report.dump(2, ' ', false, nlohmann::json::error_handler_t::replace));
 }
 
@@ -56,8 +62,7 @@ absl::Status InspectCheckpoint(const std::string& path, bool json) {
       Printable(saved.folder.path()), manifest.format(),
       manifest.job().empty() ? "(unnamed)" : Printable(manifest.job()), manifest.progress().step(),
       manifest.progress().loss_scale(), manifest.rank_states_size(), manifest.shards_size(),
-      BytesOf(manifest) / checkpoint::kBytesPerElement, FormatBytes(BytesOf(manifest)), "STEP",
-      "TYPE");
+      ParametersOf(manifest), FormatBytes(BytesOf(manifest)), "STEP", "TYPE");
   for (int id = 0; id < manifest.tensors_size(); ++id) {
     fmt::print("{:>8}  {:<24}  {}\n", manifest.progress().tensor_steps(id),
                TypeOf(manifest.tensors(id)), Printable(manifest.tensors(id).name()));

@@ -8,6 +8,7 @@
 #include "common/base/status.h"
 #include "common/protocol/limits.h"
 #include "common/protocol/spill.h"
+#include "common/protocol/state_layout.h"
 #include "farstep/types.h"
 #include "server/host/memory_budget.h"
 
@@ -46,7 +47,10 @@ int Pushes(const Scenario& scenario) {
 absl::StatusOr<Estimate::Servers> SizeServers(const Scenario& scenario, int64_t trainable) {
   Estimate::Servers servers;
   const bool summed = Replicas(scenario) > 1 || Pushes(scenario) > 1;
-  servers.bytes_per_parameter = scenario.fp32 || summed ? 16 : 14;
+  const StateLayout& layout = LayoutOf(v1::RULE_ADAM);
+  // A sum takes as much room as the slot of an fp32 tensor.
+  servers.bytes_per_parameter =
+      layout.HeldBytes(1, scenario.fp32 || summed ? Dtype::kFp32 : Dtype::kBf16);
   int64_t memory = server::BudgetWithin(scenario.server_memory);
   const int64_t pool = scenario.server_spill > 0 ? SpillPoolBytes(memory) : 0;
   memory -= pool;
@@ -54,9 +58,10 @@ absl::StatusOr<Estimate::Servers> SizeServers(const Scenario& scenario, int64_t 
   const int64_t chunk_bytes = kChunkElements * servers.bytes_per_parameter + 4096;
   const int64_t chunks = DivideUp(trainable, kChunkElements);
   // Whole pages are spilled, and slots never are.
-  const int64_t disk = scenario.server_spill / kSpillBufferBytes * kSpillBufferBytes;
+  const int64_t page = layout.Bytes(kChunkElements);
+  const int64_t disk = scenario.server_spill / page * page;
   const int64_t chunks_each =
-      std::min((memory + disk) / chunk_bytes, memory / (chunk_bytes - kSpillBufferBytes));
+      std::min((memory + disk) / chunk_bytes, memory / (chunk_bytes - page));
   servers.budget = chunks_each * chunk_bytes;
   if (chunks > kMaxChunks) {
     return Invalid("a job may train at most {} parameters, not {}", kMaxChunks * kChunkElements,

@@ -143,10 +143,10 @@ class Masters {
         FARSTEP_ASSIGN_OR_RETURN(checkpoint::Reader file, checkpoint::OpenShard(folder_, *shard));
         files_.emplace(shard, std::move(file));
       }
-      const checkpoint::Run run{{*range}, range->size() * checkpoint::kBytesPerElement};
+      const checkpoint::Run run{{*range}, checkpoint::BytesOf(*range)};
       FARSTEP_ASSIGN_OR_RETURN(const checkpoint::Bytes state,
                                checkpoint::ReadRun(files_.at(shard), run, buffer_));
-      // Copied, since a file's offsets promise no alignment.
+      // Every layout has the masters first. Copied, since a file's offsets promise no alignment.
       std::memcpy(masters_.data(), state.data(), range->size() * sizeof(float));
       kernels::Narrow(masters_.data(), range->size(), dtype, weights_.data());
       FARSTEP_RETURN_IF_ERROR(

@@ -175,6 +175,9 @@ absl::Status Server::Describe(const v1::DescribeRequest&, v1::DescribeReply& rep
   reply.set_memory_budget(memory_.budget());
   reply.set_memory_used(memory_.used());
   reply.set_memory_free(memory_.Free());
+  for (int rule = v1::Rule_MIN; rule <= v1::Rule_MAX; ++rule) {
+    reply.add_rules(static_cast<v1::Rule>(rule));
+  }
   if (tier() != nullptr) *reply.mutable_spill() = tier()->Describe();
   for (const auto& job : Jobs()) *reply.add_jobs() = job->Summary();
   // After the jobs, so that one that moves meanwhile is seen twice rather than not at all.

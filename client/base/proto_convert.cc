@@ -6,6 +6,7 @@
 
 #include "common/net/address.h"
 #include "common/protocol/decision.h"
+#include "common/protocol/group_options.h"
 #include "common/protocol/limits.h"
 
 namespace farstep::client {
@@ -64,11 +65,15 @@ v1::Tensor ToWire(const TensorSpec& spec) {
   tensor.set_name(spec.name);
   tensor.mutable_shape()->Add(spec.shape.begin(), spec.shape.end());
   tensor.set_dtype(static_cast<v1::Dtype>(spec.dtype));
+  tensor.set_rule(static_cast<v1::Rule>(spec.rule));
   return tensor;
 }
 
 TensorSpec FromWire(const v1::Tensor& tensor) {
-  return {tensor.name(), {tensor.shape().begin(), tensor.shape().end()}, DtypeOf(tensor)};
+  return {tensor.name(),
+          {tensor.shape().begin(), tensor.shape().end()},
+          DtypeOf(tensor),
+          static_cast<Rule>(tensor.rule())};
 }
 
 v1::Progress ToWire(const Progress& progress) {

@@ -6,18 +6,20 @@
 
 #include "absl/strings/str_join.h"
 #include "client/base/proto_convert.h"
+#include "client/cluster/check_rules.h"
 #include "client/coordination/merge_proposals.h"
 #include "common/base/bytes.h"
 #include "common/protocol/decision.h"
 #include "common/protocol/limits.h"
 #include "common/protocol/placement.h"
 #include "common/protocol/spill.h"
+#include "common/protocol/state_layout.h"
 
 namespace farstep::client {
 namespace {
 
 int64_t ChunkBytes(const v1::Tensor& tensor, int64_t elements, int64_t chunk) {
-  return ChunkSize(elements, chunk) * StateBytes(DtypeOf(tensor));
+  return LayoutOf(tensor).HeldBytes(ChunkSize(elements, chunk), DtypeOf(tensor));
 }
 
 }  // namespace
@@ -59,17 +61,19 @@ absl::Status Leader::Place(v1::TensorList& added) {
   FARSTEP_ASSIGN_OR_RETURN(
       const std::vector<v1::DescribeReply> servers,
       server_group_.Broadcast<v1::DescribeReply>(v1::DescribeRequest(), server_group_.timeout()));
+  FARSTEP_RETURN_IF_ERROR(CheckRules(added, server_group_, servers));
   int64_t needed = 0;
+  int64_t slots = 0;
   int64_t parameters = 0;
   for (const v1::Tensor& tensor : added.tensors()) {
     const int64_t elements = *CountElements(tensor);
-    needed += elements * StateBytes(DtypeOf(tensor));
+    needed += LayoutOf(tensor).HeldBytes(elements, DtypeOf(tensor));
+    slots += LayoutOf(tensor).SlotBytes(elements, DtypeOf(tensor));
     parameters += elements;
     if (parameters > kMaxChunks * kChunkElements) {
       return Invalid("a job may have at most {} parameters", kMaxChunks * kChunkElements);
     }
   }
-  const int64_t slots = needed - kSpilledBytesPerElement * parameters;
   int64_t free = 0;
   std::vector<Room> rooms;
   std::vector<std::string> shares;

@@ -2,29 +2,17 @@
 
 #include <map>
 #include <string>
-#include <tuple>
 #include <vector>
 
 #include "common/protocol/decision.h"
+#include "common/protocol/group_options.h"
 
 namespace farstep::client {
 namespace {
 
 bool SameType(const v1::Tensor& a, const v1::Tensor& b) {
-  return a.dtype() == b.dtype() &&
+  return a.dtype() == b.dtype() && a.rule() == b.rule() &&
          std::equal(a.shape().begin(), a.shape().end(), b.shape().begin(), b.shape().end());
-}
-
-auto Key(const v1::Group& group) {
-  return std::tuple(group.lr(), group.beta1(), group.beta2(), group.eps(), group.weight_decay(),
-                    group.decoupled(), group.grad_scale());
-}
-
-std::string Describe(const v1::Group& group) {
-  return fmt::format("lr {}, betas ({}, {}), eps {}, {} weight decay {}, gradient factor {}",
-                     group.lr(), group.beta1(), group.beta2(), group.eps(),
-                     group.decoupled() ? "decoupled" : "coupled", group.weight_decay(),
-                     group.grad_scale());
 }
 
 absl::Status MergeCounters(std::span<const v1::Proposal> proposals, v1::Progress& progress) {
@@ -91,7 +79,7 @@ absl::StatusOr<v1::Record> MergeSteps(std::span<const v1::Proposal> proposals,
     uint32_t group = 0;
   };
   std::vector<Use> uses(catalog.size());
-  std::map<decltype(Key({})), uint32_t> groups;
+  std::map<decltype(GroupKey({})), uint32_t> groups;
   v1::Record record;
   *record.mutable_progress() = progress;
   const v1::StepProposal& leader = proposals[0].step();
@@ -108,7 +96,7 @@ absl::StatusOr<v1::Record> MergeSteps(std::span<const v1::Proposal> proposals,
     record.add_rank_states(step.state());
     for (int i = 0; i < step.tensors_size(); ++i) {
       const v1::Group& group = step.groups(static_cast<int>(step.tensor_groups(i)));
-      const auto [entry, added] = groups.try_emplace(Key(group), groups.size());
+      const auto [entry, added] = groups.try_emplace(GroupKey(group), groups.size());
       if (added) *record.add_groups() = group;
       const Use use{rank, entry->second};
       Use& first = uses[step.tensors(i)];
@@ -119,8 +107,8 @@ absl::StatusOr<v1::Record> MergeSteps(std::span<const v1::Proposal> proposals,
         record.add_tensor_groups(use.group);
       } else if (first.group != use.group) {
         return Invalid("tensor {} has {} on rank {}, but {} on rank {}", Quoted(name),
-                       Describe(group), rank,
-                       Describe(record.groups(static_cast<int>(first.group))), first.rank);
+                       DescribeGroup(group), rank,
+                       DescribeGroup(record.groups(static_cast<int>(first.group))), first.rank);
       }
     }
   }

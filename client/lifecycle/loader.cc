@@ -49,8 +49,8 @@ absl::Status Fit(const RankContext& context, const std::set<std::string>& option
           where, Quoted(own.name()), Quoted(saved_ids.empty() ? "" : saved_ids.begin()->first));
     }
     const v1::Tensor& tensor = manifest.tensors(found->second);
-    if (!std::equal(own.shape().begin(), own.shape().end(), tensor.shape().begin(),
-                    tensor.shape().end())) {
+    if (own.rule() != tensor.rule() || !std::equal(own.shape().begin(), own.shape().end(),
+                                                   tensor.shape().begin(), tensor.shape().end())) {
       return Invalid("tensor {} is {} in the job, but {} in {}", Quoted(own.name()), TypeOf(own),
                      TypeOf(tensor), where);
     }

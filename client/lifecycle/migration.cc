@@ -5,11 +5,13 @@
 #include <utility>
 
 #include "absl/cleanup/cleanup.h"
+#include "client/cluster/check_rules.h"
 #include "client/transfer/state_copier.h"
 #include "common/base/log.h"
 #include "common/base/random.h"
 #include "common/protocol/placement.h"
 #include "common/protocol/spill.h"
+#include "common/protocol/state_layout.h"
 
 namespace farstep::client {
 namespace {
@@ -37,13 +39,14 @@ v1::TensorList Replace(const Catalog& catalog, uint64_t job, const std::vector<i
                        const Descriptions& servers) {
   std::vector<int64_t> held(servers.size());
   int64_t state = 0;
-  int64_t parameters = 0;
+  int64_t slots = 0;
   std::vector<Placed> chunks;
   for (const Catalog::Entry& entry : catalog) {
-    parameters += entry.elements;
+    const StateLayout& layout = LayoutOf(entry.spec);
+    slots += layout.SlotBytes(entry.elements, DtypeOf(entry.spec));
     for (int chunk = 0; chunk < entry.spec.placement_size(); ++chunk) {
       const Placed& placed = chunks.emplace_back(
-          Placed{ChunkSize(entry.elements, chunk) * StateBytes(DtypeOf(entry.spec)),
+          Placed{layout.HeldBytes(ChunkSize(entry.elements, chunk), DtypeOf(entry.spec)),
                  stayers[entry.spec.placement(chunk)]});
       state += placed.bytes;
       if (placed.place != kNowhere) held[placed.place] += placed.bytes;
@@ -51,8 +54,7 @@ v1::TensorList Replace(const Catalog& catalog, uint64_t job, const std::vector<i
   }
   std::vector<Room> rooms;
   for (size_t place = 0; place < servers.size(); ++place) {
-    Room& room = rooms.emplace_back(
-        RoomOn(servers[place], state, state - kSpilledBytesPerElement * parameters));
+    Room& room = rooms.emplace_back(RoomOn(servers[place], state, slots));
     const auto& jobs = servers[place].jobs();
     const auto own = std::ranges::find(jobs, job, &v1::JobSummary::id);
     room.in_memory += std::max<int64_t>(held[place] - (own == jobs.end() ? 0 : own->spilled()), 0);
@@ -79,8 +81,8 @@ absl::StatusOr<int64_t> Copy(RankContext& context, ServerGroup& next,
       const auto from = static_cast<int>(entry.spec.placement(chunk));
       const auto to = static_cast<int>(tensors.tensors(id).placement(chunk));
       if (stayers[from] == to) continue;
-      checkpoint::AddChunk(id, entry.elements, chunk, routes[{from, to}]);
-      parameters += ChunkSize(entry.elements, chunk);
+      checkpoint::AddChunk(id, entry.spec.rule(), entry.elements, chunk, routes[{from, to}]);
+      if (LayoutOf(entry.spec).trained) parameters += ChunkSize(entry.elements, chunk);
     }
   }
   const StateCopier source(*context.server_group, context.options.interrupted);
@@ -109,6 +111,7 @@ absl::StatusOr<Successor> BuildSuccessor(RankContext& context,
   Successor successor{std::make_unique<ServerGroup>(context.options, servers)};
   ServerGroup& next = *successor.server_group;
   FARSTEP_ASSIGN_OR_RETURN(const Descriptions descriptions, next.Describe());
+  FARSTEP_RETURN_IF_ERROR(CheckRules(context.catalog.specs(), next, descriptions));
   next.Address(descriptions, RandomId(), context.server_group->join_info().epoch().number());
   v1::Move& move = successor.move;
   move.set_name(context.options.name);

@@ -42,7 +42,7 @@ void AddShards(const Catalog& catalog, std::vector<uint32_t> order, int servers,
         shard = manifest.add_shards();
         writers.push_back(server);
       }
-      checkpoint::AddChunk(id, entry.elements, chunk, *shard);
+      checkpoint::AddChunk(id, entry.spec.rule(), entry.elements, chunk, *shard);
     }
   }
 }

@@ -12,6 +12,7 @@
 #include "client/python/context.h"
 #include "client/python/embedded.h"
 #include "client/python/writer.h"
+#include "common/protocol/state_layout.h"
 #include "common/protocol/unsaved.h"
 #include "farstep/job.h"
 #include "server/host/host.h"
@@ -107,6 +108,7 @@ void BindValues(nb::module_& module) {
       .value("BF16", Dtype::kBf16)
       .value("FP16", Dtype::kFp16)
       .value("FP32", Dtype::kFp32);
+  nb::enum_<Rule>(module, "Rule").value("ADAM", Rule::kAdam).value("RAW_BYTES", Rule::kRawBytes);
   nb::enum_<State>(module, "State")
       .value("MASTER", State::kMaster)
       .value("EXP_AVG", State::kExpAvg)
@@ -209,10 +211,12 @@ void BindTransfers(nb::module_& module, nb::class_<PyJob>& job) {
 }
 
 void BindSteps(nb::class_<PyJob>& job) {
-  job.def("add", [](PyJob& self, const nb::list& tensors) {
-    const auto specs = Structs<TensorSpec, std::string, std::vector<int64_t>, Dtype>(tensors);
+  const auto add = [](PyJob& self, const nb::list& tensors, Rule rule) {
+    auto specs = Structs<TensorSpec, std::string, std::vector<int64_t>, Dtype>(tensors);
+    for (TensorSpec& spec : specs) spec.rule = rule;
     return Unlocked([&] { return self->Add(specs); });
-  });
+  };
+  job.def("add", add, nb::arg("tensors"), nb::arg("rule") = Rule::kAdam);
   job.def("drop_gradients", [](PyJob& self, const std::vector<int>& tensors) {
     Unlocked([&] { return self->DropGradients(tensors); });
   });
@@ -277,6 +281,8 @@ NB_MODULE(_native, module) {
   nb::set_leak_warnings(false);
   module.attr("CHUNK") = farstep::kChunkElements;
   module.attr("UNSAVED_PREFIX") = farstep::kUnsavedPrefix;
+  module.attr("SERVER_BYTES") =
+      farstep::LayoutOf(farstep::v1::RULE_ADAM).HeldBytes(1, farstep::Dtype::kBf16);
   module.attr("CUDA") = farstep::client::BuiltWithCuda();
   module.def("available_memory", [] { return farstep::server::AvailableMemory(); });
   module.def("check_interrupt", [] {

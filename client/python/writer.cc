@@ -44,7 +44,7 @@ absl::StatusOr<v1::Manifest> Plan(const Tensors& tensors, const Progress& progre
           shard->ranges_size() == kShardRanges) {
         shard = manifest.add_shards();
       }
-      checkpoint::AddChunk(id, elements, chunk, *shard);
+      checkpoint::AddChunk(id, tensor.rule(), elements, chunk, *shard);
     }
   }
   return manifest;
@@ -56,7 +56,7 @@ absl::Status Fill(nb::handle read, const checkpoint::Run& run, std::span<std::by
   try {
     for (const v1::Range& range : run.ranges) {
       const auto state = nb::cast<nb::bytes>(read(range.tensor(), range.begin(), range.size()));
-      const auto bytes = static_cast<size_t>(range.size() * checkpoint::kBytesPerElement);
+      const auto bytes = static_cast<size_t>(checkpoint::BytesOf(range));
       if (state.size() != bytes)
         return Invalid("a chunk has {} bytes, not {}", state.size(), bytes);
       std::memcpy(place.data(), state.data(), bytes);

@@ -1,6 +1,7 @@
 #include "client/transfer/frame_planner.h"
 
 #include "common/protocol/limits.h"
+#include "common/protocol/state_layout.h"
 #include "kernels/cpu/kernels.h"
 
 namespace farstep::client {

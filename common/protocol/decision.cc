@@ -2,17 +2,15 @@
 
 #include <algorithm>
 #include <cmath>
-#include <limits>
 #include <numeric>
 #include <vector>
 
 #include "common/base/status.h"
+#include "common/protocol/group_options.h"
 
 namespace farstep {
 namespace {
 
-// The kernel takes its factors in fp32.
-constexpr double kLargest = std::numeric_limits<float>::max();
 constexpr double kLargestScale = 0x1p100;
 
 bool IsScale(double scale) { return scale >= 1 / kLargestScale && scale <= kLargestScale; }
@@ -65,23 +63,6 @@ absl::Status CheckLossScale(const LossScale& scale) {
   return absl::OkStatus();
 }
 
-absl::Status CheckGroup(const v1::Group& group) {
-  for (const auto& [name, value] : {std::pair{"lr", group.lr()},
-                                    {"eps", group.eps()},
-                                    {"weight_decay", group.weight_decay()}}) {
-    if (!(value >= 0 && value <= kLargest)) {
-      return Invalid("{} must be finite and not negative, not {}", name, value);
-    }
-  }
-  for (const double beta : {group.beta1(), group.beta2()}) {
-    if (!(beta >= 0 && beta < 1)) return Invalid("betas must be in [0, 1), not {}", beta);
-  }
-  if (!(std::abs(group.grad_scale()) <= kLargest)) {
-    return Invalid("the gradient's scale must be finite, not {}", group.grad_scale());
-  }
-  return absl::OkStatus();
-}
-
 absl::Status CheckProgress(const v1::Progress& progress) {
   if (!IsScale(progress.loss_scale())) {
     return Invalid("the loss scale must be between 2^-100 and 2^100, not {}",
@@ -120,7 +101,7 @@ v1::Outcome Decide(const StepRules& rules, std::span<const double> squares, v1::
   const double clip =
       rules.max_grad_norm > 0 ? std::min(rules.max_grad_norm / (norm + 1e-6), 1.0) : 1.0;
   // A scale below one can push a finite gradient out of fp32 when it is undone.
-  if (!std::isfinite(norm) || norm * clip > kLargest) {
+  if (!std::isfinite(norm) || norm * clip > kLargestFactor) {
     outcome.set_skipped(true);
     outcome.set_culprit(record.tensors(culprit_index));
     outcome.set_hopeless(CountSkip(rules, progress));

@@ -14,7 +14,6 @@
 namespace farstep {
 
 absl::Status CheckLossScale(const LossScale& scale);
-absl::Status CheckGroup(const v1::Group& group);
 absl::Status CheckProgress(const v1::Progress& progress);
 
 struct StepRules {

@@ -3,6 +3,8 @@
 #include "absl/strings/str_join.h"
 #include "common/base/status.h"
 #include "common/protocol/limits.h"
+#include "common/protocol/state_layout.h"
+#include "common/protocol/unsaved.h"
 
 namespace farstep {
 
@@ -14,6 +16,13 @@ absl::StatusOr<int64_t> CountElements(const v1::Tensor& tensor) {
   if (tensor.dtype() < v1::DTYPE_BF16 || tensor.dtype() > v1::DTYPE_FP32) {
     return Invalid("tensor {} has the unknown dtype {}", Quoted(tensor.name()),
                    static_cast<int>(tensor.dtype()));
+  }
+  if (const absl::Status status = CheckRule(tensor.rule()); !status.ok()) {
+    return At("tensor " + Quoted(tensor.name()), status);
+  }
+  if (!LayoutOf(tensor).trained && !IsUnsaved(tensor)) {
+    return Invalid("tensor {} has the rule {}, which no checkpoint holds; begin its name with {}",
+                   Quoted(tensor.name()), LayoutOf(tensor).rule_name, Quoted(kUnsavedPrefix));
   }
   if (tensor.shape_size() > kMaxDimensions) {
     return Invalid("tensor {} has {} dimensions; the limit is {}", Quoted(tensor.name()),
@@ -31,7 +40,10 @@ absl::StatusOr<int64_t> CountElements(const v1::Tensor& tensor) {
 }
 
 std::string TypeOf(const v1::Tensor& tensor) {
-  return fmt::format("{}[{}]", NameOf(DtypeOf(tensor)), absl::StrJoin(tensor.shape(), ", "));
+  std::string type =
+      fmt::format("{}[{}]", NameOf(DtypeOf(tensor)), absl::StrJoin(tensor.shape(), ", "));
+  if (tensor.rule() == v1::RULE_ADAM) return type;
+  return fmt::format("{} ({})", type, LayoutOf(tensor).rule_name);
 }
 
 absl::Status CheckRegion(const Region& region, int64_t elements) {

@@ -21,25 +21,12 @@ constexpr int64_t ChunkSize(int64_t elements, int64_t chunk) {
   return std::min(kChunkElements, elements - chunk * kChunkElements);
 }
 
-// What a server holds per parameter: master, two moments and the slot.
-constexpr int64_t StateBytes(Dtype dtype) { return 12 + SizeOf(dtype); }
-
-// The type in which a field of a tensor of `dtype` travels.
-constexpr Dtype WireDtype(v1::Field field, Dtype dtype) {
-  return field == v1::FIELD_GRADIENT || field == v1::FIELD_WEIGHT ? dtype : Dtype::kFp32;
-}
-
-// The bytes of a field that travel for each element.
-constexpr int64_t WireBytes(v1::Field field, Dtype dtype) {
-  return (field == v1::FIELD_STATE ? 3 : 1) * SizeOf(WireDtype(field, dtype));
-}
-
-// Checks the name, dtype and shape, and returns the number of elements.
+// Checks the name, dtype, rule and shape, and returns the number of elements.
 absl::StatusOr<int64_t> CountElements(const v1::Tensor& tensor);
 
 inline Dtype DtypeOf(const v1::Tensor& tensor) { return static_cast<Dtype>(tensor.dtype()); }
 
-// Such as "bf16[768, 3072]".
+// Such as "bf16[768, 3072]", followed by any rule but the default. The rule has been checked.
 std::string TypeOf(const v1::Tensor& tensor);
 
 absl::Status CheckRegion(const Region& region, int64_t elements);

@@ -13,11 +13,13 @@ double BeforeDisks(const Room& room) {
 
 Room RoomOn(const v1::DescribeReply& server, int64_t state, int64_t slots) {
   const int64_t free = server.memory_free();
-  if (!server.has_spill() || slots == 0) return {free, free};
-  const double by_slots = static_cast<double>(free + server.spill().movable()) *
-                          static_cast<double>(state) / static_cast<double>(slots);
-  const auto by_space = static_cast<double>(free + server.spill().free());
-  return {free, std::max(free, static_cast<int64_t>(std::min(by_slots, by_space)))};
+  if (!server.has_spill() || state == 0) return {free, free};
+  auto most = static_cast<double>(free + server.spill().free());
+  if (slots > 0) {
+    most = std::min(most, static_cast<double>(free + server.spill().movable()) *
+                              static_cast<double>(state) / static_cast<double>(slots));
+  }
+  return {free, std::max(free, static_cast<int64_t>(most))};
 }
 
 std::vector<int64_t> Shares(std::span<const Room> rooms, int64_t state) {

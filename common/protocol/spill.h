@@ -8,6 +8,7 @@
 #include <span>
 #include <vector>
 
+#include "common/protocol/state_layout.h"
 #include "farstep/types.h"
 #include "farstep/v1/optimizer.pb.h"
 
@@ -16,9 +17,8 @@ namespace farstep {
 // A smaller chunk stays in memory, since a transfer would cost more than it is worth.
 inline constexpr int64_t kLeastSpilledElements = 4096;
 
-// Masters and moments are spilled. The slot is not.
-inline constexpr int64_t kSpilledBytesPerElement = 12;
-inline constexpr int64_t kSpillBufferBytes = kSpilledBytesPerElement * kChunkElements;
+// A chunk's arrays are spilled, through a buffer that has room for any layout's. Its slot is not.
+inline constexpr int64_t kSpillBufferBytes = kLargestLayout.Bytes(kChunkElements);
 inline constexpr int64_t kMostSpillBuffers = 128;
 
 // The part of a memory budget that the tier's buffers take.

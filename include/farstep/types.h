@@ -14,10 +14,21 @@ namespace farstep {
 // Servers hold tensors in chunks of this many elements, counted in row-major order.
 inline constexpr int64_t kChunkElements = int64_t{1} << 18;
 
+// How the servers update a tensor, and so what they keep for it. The numbers are those of the wire.
+// Job::Add and Job::Move refuse a server that is too old for a tensor's rule, and change nothing.
+enum class Rule : uint8_t {
+  kAdam,  // Adam and AdamW: masters and two moments.
+  // Never updated: Job::Write and Job::Read keep any four bytes for each element, as
+  // State::kMaster. The tensor's name must begin with "~unsaved/", which keeps it out of
+  // checkpoints.
+  kRawBytes,
+};
+
 struct TensorSpec {
   std::string name;  // Unique within the job.
   std::vector<int64_t> shape;
   Dtype dtype = Dtype::kBf16;
+  Rule rule = Rule::kAdam;
 };
 
 // Part of a tensor: `count` runs of `run` elements, the first at `offset` and each `stride` after

@@ -128,6 +128,7 @@ v1::JobSummary Job::Summary() const {
   summary.set_tensors(std::ssize(tensors_));
   int64_t parameters = 0;
   for (const auto& tensor : tensors_) {
+    if (!LayoutOf(tensor->spec).trained) continue;
     for (const StoredChunk& chunk : tensor->chunks) parameters += chunk.data.size();
   }
   summary.set_parameters(parameters);

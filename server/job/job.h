@@ -78,7 +78,7 @@ class Job : public std::enable_shared_from_this<Job> {
   // A chunk's share of a commit.
   struct Update {
     std::shared_ptr<StoredChunk> chunk;  // Keeps its tensor alive.
-    kernels::AdamStep step;
+    UpdateStep step;
   };
 
   struct Snapshot {

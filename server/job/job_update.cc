@@ -18,14 +18,9 @@ void Job::StartUpdates() {
   for (int i = 0; i < record.tensors_size(); ++i) {
     const auto id = static_cast<int>(record.tensors(i));
     const v1::Group& group = record.groups(static_cast<int>(record.tensor_groups(i)));
-    const kernels::AdamStep step{.lr = group.lr(),
-                                 .beta1 = group.beta1(),
-                                 .beta2 = group.beta2(),
-                                 .eps = group.eps(),
-                                 .weight_decay = group.weight_decay(),
-                                 .decoupled = group.decoupled(),
-                                 .grad_scale = group.grad_scale(),
-                                 .step = record.progress().tensor_steps(id)};
+    const UpdateStep step{.rule = UpdateRuleOf(tensors_[id]->spec.rule()),
+                          .options = {machine_.record(), &group},
+                          .count = record.progress().tensor_steps(id)};
     for (StoredChunk& chunk : tensors_[id]->chunks) {
       chunk.updating = true;
       if (chunk.frozen) {

@@ -6,6 +6,7 @@
 
 #include "common/base/status.h"
 #include "common/protocol/decision.h"
+#include "common/protocol/group_options.h"
 #include "common/protocol/limits.h"
 
 namespace farstep::server {

@@ -1,4 +1,4 @@
-// Masters and moments that may be on disk, and the buffers through which they pass.
+// State that may be on disk, and the buffers through which they pass.
 
 #ifndef FARSTEP_SERVER_SPILL_BUFFER_POOL_H_
 #define FARSTEP_SERVER_SPILL_BUFFER_POOL_H_
@@ -35,7 +35,7 @@ struct Claim {
   const std::atomic<bool>* cancelled = nullptr;
 };
 
-// One chunk's masters and moments, on a server with a disk. It has one holder at a time. While a
+// One chunk's state, on a server with a disk. It has one holder at a time. While a
 // job moves, its successor shares the pages that stay.
 struct Page {
   BufferPool& pool;

@@ -1,6 +1,7 @@
 #include "server/store/chunk.h"
 
 #include <algorithm>
+#include <array>
 #include <atomic>
 #include <cstring>
 #include <memory>
@@ -9,14 +10,15 @@
 
 #include "common/base/random.h"
 #include "kernels/cpu/delta.h"
+#include "kernels/cpu/kernels.h"
 
 namespace farstep::server {
 namespace {
 
 constexpr int64_t WholeLines(int64_t bytes) { return (bytes + 63) / 64 * 64; }
 
-// The distance from one of a chunk's fp32 arrays to the next.
-constexpr int64_t Pitch(int64_t size) { return WholeLines(4 * size); }
+// The distance from one of a chunk's arrays to the next.
+constexpr int64_t Pitch(int64_t size) { return WholeLines(size * SizeOf(kStateDtype)); }
 
 // The number of an fp32 sum's elements that fit in the slot.
 constexpr int64_t InSlot(int64_t size, Dtype dtype) { return size * SizeOf(dtype) / 4; }
@@ -49,23 +51,29 @@ bool AreRounded(const std::byte* weights, Dtype dtype, int64_t size, const float
 
 }  // namespace
 
-int64_t Chunk::StateBytes(int64_t size) { return 3 * Pitch(size); }
+int64_t Chunk::StateBytes(const StateLayout& layout, int64_t size) {
+  return std::ssize(layout.arrays) * Pitch(size);
+}
 
-int64_t Chunk::SlotBytes(int64_t size, Dtype dtype) { return WholeLines(size * SizeOf(dtype)); }
+int64_t Chunk::SlotBytes(const StateLayout& layout, int64_t size, Dtype dtype) {
+  return WholeLines(layout.SlotBytes(size, dtype));
+}
 
 int64_t Chunk::ExtensionBytes(int64_t size, Dtype dtype) {
   return WholeLines(4 * (size - InSlot(size, dtype)));
 }
 
-Chunk::Chunk(int64_t size, Dtype dtype, std::byte* state, std::byte* slot)
-    : size_(size),
+Chunk::Chunk(const StateLayout& layout, int64_t size, Dtype dtype, std::byte* state,
+             std::byte* slot)
+    : layout_(&layout),
+      size_(size),
       dtype_(dtype),
       state_(state),
       slot_(slot),
       content_version_(NewContentVersion()) {}
 
-float* Chunk::State(v1::Field field) const {
-  return reinterpret_cast<float*>(state_ + (field - v1::FIELD_MASTER) * Pitch(size_));
+float* Chunk::ArrayAt(int64_t index) const {
+  return reinterpret_cast<float*>(state_ + index * Pitch(size_));
 }
 
 template <typename Visit>
@@ -172,16 +180,15 @@ std::optional<double> Chunk::SumOfSquares(GradientVersion oldest) const {
   return sum_of_squares_;
 }
 
-void Chunk::UpdateRange(const kernels::AdamStep& step, int64_t offset, int64_t length) {
+void Chunk::UpdateRange(const UpdateStep& step, int64_t offset, int64_t length) {
   const auto update = [&](const void* gradient, Dtype gradient_dtype, int64_t at, int64_t size) {
-    kernels::AdamUpdate(step, {.size = size,
-                               .gradient = gradient,
-                               .gradient_dtype = gradient_dtype,
-                               .master = State(v1::FIELD_MASTER) + at,
-                               .exp_avg = State(v1::FIELD_EXP_AVG) + at,
-                               .exp_avg_sq = State(v1::FIELD_EXP_AVG_SQ) + at,
-                               .weight = slot_ + at * SizeOf(dtype_),
-                               .weight_dtype = dtype_});
+    UpdateSpans spans{.size = size,
+                      .gradient = gradient,
+                      .gradient_dtype = gradient_dtype,
+                      .weight = slot_ + at * SizeOf(dtype_),
+                      .weight_dtype = dtype_};
+    for (int64_t i = 0; i < std::ssize(layout_->arrays); ++i) spans.state[i] = ArrayAt(i) + at;
+    step.rule->Apply(*step.options, step.count, spans);
   };
   if (content_ != Content::kSum) {
     return update(slot_ + offset * SizeOf(dtype_), dtype_, offset, length);
@@ -192,7 +199,7 @@ void Chunk::UpdateRange(const kernels::AdamStep& step, int64_t offset, int64_t l
   });
 }
 
-void Chunk::UpdateAndCode(const kernels::AdamStep& step) {
+void Chunk::UpdateAndCode(const UpdateStep& step) {
   // A strip's old and new weights are still in the cache when they are compared.
   constexpr int64_t kStrip = 4 * kernels::kDeltaBlock;
   alignas(64) std::array<uint16_t, kStrip> before;
@@ -211,7 +218,7 @@ void Chunk::UpdateAndCode(const kernels::AdamStep& step) {
   if (content_ == Content::kDelta) std::memcpy(slot_, delta.data(), delta_bytes_);
 }
 
-void Chunk::Update(const kernels::AdamStep& step, bool code) {
+void Chunk::Update(const UpdateStep& step, bool code) {
   base_version_ = std::exchange(content_version_, NewContentVersion());
   if (code && dtype_ != Dtype::kFp32) return UpdateAndCode(step);
   UpdateRange(step, 0, size_);
@@ -230,7 +237,7 @@ std::span<const std::byte> Chunk::DeltaFrom(uint64_t content_version, const Piec
 }
 
 void Chunk::CacheWeights() {
-  if (HoldsGradient()) return;
+  if (HoldsGradient() || !layout_->trained) return;
   kernels::Narrow(State(v1::FIELD_MASTER), size_, dtype_, slot_);
   content_ = Content::kWeights;
 }
@@ -239,13 +246,13 @@ bool Chunk::Write(v1::Field field, const Piece& piece, PartReader& reader) {
   if (!HoldsGradient()) content_ = Content::kNothing;
   content_version_ = NewContentVersion();
   if (field == v1::FIELD_STATE) {
-    for (const v1::Field each : kStateFields) Write(each, piece, reader);
+    for (const v1::Field each : layout_->arrays) Write(each, piece, reader);
     return true;
   }
   if (field != v1::FIELD_WEIGHT) {
     piece.ForEachRun([&](int64_t offset, int64_t, int64_t run) {
       auto* to = reinterpret_cast<std::byte*>(State(field) + offset);
-      reader.Take(4 * run, [&](std::span<const std::byte> part) {
+      reader.Take(run * SizeOf(kStateDtype), [&](std::span<const std::byte> part) {
         if (std::ssize(part) >= kernels::kLeastStreamBytes) {
           kernels::StreamCopy(part.data(), std::ssize(part), to);
         } else {

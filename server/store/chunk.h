@@ -1,7 +1,6 @@
 #ifndef FARSTEP_SERVER_STORE_CHUNK_H_
 #define FARSTEP_SERVER_STORE_CHUNK_H_
 
-#include <array>
 #include <cstddef>
 #include <cstdint>
 #include <optional>
@@ -9,23 +8,20 @@
 
 #include "common/base/byte_spans.h"
 #include "common/protocol/layout.h"
-#include "kernels/cpu/kernels.h"
+#include "common/protocol/state_layout.h"
+#include "server/store/update_rule.h"
 
 namespace farstep::server {
 
-// What FIELD_STATE stands for.
-inline constexpr std::array kStateFields = {v1::FIELD_MASTER, v1::FIELD_EXP_AVG,
-                                            v1::FIELD_EXP_AVG_SQ};
-
-// The state of up to kChunkElements parameters: masters, moments and the slot, which holds the
-// gradient before an update and the new weights, or their delta, after it. A view of memory that
-// the store owns.
+// Up to kChunkElements parameters: the arrays of their state, such as masters and moments, and the
+// slot, which holds the gradient before an update and the new weights, or their delta, after it. A
+// view of memory that the store owns. It must be given only fields that its layout has.
 //
 // An fp32 sum of 16-bit gradients is twice the slot's size. Its first half lies in the slot and its
 // second in an extension, so a chunk can begin to sum in the middle of a step without being moved.
 //
-// On a server with a disk the masters and moments may have a page, and change places. Whoever holds
-// it says where they are before each call that uses them.
+// On a server with a disk the state may have a page, and change places. Whoever holds it says where
+// it is before each call that uses it.
 //
 // Not thread-safe, except for the const methods among themselves.
 class Chunk {
@@ -38,13 +34,14 @@ class Chunk {
   };
 
   // All are multiples of the cache line. The extension's is zero for fp32.
-  static int64_t StateBytes(int64_t size);
-  static int64_t SlotBytes(int64_t size, Dtype dtype);
+  static int64_t StateBytes(const StateLayout& layout, int64_t size);
+  static int64_t SlotBytes(const StateLayout& layout, int64_t size, Dtype dtype);
   static int64_t ExtensionBytes(int64_t size, Dtype dtype);
 
-  // Both are zeroed. `state` is null if the masters and moments have a page.
-  Chunk(int64_t size, Dtype dtype, std::byte* state, std::byte* slot);
+  // Both are zeroed. `state` is null if it has a page. The layout outlives the chunk.
+  Chunk(const StateLayout& layout, int64_t size, Dtype dtype, std::byte* state, std::byte* slot);
 
+  const StateLayout& layout() const { return *layout_; }
   int64_t size() const { return size_; }
   Dtype dtype() const { return dtype_; }
 
@@ -74,7 +71,7 @@ class Chunk {
   std::optional<double> SumOfSquares(GradientVersion oldest) const;
 
   // Needs a complete gradient. With `code`, it keeps the weights' delta if that is the smaller.
-  void Update(const kernels::AdamStep& step, bool code = false);
+  void Update(const UpdateStep& step, bool code = false);
 
   // Names the masters' present content. Never zero.
   uint64_t content_version() const { return content_version_; }
@@ -85,7 +82,7 @@ class Chunk {
   bool HoldsGradient() const { return content_ == Content::kGradient || content_ == Content::kSum; }
   // If so, reading the weights does not use the masters.
   bool HoldsWeights() const { return content_ == Content::kWeights; }
-  // Puts the weights in the slot, unless it holds a gradient.
+  // Puts the weights in the slot, if there is one and it holds no gradient.
   void CacheWeights();
 
   // Consumes the piece's elements of any field but the gradient. Returns false for weights that
@@ -100,15 +97,17 @@ class Chunk {
  private:
   enum class Content : uint8_t { kNothing, kGradient, kSum, kWeights, kDelta };
 
-  float* State(v1::Field field) const;
+  float* ArrayAt(int64_t index) const;
+  float* State(v1::Field field) const { return ArrayAt(layout_->IndexOf(field)); }
   // Calls visit(sum, offset in the chunk, length) for the halves of the sum within a range.
   template <typename Visit>
   void ForEachHalf(int64_t offset, int64_t length, Visit visit) const;
   void BeginSum();
   // Of a range of elements. All before it have been updated.
-  void UpdateRange(const kernels::AdamStep& step, int64_t offset, int64_t length);
-  void UpdateAndCode(const kernels::AdamStep& step);
+  void UpdateRange(const UpdateStep& step, int64_t offset, int64_t length);
+  void UpdateAndCode(const UpdateStep& step);
 
+  const StateLayout* layout_;
   int64_t size_;
   Dtype dtype_;
   Content content_ = Content::kNothing;

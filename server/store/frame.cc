@@ -12,7 +12,7 @@ namespace {
 // Saves and moves read state in order, a chunk at a time.
 constexpr int kChunksAhead = 2;
 
-// Calls `work` with the chunk's masters and moments in place.
+// Calls `work` with the chunk's state in place.
 absl::Status WithState(StoredChunk& chunk, Access access, absl::FunctionRef<void()> work) {
   if (chunk.page == nullptr) {
     work();
@@ -52,6 +52,11 @@ absl::StatusOr<Frame> Frame::Resolve(v1::Field field, const WirePieces& pieces,
     if (chunk == nullptr) {
       return Invalid("chunk {} of tensor {} is not on this server", wire.chunk(), Quoted(name));
     }
+    const StateLayout& layout = chunk->data.layout();
+    if (!layout.Has(field)) {
+      return Invalid("tensor {} has the rule {}, and so no {}", Quoted(name), layout.rule_name,
+                     v1::Field_Name(field));
+    }
     Region region{.run = tensor->elements};
     if (wire.has_region()) {
       if (field == v1::FIELD_STATE) return Invalid("FIELD_STATE travels in whole chunks");
@@ -63,7 +68,7 @@ absl::StatusOr<Frame> Frame::Resolve(v1::Field field, const WirePieces& pieces,
     if (piece.size == 0) {
       return Invalid("a region of tensor {} misses its chunk {}", Quoted(name), wire.chunk());
     }
-    frame.bytes_ += piece.size * WireBytes(field, chunk->data.dtype());
+    frame.bytes_ += layout.WireBytes(field, piece.size, chunk->data.dtype());
     frame.entries_.push_back({tensor, chunk, piece, &wire});
     chunks.push_back(chunk);
   }
@@ -183,7 +188,7 @@ absl::Status Frame::Read(size_t index, std::byte* to) const {
   const auto read = [&] {
     if (refills_[index]) data.CacheWeights();
     if (field_ != v1::FIELD_STATE) return data.Read(field_, entry.piece, to);
-    for (const v1::Field each : kStateFields) {
+    for (const v1::Field each : data.layout().arrays) {
       const std::span<const std::byte> view = data.View(each, entry.piece);
       to = std::copy(view.begin(), view.end(), to);
     }
@@ -212,7 +217,9 @@ absl::Status Frame::Deliver(v1::PullReply& reply, const Call& call) const {
     // A page is copied, since holding one while waiting for the next could empty the pool.
     const bool paged = NeedsPage(entries_[i]);
     if (field_ == v1::FIELD_STATE && !paged) {
-      for (const v1::Field each : kStateFields) parts.push_back(chunk->data.View(each, piece));
+      for (const v1::Field each : chunk->data.layout().arrays) {
+        parts.push_back(chunk->data.View(each, piece));
+      }
       continue;
     }
     std::span<const std::byte> part;
@@ -223,7 +230,7 @@ absl::Status Frame::Deliver(v1::PullReply& reply, const Call& call) const {
     }
     if (part.empty() && !paged) part = chunk->data.View(field_, piece);
     if (part.empty()) {
-      const size_t bytes = piece.size * WireBytes(field_, chunk->data.dtype());
+      const size_t bytes = chunk->data.layout().WireBytes(field_, piece.size, chunk->data.dtype());
       computed.push_back(std::make_unique_for_overwrite<std::byte[]>(bytes));
       FARSTEP_RETURN_IF_ERROR(Read(i, computed.back().get()));
       part = {computed.back().get(), bytes};

@@ -48,7 +48,7 @@ class Frame {
   absl::Status Fill(uint64_t attempt, GpuPayload& payload);
   absl::Status Deliver(v1::PullReply& reply, const Call& call) const;
 
-  // Whether Write has changed the masters or moments of one of the job's first `tensors`.
+  // Whether Write has changed the state of one of the job's first `tensors`.
   bool ChangedAnyOf(uint32_t tensors) const { return first_changed_ < tensors; }
 
  private:

@@ -94,14 +94,15 @@ absl::StatusOr<Tensors> AdmitTensors(const v1::RegisterRequest& request, const T
   // A lent chunk stays where it is. Its slot's contents are forgotten.
   for (size_t id = kept.size(); id < std::min(lent.size(), kept.size() + tensors.size()); ++id) {
     StoredTensor& tensor = *tensors[id - kept.size()];
-    if (tensor.elements != lent[id]->elements || tensor.spec.dtype() != lent[id]->spec.dtype()) {
+    if (tensor.elements != lent[id]->elements || tensor.spec.dtype() != lent[id]->spec.dtype() ||
+        tensor.spec.rule() != lent[id]->spec.rule()) {
       return Invalid("tensor {} is not as it was before the move", Quoted(tensor.spec.name()));
     }
     for (const StoredChunk& old : lent[id]->chunks) {
       if (tensor.spec.placement(static_cast<int>(old.index)) != server) continue;
       tensor.chunks.push_back(
-          {.data = Chunk(old.data.size(), old.data.dtype(), old.page ? nullptr : old.data.state(),
-                         old.data.slot()),
+          {.data = Chunk(old.data.layout(), old.data.size(), old.data.dtype(),
+                         old.page ? nullptr : old.data.state(), old.data.slot()),
            .index = old.index,
            .node = old.node,
            .block = old.block,
@@ -134,9 +135,10 @@ absl::StatusOr<Tensors> AdmitTensors(const v1::RegisterRequest& request, const T
   std::vector<int64_t> bytes(workers.nodes());
   std::vector<int64_t> slot_bytes(workers.nodes());
   lay_out([&](StoredTensor& tensor, uint32_t, int64_t size, int node) {
-    const int64_t slot = Chunk::SlotBytes(size, DtypeOf(tensor.spec));
+    const StateLayout& layout = LayoutOf(tensor.spec);
+    const int64_t slot = Chunk::SlotBytes(layout, size, DtypeOf(tensor.spec));
     slot_bytes[node] += slot;
-    bytes[node] += slot + (apart(size) ? 0 : Chunk::StateBytes(size));
+    bytes[node] += slot + (apart(size) ? 0 : Chunk::StateBytes(layout, size));
     bookkeeping += static_cast<int64_t>(sizeof(StoredChunk) + (apart(size) ? sizeof(Page) : 0));
   });
   Pages pages;
@@ -149,8 +151,8 @@ absl::StatusOr<Tensors> AdmitTensors(const v1::RegisterRequest& request, const T
       if (!name || *name != tensor.spec.name()) {
         name = std::make_shared<const std::string>(tensor.spec.name());
       }
-      pages.emplace_back(
-          new Page{storage.tier->pool(), Disk::Align(Chunk::StateBytes(size)), node, name, index});
+      const int64_t page_bytes = Disk::Align(Chunk::StateBytes(LayoutOf(tensor.spec), size));
+      pages.emplace_back(new Page{storage.tier->pool(), page_bytes, node, name, index});
     });
   }
   FARSTEP_ASSIGN_OR_RETURN(const std::shared_ptr<MemoryBudget::Block> block,
@@ -160,13 +162,15 @@ absl::StatusOr<Tensors> AdmitTensors(const v1::RegisterRequest& request, const T
   std::vector<int64_t> next_slot(workers.nodes());
   std::vector<int64_t> next_state = slot_bytes;
   lay_out([&](StoredTensor& tensor, uint32_t index, int64_t size, int node) {
+    const StateLayout& layout = LayoutOf(tensor.spec);
     const Dtype dtype = DtypeOf(tensor.spec);
     std::byte* const start = block->OnNode(node);
-    tensor.chunks.push_back({Chunk(size, dtype, apart(size) ? nullptr : start + next_state[node],
-                                   start + next_slot[node]),
-                             index, node, block, apart(size) ? *page++ : nullptr});
-    next_slot[node] += Chunk::SlotBytes(size, dtype);
-    if (!apart(size)) next_state[node] += Chunk::StateBytes(size);
+    tensor.chunks.push_back(
+        {Chunk(layout, size, dtype, apart(size) ? nullptr : start + next_state[node],
+               start + next_slot[node]),
+         index, node, block, apart(size) ? *page++ : nullptr});
+    next_slot[node] += Chunk::SlotBytes(layout, size, dtype);
+    if (!apart(size)) next_state[node] += Chunk::StateBytes(layout, size);
   });
   for (const auto& tensor : tensors) {
     tensor->memory = block;
@@ -176,8 +180,6 @@ absl::StatusOr<Tensors> AdmitTensors(const v1::RegisterRequest& request, const T
 }
 
 void Compact(std::vector<StoredChunk*> chunks, int nodes) {
-  // The masters and moments lie in the order of their slots, so all moves are towards the front.
-  std::ranges::sort(chunks, {}, [](const StoredChunk* chunk) { return chunk->data.slot(); });
   std::map<MemoryBudget::Block*, std::vector<int64_t>> filled;
   const auto slide = [&](const StoredChunk& chunk, const std::byte* from, int64_t bytes) {
     int64_t& offset = filled.try_emplace(chunk.block.get(), nodes).first->second[chunk.node];
@@ -185,14 +187,19 @@ void Compact(std::vector<StoredChunk*> chunks, int nodes) {
     if (to != from) std::memmove(to, from, bytes);
     return to;
   };
+  // In the order in which they lie, so that all moves are towards the front.
+  std::ranges::sort(chunks, {}, [](const StoredChunk* chunk) { return chunk->data.slot(); });
   for (StoredChunk* chunk : chunks) {
     Chunk& data = chunk->data;
-    data.PlaceSlot(slide(*chunk, data.slot(), Chunk::SlotBytes(data.size(), data.dtype())));
+    data.PlaceSlot(
+        slide(*chunk, data.slot(), Chunk::SlotBytes(data.layout(), data.size(), data.dtype())));
   }
   const auto slot_bytes = filled;
+  std::erase_if(chunks, [](const StoredChunk* chunk) { return chunk->page != nullptr; });
+  std::ranges::sort(chunks, {}, [](const StoredChunk* chunk) { return chunk->data.state(); });
   for (StoredChunk* chunk : chunks) {
     Chunk& data = chunk->data;
-    if (!chunk->page) data.PlaceState(slide(*chunk, data.state(), Chunk::StateBytes(data.size())));
+    data.PlaceState(slide(*chunk, data.state(), Chunk::StateBytes(data.layout(), data.size())));
   }
   for (const auto& [block, bytes] : filled) {
     block->Shrink(bytes);

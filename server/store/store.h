@@ -28,7 +28,7 @@ struct Storage {
 struct StoredChunk {
   bool Readable() const { return !writing && !updating; }
   bool Idle() const { return Readable() && readers == 0; }
-  // For its masters and moments to be written.
+  // For its state to be written.
   bool Editable() const { return Idle() && !frozen; }
   // For the snapshot to be read.
   bool Steady() const { return !writing && (!updating || deferred); }
@@ -38,14 +38,14 @@ struct StoredChunk {
   uint32_t index;  // Within the tensor.
   int node;
   std::shared_ptr<MemoryBudget::Block> block;  // In which `data` lies.
-  std::shared_ptr<Page> page;  // Its masters and moments, unless they lie there too.
+  std::shared_ptr<Page> page;                  // Its state, unless that lies there too.
   int readers = 0;
   bool writing = false;
   bool updating = false;  // From the commit until the update has run.
   bool frozen = false;
   // A pull since the last update has asked for deltas. It is the update's while that runs.
   bool code = false;
-  std::optional<kernels::AdamStep> deferred;  // The update that waits for the thaw.
+  std::optional<UpdateStep> deferred;  // The update that waits for the thaw.
 };
 
 struct StoredTensor {
@@ -65,7 +65,7 @@ using Tensors = std::vector<std::shared_ptr<StoredTensor>>;
 
 // Checks the request's tensors, on their own and against `kept`, the job's other tensors. Then
 // admits the memory of their chunks on `server`, one of `servers`, and spreads it over the nodes.
-// On each node the slots come first, so that a GPU can pin them without the masters and moments.
+// On each node the slots come first, so that a GPU can pin them without the state.
 // A chunk that `lent` has too shares that one's memory, and is marked as being written.
 absl::StatusOr<Tensors> AdmitTensors(const v1::RegisterRequest& request, const Tensors& kept,
                                      const Tensors& lent, uint32_t server, int servers,

@@ -5,6 +5,7 @@ from collections.abc import Callable, Generator, Sequence
 from typing import TypeAlias
 
 CHUNK: int
+SERVER_BYTES: int  # What a server holds for each 16-bit parameter, with the default rule.
 UNSAVED_PREFIX: str  # Checkpoints leave out the tensors whose names begin with it.
 CUDA: bool  # Whether the CUDA path was built.
 
@@ -27,6 +28,10 @@ class Dtype(enum.Enum):
     BF16 = 1
     FP16 = 2
     FP32 = 3
+
+class Rule(enum.Enum):
+    ADAM = 0
+    RAW_BYTES = 1
 
 class State(enum.Enum):
     MASTER = 0
@@ -128,7 +133,9 @@ class Job:
     def __init__(
         self, options: JobOptions, embedded: Embedded | None, broadcast: Callable[[bytes], bytes]
     ) -> None: ...
-    def add(self, tensors: list[tuple[str, Sequence[int], Dtype]], /) -> list[int]: ...
+    def add(
+        self, tensors: list[tuple[str, Sequence[int], Dtype]], rule: Rule = ...
+    ) -> list[int]: ...
     def reserve_gpu(self, index: int, /) -> None: ...
     def adopt_edits(self, buffers: _Buffers, /) -> Transfer: ...
     def push(self, summed: bool, buffers: _Buffers, /) -> Transfer: ...

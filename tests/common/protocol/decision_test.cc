@@ -4,6 +4,7 @@
 #include <limits>
 #include <vector>
 
+#include "common/protocol/group_options.h"
 #include "tests/messages.h"
 #include "tests/statuses.h"
 

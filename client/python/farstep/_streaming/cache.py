@@ -80,7 +80,8 @@ class Cache:
                 self._arena.bytes_of(layer, segment).copy_(segment.edited)
             elif segment.frozen:
                 memory = self._arena.bytes_of(layer, segment)
-                segment.transfers += self._frozen_store.read(segment, start, memory[start:stop])
+                fetch = self._frozen_store.read(segment, start, memory[start:stop])
+                segment.transfers.append(fetch)
             else:
                 segment.transfers.append(self._pull(segment, start, stop))
             segment.asked = start, stop

@@ -1,10 +1,7 @@
 """The frozen weights, as tensors of the job that no checkpoint holds.
 
-A job keeps three fp32 arrays for each tensor. Those take the bytes as they are, so a frozen 16-bit
-parameter costs a server 2.3 bytes and not 14.
+They have the rule of raw bytes, so a frozen parameter costs a server its own size and no more.
 """
-
-from collections.abc import Callable
 
 import torch
 from torch import Tensor, nn
@@ -16,7 +13,7 @@ from .._job.job_handle import Buffers, Fetch, current_stream
 from .._job.session import Session
 from .layers import LayerSegment
 
-_ARRAYS = (_native.State.MASTER, _native.State.EXP_AVG, _native.State.EXP_AVG_SQ)
+_WORD = 4  # The bytes in one element of such a tensor.
 
 
 class FrozenWeightStore:
@@ -35,73 +32,61 @@ class FrozenWeightStore:
         # One for each parameter, so that a resume finds its room again whatever its layers are.
         specs = [
             (
-                f"{_native.UNSAVED_PREFIX}{stage}{names[id(param)]} ({param.nbytes} bytes)",
-                [-(-param.nbytes // 12)],
-                _native.Dtype.BF16,
+                f"{_native.UNSAVED_PREFIX}{stage}{names[id(param)]} ({param.nbytes} raw bytes)",
+                [_words(param)],
+                _native.Dtype.FP32,
             )
             for param in params
         ]
         try:
-            ids = run_leader_task(session, lambda: self._handle.job.add([*specs]))
+            ids = run_leader_task(
+                session, lambda: self._handle.job.add([*specs], _native.Rule.RAW_BYTES)
+            )
         except OutOfMemoryError as error:
             raise OutOfMemoryError(
                 f"the servers have no room for {sum(param.nbytes for param in params):,} bytes of "
-                f"frozen weights, of which every 12 count as a parameter: {error}"
+                f"frozen weights, of which every {_WORD} count as a parameter: {error}"
             ) from None
         id_of = dict(zip(map(id, params), ids, strict=True))
-        # For each segment and array: the tensors' ids, and the bytes of the segment that they hold.
+        # For each segment: the tensors' ids, and the bytes of the segment that they hold.
         self._ranges = {
-            segment: [
-                [(id_of[id(p)], *_third(offset, p.nbytes, index)) for p, offset in segment.offsets]
-                for index in range(len(_ARRAYS))
-            ]
+            segment: [(id_of[id(p)], at, at + _WORD * _words(p)) for p, at in segment.offsets]
             for segment in segments
         }
         with self._handle.guard():
             self._handle.reserve([device])
         self._direct = device.type == "cpu" or self._handle.has_ring(device)
 
-    def read(self, segment: LayerSegment, start: int, to: Tensor) -> list[Fetch]:
+    def read(self, segment: LayerSegment, start: int, to: Tensor) -> Fetch:
         handle = self._handle
         target = to if self._direct else torch.empty_like(to, device="cpu")
-        transfers = self._transfer(handle.job.read, segment, start, target)
-        fetches = [handle.track(transfer, target) for transfer in transfers]
+        fetch = handle.track(
+            handle.job.read(_native.State.MASTER, self._buffers(segment, start, target)), target
+        )
         if not self._direct:
-            for fetch in fetches:
-                handle.finish(fetch)
+            handle.finish(fetch)
             to.copy_(target)
-        return fetches
+        return fetch
 
     def write(self, segment: LayerSegment, start: int, values: Tensor) -> None:
         values = values if self._direct else values.cpu()
-        for transfer in self._transfer(self._handle.job.write, segment, start, values):
-            transfer.wait()
+        self._handle.job.write(_native.State.MASTER, self._buffers(segment, start, values)).wait()
 
-    def _transfer(
-        self,
-        operation: Callable[..., _native.Transfer],
-        segment: LayerSegment,
-        start: int,
-        memory: Tensor,
-    ) -> list[_native.Transfer]:
+    def _buffers(self, segment: LayerSegment, start: int, memory: Tensor) -> Buffers:
+        """The parts of the job's tensors that `memory` stands for, from `start` in the segment."""
         gpu = None if memory.is_cpu else current_stream(memory.device)
-        address, stop, transfers = memory.data_ptr(), start + len(memory), []
-        for array, ranges in zip(_ARRAYS, self._ranges[segment], strict=True):
-            buffers: Buffers = [], [], [], []
-            ids, addresses, regions, gpus = buffers
-            for tensor, begin, end in ranges:
-                first, last = max(start, begin), min(stop, end)
-                if first < last:
-                    ids.append(tensor)
-                    addresses.append(address + first - start)
-                    regions.append(((first - begin) // 4, (last - first) // 4, 0, 1))
-                    gpus.append(gpu)
-            if ids:
-                transfers.append(operation(array, buffers))
-        return transfers
+        address, stop = memory.data_ptr(), start + len(memory)
+        buffers: Buffers = [], [], [], []
+        ids, addresses, regions, gpus = buffers
+        for tensor, begin, end in self._ranges[segment]:
+            first, last = max(start, begin), min(stop, end)
+            if first < last:
+                ids.append(tensor)
+                addresses.append(address + first - start)
+                regions.append(((first - begin) // _WORD, (last - first) // _WORD, 0, 1))
+                gpus.append(gpu)
+        return buffers
 
 
-def _third(offset: int, nbytes: int, index: int) -> tuple[int, int]:
-    """The start and stop of one third of a parameter, in whole words of 4 bytes."""
-    size, stop = -(-nbytes // 12) * 4, offset + -(-nbytes // 4) * 4
-    return offset + index * size, min(offset + (index + 1) * size, stop)
+def _words(param: Tensor) -> int:
+    return -(-param.nbytes // _WORD)
