@@ -53,7 +53,7 @@ struct Estimate {
     int count = 0;
     int for_memory = 0;
     int for_links = 0;  // Beyond this many, the trainers' links are the narrower ones.
-    int bytes_per_parameter = 0;
+    int64_t bytes_per_parameter = 0;
     int64_t state = 0;     // On each: what --memory and --spill must admit.
     int64_t spilled = 0;   // The part of that on disk.
     int64_t resident = 0;  // On each: the rest, and the process's own.

@@ -1,7 +1,7 @@
 add_library(farstep_server STATIC
   host/host.cc host/memory_budget.cc host/procfs.cc host/workers.cc
-  job/await.cc job/barrier.cc job/job.cc job/job_checkpoint.cc job/job_move.cc job/job_step.cc
-  job/job_update.cc job/membership.cc job/step_machine.cc
+  job/await.cc job/barrier.cc job/job.cc job/job_files.cc job/job_move.cc job/job_step.cc
+  job/membership.cc job/snapshot_manager.cc job/step_machine.cc job/update_scheduler.cc
   server.cc
   spill/buffer_pool.cc spill/disk.cc spill/io_uring.cc spill/tier.cc
   store/chunk.cc store/frame.cc store/store.cc store/update_rule.cc

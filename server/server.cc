@@ -56,6 +56,18 @@ absl::Status CheckCreateRequest(const v1::CreateRequest& request) {
   return absl::OkStatus();
 }
 
+// The job, or the part of it that answers a call by itself.
+template <typename Part>
+Part& PartOf(Job& job) {
+  if constexpr (std::is_same_v<Part, Membership>) {
+    return job.membership();
+  } else if constexpr (std::is_same_v<Part, SnapshotManager>) {
+    return job.snapshots();
+  } else {
+    return job;
+  }
+}
+
 }  // namespace
 
 Server::Server(const ServerOptions& options)
@@ -105,23 +117,33 @@ const std::map<const google::protobuf::Descriptor*, Server::Handler>& Server::Ha
         return (server.*method)(request, reply, call);
       } else {
         FARSTEP_ASSIGN_OR_RETURN(const std::shared_ptr<Job> job, server.Find(request.stamp()));
-        if constexpr (std::is_same_v<Owner, Membership>) {
-          return (job->membership().*method)(request, reply, call);
-        } else {
-          return (*job.*method)(request, reply, call);
-        }
+        return (PartOf<Owner>(*job).*method)(request, reply, call);
       }
     };
     return std::pair(Request::descriptor(), std::move(handler));
   };
-  static const auto* const kHandlers = new std::map<const google::protobuf::Descriptor*, Handler>{
-      route(&Server::Describe), route(&Server::Create), route(&Server::Leave),
-      route(&Server::Remove),   route(&Job::Attach),    route(&Membership::Hold),
-      route(&Job::Register),    route(&Job::Push),      route(&Job::Seal),
-      route(&Job::Commit),      route(&Job::Discard),   route(&Job::Pull),
-      route(&Membership::Meet), route(&Job::Post),      route(&Membership::Watch),
-      route(&Server::Probe),    route(&Job::Freeze),    route(&Job::Thaw),
-      route(&Job::Dump),        route(&Job::Load),      route(&Server::Switch)};
+  static const auto* const kHandlers =
+      new std::map<const google::protobuf::Descriptor*, Handler>{route(&Server::Describe),
+                                                                 route(&Server::Create),
+                                                                 route(&Server::Leave),
+                                                                 route(&Server::Remove),
+                                                                 route(&Job::Attach),
+                                                                 route(&Membership::Hold),
+                                                                 route(&Job::Register),
+                                                                 route(&Job::Push),
+                                                                 route(&Job::Seal),
+                                                                 route(&Job::Commit),
+                                                                 route(&Job::Discard),
+                                                                 route(&Job::Pull),
+                                                                 route(&Membership::Meet),
+                                                                 route(&Job::Post),
+                                                                 route(&Membership::Watch),
+                                                                 route(&Server::Probe),
+                                                                 route(&SnapshotManager::Freeze),
+                                                                 route(&SnapshotManager::Thaw),
+                                                                 route(&Job::Dump),
+                                                                 route(&Job::Load),
+                                                                 route(&Server::Switch)};
   return *kHandlers;
 }
 
@@ -329,7 +351,7 @@ void Server::Reap() {
       if (stopped_) return;
     }
     for (const auto& job : Jobs()) {
-      job->ExpireSnapshot();
+      job->snapshots().Expire();
       if (job->Abandoned(options_.abandon_after)) {
         Free(job->create_request().stamp().job(), "its trainers are gone");
       }

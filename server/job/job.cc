@@ -1,5 +1,4 @@
-// A job's life: its ranks, its tensors and its end. Steps, updates, checkpoints and moves have a
-// file each.
+// A job's life: its takeover, its tensors and its end. Steps, files and moves have a file each.
 
 #include "server/job/job.h"
 
@@ -24,11 +23,11 @@ Job::Job(v1::CreateRequest request, std::weak_ptr<Job> predecessor, Storage stor
       lost_(std::move(lost)),
       arriving_(create_request_.has_move()),
       membership_(create_request_.stamp().epoch(), static_cast<int>(create_request_.ranks())),
-      machine_(create_request_.stamp().epoch(), static_cast<int>(create_request_.ranks())) {}
-
-absl::Status Job::Await(const Call& call, const Ready& ready, const Awaited& awaited) {
-  return AwaitReady(mutex_, chunks_changed_, ended_, call, ready, awaited);
-}
+      core_(create_request_.stamp().epoch(), static_cast<int>(create_request_.ranks())),
+      updates_(core_, workers,
+               {.keep_alive = [this] { return shared_from_this(); },
+                .page_failed = [this](const absl::Status& cause) { Lose(cause).IgnoreError(); }}),
+      snapshots_(core_, updates_) {}
 
 absl::Status Job::Attach(const v1::AttachRequest& request, v1::AttachReply& reply,
                          const Call& call) {
@@ -36,49 +35,51 @@ absl::Status Job::Attach(const v1::AttachRequest& request, v1::AttachReply& repl
     return Invalid("a job must have 1 to {} ranks, not {}", kMaxRanks, request.ranks());
   }
   const auto ranks = static_cast<int>(request.ranks());
-  const MutexLock lock(mutex_);
-  FARSTEP_RETURN_IF_ERROR(ended_);
-  FARSTEP_ASSIGN_OR_RETURN(const Delivery delivery, machine_.Fence(request.stamp().epoch(), ranks));
+  const MutexLock lock(core_.mutex);
+  FARSTEP_RETURN_IF_ERROR(core_.ended);
+  FARSTEP_ASSIGN_OR_RETURN(const Delivery delivery,
+                           core_.machine.Fence(request.stamp().epoch(), ranks));
   if (delivery == Delivery::kNew) {
-    LogInfo("job {}: epoch {} attached", Quoted(create_request_.name()), machine_.epoch().number());
-    membership_.Fence(machine_.epoch(), ranks);
+    LogInfo("job {}: epoch {} attached", Quoted(create_request_.name()),
+            core_.machine.epoch().number());
+    membership_.Fence(core_.machine.epoch(), ranks);
     transport_names_.clear();
-    ++stats_.takeovers;
-    for (PhaseTimer* timer : {&stats_.push, &stats_.decide, &stats_.pull}) timer->Reset();
-    EndSnapshot();
-    snapshot_ = {};
-    chunks_changed_.NotifyAll();
+    ++core_.stats.takeovers;
+    for (PhaseTimer* timer : {&core_.stats.push, &core_.stats.decide, &core_.stats.pull})
+      timer->Reset();
+    snapshots_.Reset();
+    core_.changed.NotifyAll();
   }
-  FARSTEP_RETURN_IF_ERROR(Await(
+  FARSTEP_RETURN_IF_ERROR(core_.Await(
       call,
       [&]() ABSL_NO_THREAD_SAFETY_ANALYSIS -> absl::StatusOr<bool> {
-        FARSTEP_RETURN_IF_ERROR(machine_.CheckEpoch(request.stamp()));
+        FARSTEP_RETURN_IF_ERROR(core_.machine.CheckEpoch(request.stamp()));
         return writes_under_way_ == 0;
       },
       [] { return "the last edits to be stored"; }));
-  uncommitted_.Abandon();
-  reply.set_uncommitted_writes(uncommitted_.any());
-  reply.set_attempt(machine_.attempt());
-  reply.set_sealed(machine_.sealed());
-  reply.set_version(machine_.version());
-  if (machine_.version() > 0) *reply.mutable_record() = *machine_.record();
-  reply.set_record_attempt(machine_.record_attempt());
-  for (const auto& tensor : tensors_) *reply.add_tensors() = tensor->spec;
+  core_.uncommitted.Abandon();
+  reply.set_uncommitted_writes(core_.uncommitted.any());
+  reply.set_attempt(core_.machine.attempt());
+  reply.set_sealed(core_.machine.sealed());
+  reply.set_version(core_.machine.version());
+  if (core_.machine.version() > 0) *reply.mutable_record() = *core_.machine.record();
+  reply.set_record_attempt(core_.machine.record_attempt());
+  for (const auto& tensor : core_.tensors) *reply.add_tensors() = tensor->spec;
   reply.set_server(create_request_.server());
   return absl::OkStatus();
 }
 
 absl::Status Job::Leave(const v1::LeaveRequest& request, v1::LeaveReply&, const Call&) {
-  const MutexLock lock(mutex_);
+  const MutexLock lock(core_.mutex);
   FARSTEP_RETURN_IF_ERROR(membership_.Leave(request));
-  if (request.finished()) uncommitted_.Finish(request.rank(), machine_.ranks());
+  if (request.finished()) core_.uncommitted.Finish(request.rank(), core_.machine.ranks());
   return absl::OkStatus();
 }
 
 absl::Status Job::Post(const v1::PostRequest& request, v1::PostReply&, const Call&) {
-  const MutexLock lock(mutex_);
+  const MutexLock lock(core_.mutex);
   FARSTEP_RETURN_IF_ERROR(membership_.Post(request));
-  CountSave(request);
+  snapshots_.CountSave(request);
   return absl::OkStatus();
 }
 
@@ -86,14 +87,15 @@ absl::Status Job::Register(const v1::RegisterRequest& request, v1::RegisterReply
   const MutexLock admitting(admission_);
   Tensors tensors;
   {
-    const MutexLock lock(mutex_);
-    FARSTEP_RETURN_IF_ERROR(ended_);
-    FARSTEP_ASSIGN_OR_RETURN(const Delivery delivery, machine_.CheckRegistration(request));
+    const MutexLock lock(core_.mutex);
+    FARSTEP_RETURN_IF_ERROR(core_.ended);
+    FARSTEP_ASSIGN_OR_RETURN(const Delivery delivery, core_.machine.CheckRegistration(request));
     if (delivery == Delivery::kRepeat) return absl::OkStatus();
-    if (request.first() > tensors_.size()) {
-      return OutOfOrder("tensor {} cannot follow {} tensors", request.first(), tensors_.size());
+    if (request.first() > core_.tensors.size()) {
+      return OutOfOrder("tensor {} cannot follow {} tensors", request.first(),
+                        core_.tensors.size());
     }
-    tensors.assign(tensors_.begin(), tensors_.begin() + request.first());
+    tensors.assign(core_.tensors.begin(), core_.tensors.begin() + request.first());
   }
   const absl::StatusOr<Tensors> added =
       AdmitTensors(request, tensors, Borrow(), create_request_.server(),
@@ -104,38 +106,38 @@ absl::Status Job::Register(const v1::RegisterRequest& request, v1::RegisterReply
   }
   tensors.insert(tensors.end(), added->begin(), added->end());
 
-  const MutexLock lock(mutex_);
+  const MutexLock lock(core_.mutex);
   // The job may have ended, been fenced or been sealed meanwhile.
-  FARSTEP_RETURN_IF_ERROR(ended_);
-  FARSTEP_RETURN_IF_ERROR(machine_.CheckRegistration(request).status());
-  machine_.AddRegistration(request);
-  tensors_.swap(tensors);
-  const Footprint bytes = FootprintOf(tensors_);
-  LogInfo("job {}: {} tensors, {}{}", Quoted(create_request_.name()), tensors_.size(),
+  FARSTEP_RETURN_IF_ERROR(core_.ended);
+  FARSTEP_RETURN_IF_ERROR(core_.machine.CheckRegistration(request).status());
+  core_.machine.AddRegistration(request);
+  core_.tensors.swap(tensors);
+  const Footprint bytes = FootprintOf(core_.tensors);
+  LogInfo("job {}: {} tensors, {}{}", Quoted(create_request_.name()), core_.tensors.size(),
           FormatBytes(bytes.memory),
           bytes.disk > 0 ? ", and " + FormatBytes(bytes.disk) + " on disk" : "");
   return absl::OkStatus();
 }
 
 v1::JobSummary Job::Summary() const {
-  const MutexLock lock(mutex_);
+  const MutexLock lock(core_.mutex);
   v1::JobSummary summary;
   summary.set_id(create_request_.stamp().job());
   summary.set_name(create_request_.name());
   summary.set_keep(create_request_.keep());
-  *summary.mutable_epoch() = machine_.epoch();
-  summary.set_step(machine_.record()->progress().step());
-  summary.set_tensors(std::ssize(tensors_));
+  *summary.mutable_epoch() = core_.machine.epoch();
+  summary.set_step(core_.machine.record()->progress().step());
+  summary.set_tensors(std::ssize(core_.tensors));
   int64_t parameters = 0;
-  for (const auto& tensor : tensors_) {
+  for (const auto& tensor : core_.tensors) {
     if (!LayoutOf(tensor->spec).trained) continue;
     for (const StoredChunk& chunk : tensor->chunks) parameters += chunk.data.size();
   }
   summary.set_parameters(parameters);
-  const Footprint bytes = FootprintOf(tensors_);
+  const Footprint bytes = FootprintOf(core_.tensors);
   summary.set_memory(bytes.memory);
   summary.set_spilled(bytes.disk);
-  summary.set_ranks(machine_.ranks());
+  summary.set_ranks(core_.machine.ranks());
   summary.set_holders(membership_.holders());
   *summary.mutable_servers() = create_request_.servers();
   if (create_request_.has_move()) *summary.mutable_move() = create_request_.move();
@@ -149,25 +151,26 @@ v1::JobSummary Job::Summary() const {
 }
 
 JobStats Job::stats() const {
-  const MutexLock lock(mutex_);
-  return stats_;
+  const MutexLock lock(core_.mutex);
+  return core_.stats;
 }
 
 bool Job::Abandoned(Clock::duration grace) const {
-  const MutexLock lock(mutex_);
+  const MutexLock lock(core_.mutex);
   // A successor that has its commit may have been chosen, on a server that this one cannot ask.
-  const bool kept = create_request_.keep() && (!arriving_ || machine_.version() > 0);
+  const bool kept = create_request_.keep() && (!arriving_ || core_.machine.version() > 0);
   return !kept && membership_.UnheldFor(grace);
 }
 
 absl::Status Job::ForbidTakeover(const v1::Stamp& stamp) {
-  const MutexLock lock(mutex_);
+  const MutexLock lock(core_.mutex);
   if (stamp.has_epoch()) {
     // A newer epoch may remove a job that it finds incomplete, without attaching.
-    if (absl::Status status = machine_.CheckEpoch(stamp); absl::IsAborted(status)) return status;
+    if (absl::Status status = core_.machine.CheckEpoch(stamp); absl::IsAborted(status))
+      return status;
   }
-  ended_ = absl::NotFoundError("the job is gone: it was removed");
-  membership_.Close(ended_);
+  core_.ended = absl::NotFoundError("the job is gone: it was removed");
+  membership_.Close(core_.ended);
   return absl::OkStatus();
 }
 
@@ -183,12 +186,12 @@ absl::Status Job::Lose(const absl::Status& cause) {
 
 void Job::End(absl::Status reason) {
   Tensors freed;  // After the lock, since unmapping takes long.
-  const MutexLock lock(mutex_);
-  ended_ = std::move(reason);
-  over_ = true;
-  freed.swap(tensors_);
-  chunks_changed_.NotifyAll();
-  membership_.End(ended_);
+  const MutexLock lock(core_.mutex);
+  core_.ended = std::move(reason);
+  updates_.Cancel();
+  freed.swap(core_.tensors);
+  core_.changed.NotifyAll();
+  membership_.End(core_.ended);
 }
 
 }  // namespace farstep::server

@@ -6,25 +6,24 @@
 #include <functional>
 #include <map>
 #include <memory>
-#include <optional>
 #include <string>
-#include <vector>
 
 #include "common/base/mutex.h"
 #include "common/protocol/endpoint.h"
-#include "server/job/await.h"
 #include "server/job/data_dir.h"
+#include "server/job/job_core.h"
 #include "server/job/job_stats.h"
 #include "server/job/membership.h"
-#include "server/job/step_machine.h"
-#include "server/job/uncommitted_writes.h"
+#include "server/job/snapshot_manager.h"
+#include "server/job/update_scheduler.h"
 #include "server/store/frame.h"
 #include "server/store/store.h"
 
 namespace farstep::server {
 
 // One job on one server: it joins the step machine to the store, and makes calls wait their turn.
-// Bulk work runs outside the mutex, on chunks that were marked under it. Thread-safe.
+// Bulk work runs outside the core's mutex, on chunks that were marked under it. Its ranks, its
+// updates and its snapshot each have a class of their own. Thread-safe.
 class Job : public std::enable_shared_from_this<Job> {
  public:
   // Is told, with no lock held, that the job's state is lost, and what its callers should hear.
@@ -46,12 +45,11 @@ class Job : public std::enable_shared_from_this<Job> {
                        const Call& call);
   absl::Status Pull(const v1::PullRequest& request, v1::PullReply& reply, const Call& call);
   absl::Status Post(const v1::PostRequest& request, v1::PostReply& reply, const Call& call);
-  absl::Status Freeze(const v1::FreezeRequest& request, v1::FreezeReply& reply, const Call& call);
-  absl::Status Thaw(const v1::ThawRequest& request, v1::ThawReply& reply, const Call& call);
   absl::Status Dump(const v1::DumpRequest& request, v1::DumpReply& reply, const Call& call);
   absl::Status Load(const v1::LoadRequest& request, v1::LoadReply& reply, const Call& call);
 
   Membership& membership() { return membership_; }
+  SnapshotManager& snapshots() { return snapshots_; }
   // What the job was created with.
   const v1::CreateRequest& create_request() const { return create_request_; }
   v1::JobSummary Summary() const;
@@ -59,8 +57,6 @@ class Job : public std::enable_shared_from_this<Job> {
 
   // Whether the job is one that ends with its trainers, and nobody has held it for `grace`.
   bool Abandoned(Clock::duration grace) const;
-  // Ends a snapshot whose lease has run out.
-  void ExpireSnapshot();
 
   bool arriving() const { return arriving_; }
   // Lets the updates finish, then refuses every call with `reason`. Unless the stamp has no epoch,
@@ -75,47 +71,15 @@ class Job : public std::enable_shared_from_this<Job> {
   void End(absl::Status reason);
 
  private:
-  // A chunk's share of a commit.
-  struct Update {
-    std::shared_ptr<StoredChunk> chunk;  // Keeps its tensor alive.
-    UpdateStep step;
-  };
-
-  struct Snapshot {
-    uint64_t number = 0;
-    bool open = false;
-    Clock::duration lease{};
-    Clock::time_point last_named;
-    JobStats::Checkpoint contents;
-    bool reported = false;  // The leader has said how its save ended.
-    // By file. Absent while it is being written.
-    std::map<std::string, std::optional<absl::StatusOr<v1::Shard>>> dumps;
-  };
-
-  // Waits on `chunks_changed_`.
-  absl::Status Await(const Call& call, const Ready& ready, const Awaited& awaited)
-      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
-  absl::Status AdmitSums(const Frame& frame, const Call& call) ABSL_LOCKS_EXCLUDED(mutex_);
-  void CountCommit(const v1::Progress& before) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
-  void StartUpdates() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
-  void QueueUpdates(const std::vector<Update>& updates) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
-  void RunUpdates(const std::vector<Update>& updates) ABSL_LOCKS_EXCLUDED(mutex_);
-  // These two take chunks that have pages. Each update runs once its page is held.
-  void ClaimPages(const std::vector<Update>& updates);
-  void RunHeldUpdate(const Update& update) ABSL_LOCKS_EXCLUDED(mutex_);
+  absl::Status AdmitSums(const Frame& frame, const Call& call) ABSL_LOCKS_EXCLUDED(core_.mutex);
+  void CountCommit(const v1::Progress& before) ABSL_EXCLUSIVE_LOCKS_REQUIRED(core_.mutex);
   // Ends the job for a page's failure, and returns the reason.
-  absl::Status Lose(const absl::Status& cause) ABSL_LOCKS_EXCLUDED(mutex_);
+  absl::Status Lose(const absl::Status& cause) ABSL_LOCKS_EXCLUDED(core_.mutex);
 
-  // Also renews the lease.
-  absl::Status CheckSnapshot(const v1::Stamp& stamp, uint64_t number)
-      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   absl::Status CheckPull(const v1::PullRequest& request, const Frame& frame)
-      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
-  void Release(const std::vector<std::shared_ptr<StoredChunk>>& chunks)
-      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
-  void EndSnapshot() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
-  void CountSave(const v1::PostRequest& report) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
-  absl::StatusOr<v1::Shard> WriteShard(const v1::DumpRequest& request) ABSL_LOCKS_EXCLUDED(mutex_);
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(core_.mutex);
+  absl::StatusOr<v1::Shard> WriteShard(const v1::DumpRequest& request)
+      ABSL_LOCKS_EXCLUDED(core_.mutex);
 
   // The predecessor's tensors, while this job is arriving.
   Tensors Borrow() const ABSL_EXCLUSIVE_LOCKS_REQUIRED(admission_);
@@ -127,22 +91,15 @@ class Job : public std::enable_shared_from_this<Job> {
   const DataDir& data_dir_;
   const Lost lost_;
   std::atomic<bool> arriving_;
-  std::atomic<bool> over_ = false;  // End has been called.
   Membership membership_;
+  JobCore core_;
+  UpdateScheduler updates_;
+  SnapshotManager snapshots_;
 
-  // Held while memory is admitted or compacted, which is too slow for `mutex_`.
-  Mutex admission_ ABSL_ACQUIRED_BEFORE(mutex_);
-  mutable Mutex mutex_;
-  CondVar chunks_changed_;
-  StepMachine machine_ ABSL_GUARDED_BY(mutex_);
-  UncommittedWrites uncommitted_ ABSL_GUARDED_BY(mutex_);
-  int writes_under_way_ ABSL_GUARDED_BY(mutex_) = 0;  // Frames of any field but the gradient.
-  JobStats stats_ ABSL_GUARDED_BY(mutex_);
-  Snapshot snapshot_ ABSL_GUARDED_BY(mutex_);
-  Tensors tensors_ ABSL_GUARDED_BY(mutex_);
-  std::vector<Update> postponed_ ABSL_GUARDED_BY(mutex_);  // Until their chunks' pulls end.
-  std::map<uint32_t, std::string> transport_names_ ABSL_GUARDED_BY(mutex_);  // By rank.
-  absl::Status ended_ ABSL_GUARDED_BY(mutex_);
+  // Held while memory is admitted or compacted, which is too slow for the core's mutex.
+  Mutex admission_ ABSL_ACQUIRED_BEFORE(core_.mutex);
+  int writes_under_way_ ABSL_GUARDED_BY(core_.mutex) = 0;  // Frames of any field but the gradient.
+  std::map<uint32_t, std::string> transport_names_ ABSL_GUARDED_BY(core_.mutex);  // By rank.
 };
 
 }  // namespace farstep::server

@@ -10,23 +10,23 @@ Tensors Job::Borrow() const {
   if (!lender || !arriving_) return {};
   // The lender may itself be arriving, and moving its chunks.
   const MutexLock settled(lender->admission_);
-  const MutexLock lock(lender->mutex_);
-  return lender->arriving_ ? Tensors() : lender->tensors_;
+  const MutexLock lock(lender->core_.mutex);
+  return lender->arriving_ ? Tensors() : lender->core_.tensors;
 }
 
 absl::Status Job::DrainAndClose(const v1::Stamp& stamp, const absl::Status& reason,
                                 const Call& call) {
-  const MutexLock lock(mutex_);
-  absl::Status status = Await(
+  const MutexLock lock(core_.mutex);
+  absl::Status status = core_.Await(
       call,
       [&]() ABSL_NO_THREAD_SAFETY_ANALYSIS -> absl::StatusOr<bool> {
-        if (stamp.has_epoch()) FARSTEP_RETURN_IF_ERROR(machine_.CheckEpoch(stamp));
-        EndSnapshot();
-        return !AnyChunk(tensors_, [](const StoredChunk& chunk) { return !chunk.Idle(); });
+        if (stamp.has_epoch()) FARSTEP_RETURN_IF_ERROR(core_.machine.CheckEpoch(stamp));
+        snapshots_.End();
+        return !AnyChunk(core_.tensors, [](const StoredChunk& chunk) { return !chunk.Idle(); });
       },
       [] { return "the job's last updates"; });
   if (!status.ok() && status != reason) return status;
-  ended_ = reason;
+  core_.ended = reason;
   membership_.Close(reason);
   return absl::OkStatus();
 }
@@ -36,10 +36,10 @@ void Job::Arrive() {
   Tensors keep_alive;
   std::vector<StoredChunk*> lent;
   {
-    const MutexLock lock(mutex_);
+    const MutexLock lock(core_.mutex);
     if (!arriving_.exchange(false)) return;
-    keep_alive = tensors_;
-    for (const auto& tensor : tensors_) {
+    keep_alive = core_.tensors;
+    for (const auto& tensor : core_.tensors) {
       for (StoredChunk& chunk : tensor->chunks) {
         if (chunk.block != tensor->memory) lent.push_back(&chunk);
       }
@@ -47,9 +47,9 @@ void Job::Arrive() {
   }
   // The holes that other chunks have left could not be given back without breaking up huge pages.
   Compact(lent, workers_.nodes());
-  const MutexLock lock(mutex_);
+  const MutexLock lock(core_.mutex);
   for (StoredChunk* chunk : lent) chunk->writing = false;
-  chunks_changed_.NotifyAll();
+  core_.changed.NotifyAll();
 }
 
 }  // namespace farstep::server

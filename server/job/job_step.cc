@@ -38,8 +38,8 @@ absl::Status Job::AdmitSums(const Frame& frame, const Call& call) {
   const Tensors tensors = frame.NeedExtensions();
   if (tensors.empty()) return absl::OkStatus();
   FARSTEP_ASSIGN_OR_RETURN(const auto block, AdmitExtensions(tensors, storage_, workers_.nodes()));
-  const MutexLock lock(mutex_);
-  FARSTEP_RETURN_IF_ERROR(Await(
+  const MutexLock lock(core_.mutex);
+  FARSTEP_RETURN_IF_ERROR(core_.Await(
       call,
       [&] { return !AnyChunk(tensors, [](const StoredChunk& chunk) { return chunk.writing; }); },
       [] { return "other pushes"; }));
@@ -54,10 +54,11 @@ absl::Status Job::Push(const v1::PushRequest& request, v1::PushReply&, const Cal
   bool extend = false;
   uint64_t version = 0;
   {
-    const MutexLock lock(mutex_);
-    FARSTEP_RETURN_IF_ERROR(ended_);
-    FARSTEP_RETURN_IF_ERROR(machine_.CheckFrame(request).status());
-    FARSTEP_ASSIGN_OR_RETURN(frame, Frame::Resolve(request.field(), request.pieces(), tensors_));
+    const MutexLock lock(core_.mutex);
+    FARSTEP_RETURN_IF_ERROR(core_.ended);
+    FARSTEP_RETURN_IF_ERROR(core_.machine.CheckFrame(request).status());
+    FARSTEP_ASSIGN_OR_RETURN(frame,
+                             Frame::Resolve(request.field(), request.pieces(), core_.tensors));
     extend = !frame.NeedExtensions().empty();
   }
   if (call.PayloadBytes() != frame.bytes()) {
@@ -69,66 +70,66 @@ absl::Status Job::Push(const v1::PushRequest& request, v1::PushReply&, const Cal
   FARSTEP_ASSIGN_OR_RETURN(const ByteSpans payload, fill ? ByteSpans() : call.PayloadOnHost());
   if (extend) FARSTEP_RETURN_IF_ERROR(AdmitSums(frame, call));
   {
-    const MutexLock lock(mutex_);
+    const MutexLock lock(core_.mutex);
     Delivery delivery = Delivery::kNew;
     const Frame::Entry* busy = nullptr;
-    FARSTEP_RETURN_IF_ERROR(Await(
+    FARSTEP_RETURN_IF_ERROR(core_.Await(
         call,
         [&]() ABSL_NO_THREAD_SAFETY_ANALYSIS -> absl::StatusOr<bool> {
-          FARSTEP_ASSIGN_OR_RETURN(delivery, machine_.CheckFrame(request));
+          FARSTEP_ASSIGN_OR_RETURN(delivery, core_.machine.CheckFrame(request));
           busy = FirstBusy(frame, request.field() == v1::FIELD_GRADIENT ? &StoredChunk::Idle
                                                                         : &StoredChunk::Editable);
           return delivery == Delivery::kRepeat || busy == nullptr;
         },
         [&] { return Describe(*busy); }));
     if (delivery == Delivery::kRepeat) {
-      ++stats_.repeats;
+      ++core_.stats.repeats;
       return absl::OkStatus();
     }
     FARSTEP_RETURN_IF_ERROR(frame.CheckRoom(attempt));
-    machine_.AddFrame(request);
-    if (request.field() == v1::FIELD_GRADIENT) stats_.push.Mark();
+    core_.machine.AddFrame(request);
+    if (request.field() == v1::FIELD_GRADIENT) core_.stats.push.Mark();
     if (request.field() != v1::FIELD_STATE) transport_names_[request.rank()] = call.transport_name;
     for (const Frame::Entry& entry : frame.entries()) entry.chunk->writing = true;
     if (changes_state) ++writes_under_way_;
-    version = machine_.version();
+    version = core_.machine.version();
   }
   absl::Status status =
       fill ? frame.Fill(attempt, *call.gpu_payload) : frame.Write(attempt, payload);
   // A GPU's failure costs only this attempt.
   if (!status.ok() && !fill) return Lose(status);
-  const MutexLock lock(mutex_);
+  const MutexLock lock(core_.mutex);
   for (const Frame::Entry& entry : frame.entries()) entry.chunk->writing = false;
   if (changes_state) --writes_under_way_;
   // If its repeat was answered first, the frame may be part of a commit by now.
-  if (machine_.version() == version &&
-      frame.ChangedAnyOf(machine_.record()->progress().tensor_steps_size())) {
-    uncommitted_.Add();
+  if (core_.machine.version() == version &&
+      frame.ChangedAnyOf(core_.machine.record()->progress().tensor_steps_size())) {
+    core_.uncommitted.Add();
   }
   if (status.ok() && request.field() == v1::FIELD_GRADIENT) {
     const Clock::time_point now = Clock::now();
-    stats_.gradient_bytes += frame.bytes();
-    stats_.push.Mark(now);
-    stats_.decide.Reset();
-    stats_.decide.Mark(now);
+    core_.stats.gradient_bytes += frame.bytes();
+    core_.stats.push.Mark(now);
+    core_.stats.decide.Reset();
+    core_.stats.decide.Mark(now);
   }
-  chunks_changed_.NotifyAll();
+  core_.changed.NotifyAll();
   return status;
 }
 
 absl::Status Job::Seal(const v1::SealRequest& request, v1::SealReply& reply, const Call& call) {
-  const MutexLock lock(mutex_);
+  const MutexLock lock(core_.mutex);
   Tensors listed;
-  FARSTEP_RETURN_IF_ERROR(Await(
+  FARSTEP_RETURN_IF_ERROR(core_.Await(
       call,
       [&]() ABSL_NO_THREAD_SAFETY_ANALYSIS -> absl::StatusOr<bool> {
-        FARSTEP_RETURN_IF_ERROR(machine_.CheckSeal(request));
+        FARSTEP_RETURN_IF_ERROR(core_.machine.CheckSeal(request));
         listed.clear();
         for (const uint32_t id : request.tensors()) {
-          if (id >= tensors_.size()) {
-            return Invalid("there is no tensor {} in a job of {}", id, tensors_.size());
+          if (id >= core_.tensors.size()) {
+            return Invalid("there is no tensor {} in a job of {}", id, core_.tensors.size());
           }
-          listed.push_back(tensors_[id]);
+          listed.push_back(core_.tensors[id]);
         }
         // A frame counts as arrived from the moment that its copy begins.
         return !AnyChunk(listed, [](const StoredChunk& chunk) { return !chunk.Readable(); });
@@ -137,72 +138,73 @@ absl::Status Job::Seal(const v1::SealRequest& request, v1::SealReply& reply, con
   for (const uint32_t id : request.tensors()) {
     const auto dropped = request.generations().find(id);
     const Chunk::GradientVersion oldest{
-        machine_.attempt(), dropped == request.generations().end() ? 0 : dropped->second};
-    for (const StoredChunk& chunk : tensors_[id]->chunks) {
+        core_.machine.attempt(), dropped == request.generations().end() ? 0 : dropped->second};
+    for (const StoredChunk& chunk : core_.tensors[id]->chunks) {
       const std::optional<double> sum = chunk.data.SumOfSquares(oldest);
       if (!sum) {
         return OutOfOrder(
             "the gradient of tensor {} is missing from its chunk {}, or covers it unevenly",
-            Quoted(tensors_[id]->spec.name()), chunk.index);
+            Quoted(core_.tensors[id]->spec.name()), chunk.index);
       }
       reply.add_sums(*sum);
     }
   }
-  machine_.Seal(request);
+  core_.machine.Seal(request);
   return absl::OkStatus();
 }
 
 absl::Status Job::Commit(const v1::CommitRequest& request, v1::CommitReply& reply, const Call&) {
-  const MutexLock lock(mutex_);
-  FARSTEP_RETURN_IF_ERROR(ended_);
-  const std::shared_ptr<const v1::Record> before = machine_.record();
+  const MutexLock lock(core_.mutex);
+  FARSTEP_RETURN_IF_ERROR(core_.ended);
+  const std::shared_ptr<const v1::Record> before = core_.machine.record();
   FARSTEP_ASSIGN_OR_RETURN(const Delivery delivery,
-                           machine_.Commit(request, static_cast<int>(tensors_.size())));
+                           core_.machine.Commit(request, static_cast<int>(core_.tensors.size())));
   if (delivery == Delivery::kNew) {
-    uncommitted_.Accept();
+    core_.uncommitted.Accept();
     CountCommit(before->progress());
-    StartUpdates();
+    updates_.Start();
   } else {
-    ++stats_.repeats;
+    ++core_.stats.repeats;
   }
   reply.set_operator_request(membership_.Read(kOperatorTopic));
-  chunks_changed_.NotifyAll();
+  core_.changed.NotifyAll();
   return absl::OkStatus();
 }
 
 void Job::CountCommit(const v1::Progress& before) {
-  const v1::Progress& after = machine_.record()->progress();
-  if (!machine_.record()->tensors().empty()) {
-    ++stats_.steps;
+  const v1::Progress& after = core_.machine.record()->progress();
+  if (!core_.machine.record()->tensors().empty()) {
+    ++core_.stats.steps;
   } else if (after.step() == before.step() &&
              after.skips_in_a_row() == before.skips_in_a_row() + 1) {
-    ++stats_.skips;
+    ++core_.stats.skips;
   }
-  stats_.skips_in_a_row = after.skips_in_a_row();
-  stats_.loss_scale = after.loss_scale();
-  stats_.decide.Mark();
-  for (PhaseTimer* timer : {&stats_.push, &stats_.decide, &stats_.update, &stats_.pull}) {
+  core_.stats.skips_in_a_row = after.skips_in_a_row();
+  core_.stats.loss_scale = after.loss_scale();
+  core_.stats.decide.Mark();
+  for (PhaseTimer* timer :
+       {&core_.stats.push, &core_.stats.decide, &core_.stats.update, &core_.stats.pull}) {
     timer->Reset();
   }
-  stats_.update.Mark();
+  core_.stats.update.Mark();
 }
 
 absl::Status Job::Discard(const v1::DiscardRequest& request, v1::DiscardReply&, const Call&) {
-  const MutexLock lock(mutex_);
-  FARSTEP_RETURN_IF_ERROR(ended_);
-  chunks_changed_.NotifyAll();
-  stats_.push.Reset();
-  stats_.decide.Reset();
-  const uint64_t attempt = machine_.attempt();
-  FARSTEP_RETURN_IF_ERROR(machine_.Discard(request.stamp()));
-  if (machine_.attempt() != attempt) uncommitted_.Abandon();
+  const MutexLock lock(core_.mutex);
+  FARSTEP_RETURN_IF_ERROR(core_.ended);
+  core_.changed.NotifyAll();
+  core_.stats.push.Reset();
+  core_.stats.decide.Reset();
+  const uint64_t attempt = core_.machine.attempt();
+  FARSTEP_RETURN_IF_ERROR(core_.machine.Discard(request.stamp()));
+  if (core_.machine.attempt() != attempt) core_.uncommitted.Abandon();
   return absl::OkStatus();
 }
 
 absl::Status Job::CheckPull(const v1::PullRequest& request, const Frame& frame) {
-  if (request.snapshot() == 0) return machine_.CheckPull(request);
+  if (request.snapshot() == 0) return core_.machine.CheckPull(request);
   if (request.field() != v1::FIELD_STATE) return Invalid("a snapshot has only FIELD_STATE");
-  FARSTEP_RETURN_IF_ERROR(CheckSnapshot(request.stamp(), request.snapshot()));
+  FARSTEP_RETURN_IF_ERROR(snapshots_.Check(request.stamp(), request.snapshot()));
   if (std::ranges::all_of(frame.entries(), &StoredChunk::frozen, &Frame::Entry::chunk)) {
     return absl::OkStatus();
   }
@@ -214,13 +216,14 @@ absl::Status Job::Pull(const v1::PullRequest& request, v1::PullReply& reply, con
   const bool weights = request.field() == v1::FIELD_WEIGHT;
   Frame frame;
   {
-    const MutexLock lock(mutex_);
-    FARSTEP_RETURN_IF_ERROR(ended_);
+    const MutexLock lock(core_.mutex);
+    FARSTEP_RETURN_IF_ERROR(core_.ended);
     FARSTEP_RETURN_IF_ERROR(CheckPull(request, frame));
-    FARSTEP_ASSIGN_OR_RETURN(frame, Frame::Resolve(request.field(), request.pieces(), tensors_));
-    if (weights) stats_.pull.Mark();
+    FARSTEP_ASSIGN_OR_RETURN(frame,
+                             Frame::Resolve(request.field(), request.pieces(), core_.tensors));
+    if (weights) core_.stats.pull.Mark();
     const Frame::Entry* busy = nullptr;
-    FARSTEP_RETURN_IF_ERROR(Await(
+    FARSTEP_RETURN_IF_ERROR(core_.Await(
         call,
         [&]() ABSL_NO_THREAD_SAFETY_ANALYSIS -> absl::StatusOr<bool> {
           FARSTEP_RETURN_IF_ERROR(CheckPull(request, frame));
@@ -233,14 +236,14 @@ absl::Status Job::Pull(const v1::PullRequest& request, v1::PullReply& reply, con
   }
   absl::Status status = frame.Deliver(reply, call);
   if (absl::IsDataLoss(status)) status = Lose(status);
-  const MutexLock lock(mutex_);
+  const MutexLock lock(core_.mutex);
   frame.EndPull();
-  if (!postponed_.empty()) QueueUpdates(std::exchange(postponed_, {}));
+  updates_.QueuePostponed();
   if (weights && status.ok()) {
-    stats_.weight_bytes += BytesSent(frame, reply);
-    stats_.pull.Mark();
+    core_.stats.weight_bytes += BytesSent(frame, reply);
+    core_.stats.pull.Mark();
   }
-  chunks_changed_.NotifyAll();
+  core_.changed.NotifyAll();
   return status;
 }
 

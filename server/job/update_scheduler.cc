@@ -1,8 +1,4 @@
-// The update that a commit starts. No worker ever waits: for a snapshot, a pull or the disk.
-
-#include <utility>
-
-#include "server/job/job.h"
+#include "server/job/update_scheduler.h"
 
 namespace farstep::server {
 namespace {
@@ -12,33 +8,35 @@ constexpr int64_t kElementsPerTask = kChunkElements / 2;
 
 }  // namespace
 
-void Job::StartUpdates() {
+void UpdateScheduler::Start() {
+  core_.AssumeLocked();
   std::vector<Update> updates;
-  const v1::Record& record = *machine_.record();
+  const v1::Record& record = *core_.machine.record();
   for (int i = 0; i < record.tensors_size(); ++i) {
     const auto id = static_cast<int>(record.tensors(i));
     const v1::Group& group = record.groups(static_cast<int>(record.tensor_groups(i)));
-    const UpdateStep step{.rule = UpdateRuleOf(tensors_[id]->spec.rule()),
-                          .options = {machine_.record(), &group},
+    const UpdateStep step{.rule = UpdateRuleOf(core_.tensors[id]->spec.rule()),
+                          .options = {core_.machine.record(), &group},
                           .count = record.progress().tensor_steps(id)};
-    for (StoredChunk& chunk : tensors_[id]->chunks) {
+    for (StoredChunk& chunk : core_.tensors[id]->chunks) {
       chunk.updating = true;
       if (chunk.frozen) {
         chunk.deferred = step;
       } else {
-        updates.push_back({{tensors_[id], &chunk}, step});
+        updates.push_back({{core_.tensors[id], &chunk}, step});
       }
     }
   }
-  QueueUpdates(updates);
+  Queue(updates);
 }
 
-void Job::QueueUpdates(const std::vector<Update>& updates) {
-  struct Queue {
+void UpdateScheduler::Queue(const std::vector<Update>& updates) {
+  core_.AssumeLocked();
+  struct NodeQueue {
     std::vector<std::vector<Update>> tasks;
     int64_t last_task_elements = kElementsPerTask;
   };
-  std::vector<Queue> queues(workers_.nodes());
+  std::vector<NodeQueue> queues(workers_.nodes());
   std::vector<Update> spilled;
   for (const Update& update : updates) {
     if (update.chunk->readers > 0) {
@@ -49,7 +47,7 @@ void Job::QueueUpdates(const std::vector<Update>& updates) {
       spilled.push_back(update);
       continue;
     }
-    Queue& queue = queues[update.chunk->node];
+    NodeQueue& queue = queues[update.chunk->node];
     if (queue.last_task_elements >= kElementsPerTask) {
       queue.tasks.emplace_back();
       queue.last_task_elements = 0;
@@ -62,14 +60,18 @@ void Job::QueueUpdates(const std::vector<Update>& updates) {
     const size_t count = queues[node].tasks.size();
     if (count == 0) continue;
     workers_.Run(node, count,
-                 [job = shared_from_this(), tasks = std::move(queues[node].tasks)](size_t i) {
-                   job->RunUpdates(tasks[i]);
-                 });
+                 [this, job = owner_.keep_alive(),
+                  tasks = std::move(queues[node].tasks)](size_t i) { Run(tasks[i]); });
   }
 }
 
-void Job::RunUpdates(const std::vector<Update>& updates) {
-  if (over_) return;
+void UpdateScheduler::QueuePostponed() {
+  core_.AssumeLocked();
+  if (!postponed_.empty()) Queue(std::exchange(postponed_, {}));
+}
+
+void UpdateScheduler::Run(const std::vector<Update>& updates) {
+  if (cancelled_) return;
   std::vector<StoredChunk*> done;
   for (const Update& update : updates) {
     StoredChunk& chunk = *update.chunk;
@@ -77,45 +79,44 @@ void Job::RunUpdates(const std::vector<Update>& updates) {
       chunk.data.Update(update.step, std::exchange(chunk.code, false));
       done.push_back(&chunk);
     } else if (chunk.page->pool.TryHold(*chunk.page)) {
-      RunHeldUpdate(update);
+      RunHeld(update);
     } else {
       ClaimPages({update});
     }
   }
   if (done.empty()) return;
-  const MutexLock lock(mutex_);
+  const MutexLock lock(core_.mutex);
   for (StoredChunk* chunk : done) chunk->updating = false;
-  stats_.update.Mark();
-  chunks_changed_.NotifyAll();
+  core_.stats.update.Mark();
+  core_.changed.NotifyAll();
 }
 
-void Job::ClaimPages(const std::vector<Update>& updates) {
+void UpdateScheduler::ClaimPages(const std::vector<Update>& updates) {
   std::vector<Claim> claims;
   claims.reserve(updates.size());
   for (const Update& update : updates) {
     // Each is a batch of its own, so it overtakes the chunks in memory and the disk stays busy.
-    const auto run = [job = shared_from_this(), update] {
-      job->workers_.Run(update.chunk->node, 1,
-                        [job, update](size_t) { job->RunHeldUpdate(update); });
+    const auto run = [this, job = owner_.keep_alive(), update] {
+      workers_.Run(update.chunk->node, 1, [this, job, update](size_t) { RunHeld(update); });
     };
-    claims.push_back({update.chunk->page, Access::kChange, run, &over_});
+    claims.push_back({update.chunk->page, Access::kChange, run, &cancelled_});
   }
-  storage_.tier->pool().Request(std::move(claims));
+  updates.front().chunk->page->pool.Request(std::move(claims));
 }
 
-void Job::RunHeldUpdate(const Update& update) {
+void UpdateScheduler::RunHeld(const Update& update) {
   StoredChunk& chunk = *update.chunk;
   BufferPool& pool = chunk.page->pool;
-  if (over_) return pool.Release(chunk.page);
+  if (cancelled_) return pool.Release(chunk.page);
   const absl::Status status = pool.Finish(chunk.page, Access::kChange, [&](std::byte* state) {
     chunk.data.PlaceState(state);
     chunk.data.Update(update.step, std::exchange(chunk.code, false));
   });
-  if (!status.ok()) return Lose(status).IgnoreError();
-  const MutexLock lock(mutex_);
+  if (!status.ok()) return owner_.page_failed(status);
+  const MutexLock lock(core_.mutex);
   chunk.updating = false;
-  stats_.update.Mark();
-  chunks_changed_.NotifyAll();
+  core_.stats.update.Mark();
+  core_.changed.NotifyAll();
 }
 
 }  // namespace farstep::server
