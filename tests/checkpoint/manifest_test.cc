@@ -60,5 +60,16 @@ TEST(ManifestTest, OneThatDoesNotHoldEachChunkOnceIsRefused) {
   EXPECT_FAILS(decode([](auto& m, auto&) { m.clear_tensors(); }), kUnknown, "counters");
 }
 
+TEST(ManifestTest, FormatOneHoldsAdamsStateAlone) {
+  v1::Manifest manifest = Sample();
+  EXPECT_EQ(EncodeManifest(manifest).value().find("rule"), std::string::npos);
+  manifest.mutable_shards(0)->mutable_ranges(1)->set_rule(v1::RULE_RAW_BYTES);
+  EXPECT_FAILS(DecodeManifest(EncodeManifest(manifest).value()), kUnknown, "not one of its");
+  manifest.mutable_tensors(0)->set_name("~unsaved/w");
+  manifest.mutable_tensors(0)->set_rule(v1::RULE_RAW_BYTES);
+  EXPECT_FAILS(DecodeManifest(EncodeManifest(manifest).value()), kUnknown,
+               "raw_bytes, which format 1 cannot hold");
+}
+
 }  // namespace
 }  // namespace farstep::checkpoint

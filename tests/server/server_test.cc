@@ -146,6 +146,7 @@ TEST_F(ServerTest, RefusesMalformedTensorsTogetherWithTheirValidNeighbours) {
   for (const auto& [tensor, refusal] :
        Cases{{"name: 'w' dtype: 1 placement: 0", "two tensors are named 'w'"},
              {"name: 'x' dtype: 9 placement: 0", "unknown dtype 9"},
+             {"name: 'x' dtype: 1 rule: 99 placement: 0", "tensor 'x': update rule 99 is unknown"},
              {"name: 'x' dtype: 1 shape: -1", "shape"},
              {"name: 'x' dtype: 1 shape: 262145 placement: 0", "each of its 2 chunks"},
              {"name: 'x' dtype: 1 placement: 2", "one of 2 servers"}}) {

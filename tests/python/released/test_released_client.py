@@ -63,3 +63,23 @@ def test_it_gets_the_same_bits_as_the_current_client(
     assert json.dumps(old["reports"]) == json.dumps(new["reports"])
     for moment, state in old["states"].items():
         assert_identical(state, new["states"][moment])
+
+
+@pytest.mark.timeout(300, func_only=True)
+def test_it_streams_frozen_weights_and_the_current_client_takes_its_job_over(
+    released_package, start_server
+):
+    servers = ",".join(addresses([start_server(), start_server()]))
+
+    def losses(package, job, first_step):
+        env = {"PYTHONPATH": str(package), "FARSTEP_SERVERS": servers}
+        streamer = Path(__file__).with_name("streamer.py")
+        result = run_command(streamer, job, str(first_step), program=(sys.executable,), env=env)
+        assert result.returncode == 0, result.stderr
+        seen = json.loads(result.stdout)
+        assert Path(seen["package"]).is_relative_to(package)
+        return seen["losses"]
+
+    current = Path(farstep.__file__).parents[1]
+    assert losses(released_package, "old", 0) == losses(current, "new", 0)
+    assert losses(current, "old", 2) == losses(current, "new", 2)

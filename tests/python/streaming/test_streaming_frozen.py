@@ -43,7 +43,7 @@ def run(start_server):
 def test_they_cost_a_server_little_and_end_with_their_job(start_server, run):
     server = start_server()
     model, optimizer = run(0.25, mostly_frozen, servers=server.address)
-    assert size_of(model) < server.status()["memory_used"] < 1.25 * size_of(model)
+    assert size_of(model) < server.status()["memory_used"] < 1.05 * size_of(model)
     optimizer.close()
     assert server.status()["memory_used"] == 0
 
