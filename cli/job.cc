@@ -7,13 +7,13 @@
 #include <set>
 
 #include "absl/strings/str_join.h"
-#include "absl/strings/str_split.h"
 #include "cli/survey.h"
 #include "client/base/proto_convert.h"
 #include "client/coordination/heartbeat.h"
 #include "common/base/random.h"
 #include "common/base/status.h"
 #include "common/net/address.h"
+#include "common/protocol/error_detail.h"
 
 namespace farstep::cli {
 namespace {
@@ -148,8 +148,9 @@ absl::Status AskTrainers(const ClientFlags& flags, const Share& first,
     return At("the request is withdrawn, unless the move has begun", result.status());
   }
   // The old job ends with the move, and its topics with it.
-  const std::vector<std::string> said = absl::StrSplit(result.status().message(), "has moved to ");
-  return Names(SplitAddresses(said.back())) == Names(to) ? absl::OkStatus() : result.status();
+  const v1::ErrorDetail detail = DetailOf(result.status());
+  const std::vector moved_to(detail.servers().begin(), detail.servers().end());
+  return Names(moved_to) == Names(to) ? absl::OkStatus() : result.status();
 }
 
 }  // namespace

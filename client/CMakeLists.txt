@@ -11,8 +11,8 @@ add_library(farstep_client STATIC
   lifecycle/open_job.cc lifecycle/saver.cc
   transfer/edit_search.cc transfer/frame_planner.cc transfer/pull_receiver.cc
   transfer/state_copier.cc transfer/transfer_engine.cc
-  transport/data_transport.cc transport/grpc.cc transport/resolver.cc transport/shm.cc
-  transport/transport_selector.cc transport/ucx.cc)
+  transport/data_transport.cc transport/grpc.cc transport/received_error.cc
+  transport/resolver.cc transport/shm.cc transport/transport_selector.cc transport/ucx.cc)
 target_link_libraries(farstep_client
   PUBLIC farstep_checkpoint farstep_common farstep_device farstep_kernels
   PRIVATE farstep_grpc_start farstep_ucx PkgConfig::grpc)

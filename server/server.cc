@@ -9,6 +9,7 @@
 #include "common/base/log.h"
 #include "common/base/random.h"
 #include "common/base/status.h"
+#include "common/protocol/error_detail.h"
 #include "common/protocol/limits.h"
 #include "kernels/cpu/kernels.h"
 #include "server/job/job.h"
@@ -19,8 +20,12 @@ namespace {
 absl::Status Stopping() { return absl::UnavailableError("the server is stopping"); }
 
 absl::Status Moved(const v1::Move& move) {
-  return Error(absl::StatusCode::kNotFound, "the job has moved to {}",
-               Printable(absl::StrJoin(move.to().servers(), ",")));
+  v1::ErrorDetail detail;
+  detail.set_reason(v1::REASON_MOVED);
+  *detail.mutable_servers() = move.to().servers();
+  return WithDetail(Error(absl::StatusCode::kNotFound, "the job has moved to {}",
+                          Printable(absl::StrJoin(move.to().servers(), ","))),
+                    detail);
 }
 
 absl::Status CheckMove(const v1::Move& move) {
@@ -155,7 +160,9 @@ absl::Status Server::Invoke(const Call& call) {
 absl::Status Server::CheckServing(const v1::Stamp& stamp) const {
   if (stopped_) return Stopping();
   if (stamp.incarnation() == incarnation_) return absl::OkStatus();
-  return absl::NotFoundError("the server has restarted, and the state that it held is gone");
+  return WithReason(
+      absl::NotFoundError("the server has restarted, and the state that it held is gone"),
+      v1::REASON_RESTARTED);
 }
 
 absl::StatusOr<std::shared_ptr<Job>> Server::Find(const v1::Stamp& stamp) {

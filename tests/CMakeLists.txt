@@ -20,14 +20,14 @@ endfunction()
 
 add_folder_test(common
   net/address_test.cc base/bytes_test.cc protocol/decision_test.cc protocol/layout_test.cc protocol/placement_test.cc protocol/wire_test.cc
-  protocol/state_layout_test.cc)
+  protocol/error_detail_test.cc protocol/state_layout_test.cc)
 add_folder_test(server
   store/chunk_test.cc host/host_test.cc transport/listener_test.cc job/barrier_test.cc host/memory_budget_test.cc server_test.cc
   spill/spill_faults_test.cc spill/spill_test.cc job/step_machine_test.cc transport/admission_control_test.cc transport/transports_test.cc
   host/workers_test.cc store/raw_bytes_test.cc)
 add_folder_test(client
   lifecycle/checkpoints_test.cc transfer/deltas_test.cc faults_test.cc job_test.cc lifecycle/moves_test.cc coordination/ranks_test.cc
-  schedules_test.cc)
+  schedules_test.cc transport/received_error_test.cc)
 # The client's tests take longest, so they run in four parts.
 foreach(part RANGE 3)
   if(part EQUAL 0)

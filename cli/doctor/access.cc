@@ -10,7 +10,6 @@
 #include <set>
 #include <sstream>
 
-#include "absl/strings/match.h"
 #include "absl/strings/str_join.h"
 #include "cli/doctor/checks.h"
 #include "cli/survey.h"
@@ -18,6 +17,7 @@
 #include "common/base/bytes.h"
 #include "common/base/status.h"
 #include "common/net/secrets.h"
+#include "common/protocol/error_detail.h"
 
 namespace farstep::cli {
 namespace {
@@ -96,7 +96,7 @@ void CheckServer(const Surveyed& surveyed, Findings& findings) {
     return findings.Fail(client->address() + " refuses this host's token, or its lack of one",
                          "set FARSTEP_TOKEN_FILE to a copy of the server's --token-file");
   }
-  if (absl::StrContains(status.message(), "cannot resolve")) {
+  if (ReasonOf(status) == v1::REASON_UNRESOLVED) {
     return findings.Fail(MessageOf(status),
                          "correct the name, or list IP addresses; a service's name resolves only "
                          "inside its cluster or network, and once it has a server");

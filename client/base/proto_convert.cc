@@ -6,6 +6,7 @@
 
 #include "common/net/address.h"
 #include "common/protocol/decision.h"
+#include "common/protocol/error_detail.h"
 #include "common/protocol/group_options.h"
 #include "common/protocol/limits.h"
 
@@ -49,7 +50,13 @@ v1::Refusal ToWire(const absl::Status& status) {
   v1::Refusal refusal;
   refusal.set_code(status.raw_code());
   refusal.set_message(Shortened(MessageOf(status)));
+  if (ReasonOf(status) != v1::REASON_UNSPECIFIED) *refusal.mutable_detail() = DetailOf(status);
   return refusal;
+}
+
+absl::Status FromWire(const v1::Refusal& refusal) {
+  return WithDetail({static_cast<absl::StatusCode>(refusal.code()), refusal.message()},
+                    refusal.detail());
 }
 
 std::string Shortened(std::string text) {

@@ -31,9 +31,7 @@ inline v1::Field ToWire(State state) {
 }
 
 v1::Refusal ToWire(const absl::Status& status);
-inline absl::Status FromWire(const v1::Refusal& refusal) {
-  return {static_cast<absl::StatusCode>(refusal.code()), refusal.message()};
-}
+absl::Status FromWire(const v1::Refusal& refusal);
 
 // Checks the arguments. The frames and generations are left to the caller.
 absl::StatusOr<v1::StepProposal> ToWire(std::span<const Update> updates, const StepOptions& options,

@@ -4,10 +4,9 @@
 #include <thread>
 #include <utility>
 
-#include "absl/strings/match.h"
 #include "common/base/log.h"
 #include "common/base/status.h"
-#include "common/protocol/limits.h"
+#include "common/protocol/error_detail.h"
 #include "farstep/v1/optimizer.pb.h"
 
 namespace farstep::client {
@@ -83,9 +82,10 @@ absl::Status ServerClient::InvokeUntilDeadline(const Call& call) {
     }
     if (call.cancelled()) return absl::CancelledError("the call was cancelled");
     if (absl::IsDeadlineExceeded(status)) {
-      const std::string said = MessageOf(status);
-      return Error(status.code(), "{}: {} after {:.1f} s", Name(),
-                   said.starts_with("timed out") ? said : "no answer", SecondsSince(start));
+      const bool answered = ReasonOf(status) == v1::REASON_WAIT_TIMEOUT;
+      return Reworded(status,
+                      fmt::format("{}: {} after {:.1f} s", Name(),
+                                  answered ? MessageOf(status) : "no answer", SecondsSince(start)));
     }
     // A server that shuts down cancels its calls.
     if (!absl::IsUnavailable(status) && !absl::IsCancelled(status)) {
@@ -93,16 +93,18 @@ absl::Status ServerClient::InvokeUntilDeadline(const Call& call) {
     }
     // Stopping early keeps the cause, which a last try would replace with a timeout.
     if (call.deadline - Clock::now() <= 2 * pause) {
-      if (absl::StartsWith(status.message(), kBusy)) {
-        return Error(absl::StatusCode::kUnavailable, "{} has had no room for {:.1f} s ({})", Name(),
-                     SecondsSince(start), MessageOf(status));
+      if (ReasonOf(status) == v1::REASON_BUSY) {
+        return Reworded(status, fmt::format("{} has had no room for {:.1f} s ({})", Name(),
+                                            SecondsSince(start), MessageOf(status)));
       }
       const char* advice =
           host_.empty()
               ? "check that `farstep serve` runs there, with TLS settings that match this side's"
               : "look there for the first error";
-      return Error(absl::StatusCode::kUnavailable, "{} has been out of reach for {:.1f} s; {} ({})",
-                   Name(), SecondsSince(start), advice, MessageOf(status));
+      return WithDetail(
+          Error(absl::StatusCode::kUnavailable, "{} has been out of reach for {:.1f} s; {} ({})",
+                Name(), SecondsSince(start), advice, MessageOf(status)),
+          DetailOf(status));
     }
     const bool hold = call.deadline == Clock::time_point::max();
     if (!hold && Clock::now() - start > kWarnAfter && !warned_.exchange(true)) {

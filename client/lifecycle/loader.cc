@@ -239,7 +239,7 @@ absl::StatusOr<v1::Report> Load(RankContext& context, const std::string& folder,
     const char* left = context.progress.loading()
                            ? "the optimizer is of no use until a load succeeds"
                            : "nothing has changed";
-    *report.mutable_refusal() = ToWire(Error(status.code(), "{}; {}", MessageOf(status), left));
+    *report.mutable_refusal() = ToWire(Reworded(status, MessageOf(status) + "; " + left));
   }
   return report;
 }

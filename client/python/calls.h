@@ -6,12 +6,16 @@
 #include <nanobind/nanobind.h>
 #include <unistd.h>
 
+#include <cstring>
 #include <memory>
+#include <string>
 #include <type_traits>
 #include <utility>
 
 #include "absl/status/statusor.h"
+#include "absl/strings/ascii.h"
 #include "client/python/interrupts.h"
+#include "common/protocol/error_detail.h"
 
 namespace farstep::python {
 
@@ -47,7 +51,18 @@ inline void ThrowIfFailed(const absl::Status& status) {
   const nanobind::object type =
       nanobind::module_::import_("farstep._errors").attr(ExceptionName(status.code()));
   const nanobind::bytes message(status.message().data(), status.message().size());
-  PyErr_SetObject(type.ptr(), message.attr("decode")("utf-8", "replace").ptr());
+  const nanobind::object error = type(message.attr("decode")("utf-8", "replace"));
+  const v1::ErrorDetail detail = DetailOf(status);
+  // A newer server's reason has no name here.
+  if (const std::string& name = v1::Reason_Name(detail.reason());
+      detail.reason() != v1::REASON_UNSPECIFIED && !name.empty()) {
+    const std::string reason = absl::AsciiStrToLower(name.substr(std::strlen("REASON_")));
+    error.attr("reason") = nanobind::str(reason.c_str());
+    nanobind::list ranks;
+    for (const uint32_t rank : detail.ranks()) ranks.append(rank);
+    error.attr("ranks") = nanobind::tuple(ranks);
+  }
+  PyErr_SetObject(type.ptr(), error.ptr());
   throw nanobind::python_error();
 }
 

@@ -1,5 +1,6 @@
 #include "client/transport/data_transport.h"
 
+#include "client/transport/received_error.h"
 #include "common/base/status.h"
 
 namespace farstep::client {
@@ -52,8 +53,9 @@ v1::Envelope Enclose(const Call& call) {
 }
 
 absl::Status Conclude(v1::Receipt& receipt, std::span<const std::byte> payload, const Call& call) {
-  if (receipt.code() != 0)
-    return {static_cast<absl::StatusCode>(receipt.code()), receipt.message()};
+  if (receipt.code() != 0) {
+    return ReceivedError(receipt.code(), receipt.message(), receipt.detail());
+  }
   if (auto* pulled = dynamic_cast<v1::PullReply*>(&call.reply))
     pulled->Swap(receipt.mutable_pull());
   return call.deliver ? call.deliver({payload}) : absl::OkStatus();

@@ -11,14 +11,15 @@
 #include <optional>
 
 #include "absl/cleanup/cleanup.h"
-#include "absl/strings/match.h"
 #include "client/transport/data_transport.h"
+#include "client/transport/received_error.h"
 #include "common/base/mutex.h"
 #include "common/base/random.h"
 #include "common/base/status.h"
 #include "common/net/address.h"
 #include "common/net/grpc_bytes.h"
 #include "common/net/sockets.h"
+#include "common/protocol/error_detail.h"
 #include "common/protocol/wire.h"
 
 namespace farstep::client {
@@ -69,22 +70,12 @@ grpc::ByteBuffer Encode(const Call& call, const ByteSpans& payload, Loans& loans
 }
 
 absl::Status FromGrpc(const grpc::Status& status) {
-  // gRPC resets streams at random when its buffers are full. That is no verdict on this call.
-  if (status.error_code() == grpc::StatusCode::RESOURCE_EXHAUSTED &&
-      absl::StrContains(status.error_message(), "RST_STREAM")) {
-    return Error(absl::StatusCode::kUnavailable, "{}: its receive buffers are full", kBusy);
-  }
-  // A connection that ends in the middle of a call. From a server, UNKNOWN is about a file.
-  if (status.error_code() == grpc::StatusCode::UNKNOWN &&
-      absl::StartsWith(status.error_message(), "Stream removed")) {
-    return absl::UnavailableError(status.error_message());
-  }
-  return {static_cast<absl::StatusCode>(status.error_code()), status.error_message()};
+  if (status.ok()) return absl::OkStatus();
+  return ReceivedError(status.error_code(), status.error_message(),
+                       FromGrpcDetails(status.error_details()));
 }
 
-bool IsBusy(const absl::Status& status) {
-  return absl::IsUnavailable(status) && absl::StartsWith(status.message(), kBusy);
-}
+bool IsBusy(const absl::Status& status) { return ReasonOf(status) == v1::REASON_BUSY; }
 
 std::shared_ptr<grpc::Channel> NewChannel(const std::string& address, const Secrets& secrets) {
   grpc::ChannelArguments arguments;

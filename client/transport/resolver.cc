@@ -9,10 +9,10 @@
 #include <utility>
 
 #include "absl/cleanup/cleanup.h"
-#include "absl/strings/match.h"
 #include "client/transport/data_transport.h"
 #include "common/base/mutex.h"
 #include "common/base/status.h"
+#include "common/protocol/error_detail.h"
 
 namespace farstep::client {
 namespace {
@@ -38,10 +38,8 @@ class NamedServer final : public Endpoint {
     Endpoint* tried = current_;
     absl::Status status = tried->Invoke(call);
     if (status.ok() || tried != by_name_.get()) return status;
-    const std::string said = MessageOf(status);
-    const bool unresolved =
-        absl::IsUnavailable(status) && absl::StrContains(said, "DNS resolution failed");
-    const bool mistaken = absl::IsNotFound(status) && said.starts_with("the server has restarted");
+    const bool unresolved = ReasonOf(status) == v1::REASON_UNRESOLVED;
+    const bool mistaken = ReasonOf(status) == v1::REASON_RESTARTED;
     return (unresolved || mistaken) && Pin(call, unresolved) ? current_.load()->Invoke(call)
                                                              : status;
   }
@@ -99,9 +97,11 @@ absl::StatusOr<std::vector<ServerAddress>> Resolve(const ServerAddress& server) 
   const addrinfo hints{.ai_socktype = SOCK_STREAM};
   addrinfo* list = nullptr;
   if (const int error = getaddrinfo(name.c_str(), nullptr, &hints, &list); error != 0) {
-    return Error(absl::StatusCode::kUnavailable,
-                 "server {}: cannot resolve {} ({}); check its spelling, and this host's DNS",
-                 server.ToString(), Quoted(name), gai_strerror(error));
+    return WithReason(
+        Error(absl::StatusCode::kUnavailable,
+              "server {}: cannot resolve {} ({}); check its spelling, and this host's DNS",
+              server.ToString(), Quoted(name), gai_strerror(error)),
+        v1::REASON_UNRESOLVED);
   }
   const absl::Cleanup release = [&] { freeaddrinfo(list); };
   // A socket address is its family and then its number, high byte first.

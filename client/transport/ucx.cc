@@ -14,6 +14,7 @@
 #include "common/base/resources.h"
 #include "common/base/status.h"
 #include "common/net/ucx/buffers.h"
+#include "common/protocol/error_detail.h"
 #include "common/protocol/limits.h"
 
 namespace farstep::client {
@@ -88,10 +89,12 @@ class Line {
                      .cancelled = call.cancelled});
     }
     if (!absl::IsDeadlineExceeded(status)) return status;
-    return Error(status.code(),
-                 "timed out waiting for {} to connect (set UCX_NET_DEVICES, on both ends, to "
-                 "devices that reach each other)",
-                 transport_name());
+    return WithReason(
+        Error(status.code(),
+              "timed out waiting for {} to connect (set UCX_NET_DEVICES, on both ends, to "
+              "devices that reach each other)",
+              transport_name()),
+        v1::REASON_WAIT_TIMEOUT);
   }
 
   bool alive() const { return session_->status().ok(); }

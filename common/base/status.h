@@ -54,9 +54,17 @@ absl::Status BadFile(fmt::format_string<Args...> format, Args&&... args) {
 
 inline std::string MessageOf(const absl::Status& status) { return std::string(status.message()); }
 
+// The same error, with its code and its detail, in other words.
+inline absl::Status Reworded(const absl::Status& status, const std::string& message) {
+  absl::Status reworded(status.code(), message);
+  status.ForEachPayload(
+      [&](absl::string_view type, const absl::Cord& value) { reworded.SetPayload(type, value); });
+  return reworded;
+}
+
 // Says where an error happened.
 inline absl::Status At(std::string_view place, const absl::Status& status) {
-  return status.ok() ? status : Error(status.code(), "{}: {}", place, MessageOf(status));
+  return status.ok() ? status : Reworded(status, fmt::format("{}: {}", place, MessageOf(status)));
 }
 
 // Somebody else's text, made safe for a log line or a terminal.

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "common/base/status.h"
+#include "common/protocol/error_detail.h"
 
 namespace farstep::server {
 
@@ -14,7 +15,8 @@ absl::Status AwaitReady(Mutex& mutex, CondVar& condition, const absl::Status& en
     if (done) return absl::OkStatus();
     const Clock::time_point now = Clock::now();
     if (now >= call.deadline) {
-      return Error(absl::StatusCode::kDeadlineExceeded, "timed out waiting for {}", awaited());
+      return WithReason(absl::DeadlineExceededError("timed out waiting for " + awaited()),
+                        v1::REASON_WAIT_TIMEOUT);
     }
     if (now >= poll) {
       if (call.cancelled()) return absl::CancelledError("the call was cancelled");

@@ -5,6 +5,7 @@
 #include "common/base/bytes.h"
 #include "common/base/log.h"
 #include "common/base/status.h"
+#include "common/protocol/error_detail.h"
 
 namespace farstep::server {
 namespace {
@@ -52,7 +53,7 @@ absl::Status AdmissionControl::Refuse(const Permit& permit, const std::string& w
     LogInfo("busy: told {} at {} that {}", Quoted(permit.caller_->first), permit.connection_->first,
             why);
   }
-  return Error(absl::StatusCode::kUnavailable, "{}: {}; try again", kBusy, why);
+  return Busy(why + "; try again");
 }
 
 absl::StatusOr<bool> AdmissionControl::Enter(Permit& permit, const std::string& connection,

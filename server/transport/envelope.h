@@ -6,6 +6,7 @@
 
 #include "common/base/status.h"
 #include "common/protocol/endpoint.h"
+#include "common/protocol/error_detail.h"
 #include "farstep/v1/optimizer.pb.h"
 
 namespace farstep::server {
@@ -21,6 +22,7 @@ inline v1::Receipt Refusal(const absl::Status& status) {
   v1::Receipt receipt;
   receipt.set_code(status.raw_code());
   receipt.set_message(MessageOf(status));
+  *receipt.mutable_detail() = DetailOf(status);
   return receipt;
 }
 

@@ -19,6 +19,7 @@
 #include "common/net/grpc_bytes.h"
 #include "common/net/grpc_start.h"
 #include "common/net/sockets.h"
+#include "common/protocol/error_detail.h"
 #include "common/protocol/wire.h"
 #include "farstep/v1/optimizer.pb.h"
 #include "server/transport/pollers.h"
@@ -179,8 +180,9 @@ class Exchange {
     if (!ok) return Fail(Invalid("the call has no request"));
     const bool pulls = method_->output_type()->FindFieldByNumber(kPayloadField) != nullptr;
     port_.admission.Charge(permit_, request_.Length() + (pulls ? kMaxPayloadBytes : 0));
-    absl::StatusOr<grpc::ByteBuffer> reply =
-        Error(absl::StatusCode::kUnavailable, "{}: the system gives it no more threads", kBusy);
+    static const auto* const kNoThread =
+        new absl::Status(Busy("the system gives it no more threads"));
+    absl::StatusOr<grpc::ByteBuffer> reply = *kNoThread;
     port_.pollers.Block([&] {
       try {
         reply = Answer();
@@ -237,8 +239,9 @@ class Exchange {
   }
 
   void Fail(const absl::Status& status) {
-    stream_.Finish({static_cast<grpc::StatusCode>(status.code()), MessageOf(status)},
-                   Then(&Exchange::OnFinished));
+    stream_.Finish(
+        {static_cast<grpc::StatusCode>(status.code()), MessageOf(status), ToGrpcDetails(status)},
+        Then(&Exchange::OnFinished));
   }
 
   void OnFinished(bool) {

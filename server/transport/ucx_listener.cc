@@ -7,6 +7,7 @@
 
 #include "common/base/random.h"
 #include "common/base/task_queue.h"
+#include "common/protocol/error_detail.h"
 #include "server/transport/envelope.h"
 
 namespace farstep::server {
@@ -51,7 +52,8 @@ class UcxListener::Guest {
     v1::Envelope envelope;
     if (!envelope.ParseFromString(message.head)) envelope.Clear();
     const GiveUp give_up = [&, end = Clock::now() + TimeoutOf(envelope)] {
-      return Clock::now() < end ? session_->status() : absl::DeadlineExceededError("timed out");
+      if (Clock::now() < end) return session_->status();
+      return WithReason(absl::DeadlineExceededError("timed out"), v1::REASON_WAIT_TIMEOUT);
     };
     if (!greeted_.exchange(true)) {
       session_->Decline(message);
@@ -139,8 +141,7 @@ absl::Status UcxListener::Connect(const v1::ConnectRequest& request, v1::Connect
   }
   auto guest = std::make_unique<Guest>(*this);
   if (guests_ > kMaxUcxSessions) {
-    return Error(absl::StatusCode::kUnavailable, "{}: it has its limit of {} UCX connections",
-                 kBusy, kMaxUcxSessions);
+    return Busy(fmt::format("it has its limit of {} UCX connections", kMaxUcxSessions));
   }
   reply.set_key(RandomKey(kKeyBytes));
   FARSTEP_RETURN_IF_ERROR(guest->Open(request.address(), reply.key()));

@@ -5,6 +5,7 @@
 #include <future>
 
 #include "common/base/status.h"
+#include "common/protocol/error_detail.h"
 #include "common/protocol/layout.h"
 #include "common/protocol/limits.h"
 #include "tests/messages.h"
@@ -229,6 +230,7 @@ TEST_F(ServerTest, RefusesStampsOfOtherJobsIncarnationsEpochsAndAttempts) {
   EXPECT_FAILS(Push(kGradient), kNotFound, "no job");
   stamp.set_incarnation(stamp.incarnation() + 1);
   EXPECT_FAILS(Push(kGradient), kNotFound, "restarted");
+  EXPECT_EQ(ReasonOf(Push(kGradient)), v1::REASON_RESTARTED);
 }
 
 TEST_F(ServerTest, AWaitEndsAtItsDeadlineOrOnCancellation) {

@@ -9,6 +9,7 @@
 #include "client/transport/transport_selector.h"
 #include "common/net/shm.h"
 #include "common/net/ucx/session.h"
+#include "common/protocol/error_detail.h"
 #include "farstep/v1/optimizer.pb.h"
 #include "server/transport/listener.h"
 #include "tests/client/cluster.h"
@@ -136,6 +137,17 @@ class ConformanceTest : public TransportTest, public Served {
 };
 INSTANTIATE_TEST_SUITE_P(, ConformanceTest, testing::ValuesIn(kWires.begin() + 1, kWires.end()),
                          [](const auto& info) { return NameOf(info.param); });
+
+TEST_P(ConformanceTest, AnErrorsDetailArrivesWhateverItsWords) {
+  v1::ErrorDetail detail;
+  detail.set_reason(v1::REASON_MOVED);
+  detail.add_servers("a:1");
+  const absl::Status refusal = WithDetail(absl::NotFoundError("elsewhere"), detail);
+  answer = [refusal](const Call& call) {
+    return call.request.GetDescriptor() == v1::PushRequest::descriptor() ? refusal : Echo(call);
+  };
+  EXPECT_EQ(Push(*way, 1), refusal);
+}
 
 TEST_P(ConformanceTest, FramesOfEverySizeArriveWholeByTheTransportThatWasAskedFor) {
   for (const int64_t size : {0, 1, 63, 8193, 65537, 2 << 20, 4 << 20}) {
