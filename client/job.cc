@@ -6,6 +6,7 @@
 
 #include "client/base/proto_convert.h"
 #include "client/cluster/discovery.h"
+#include "client/coordinated_job.h"
 #include "client/lifecycle/leader_tasks.h"
 #include "client/lifecycle/loader.h"
 #include "client/lifecycle/open_job.h"
@@ -17,12 +18,12 @@ namespace client {
 namespace {
 
 // One rank's part in a job.
-class JobImpl final : public Job {
+class JobImpl final : public CoordinatedJob {
  public:
   explicit JobImpl(JobOptions options) : context_(std::move(options)) {}
   ~JobImpl() override { Close(/*remove=*/false).IgnoreError(); }
 
-  absl::Status Open() {
+  absl::Status Join() {
     v1::Decision welcome;
     FARSTEP_ASSIGN_OR_RETURN(std::unique_ptr<ServerGroup> server_group,
                              Connect(*welcome.mutable_joined()));
@@ -169,8 +170,12 @@ class JobImpl final : public Job {
     return Saved{std::move(specs), {{states.begin(), states.end()}, report.saver_state()}};
   }
 
-  absl::StatusOr<Loaded> Load(const std::string& folder,
-                              const std::vector<std::string>& optional) override {
+  absl::StatusOr<Loaded> Load(const std::string& folder) override {
+    return LoadPartial(folder, {});
+  }
+
+  absl::StatusOr<Loaded> LoadPartial(const std::string& folder,
+                                     const std::vector<std::string>& optional) override {
     FARSTEP_ASSIGN_OR_RETURN(const v1::Report report, Attend([&] {
                                return leader_tasks_.Run("load a checkpoint", [&] {
                                  return client::Load(context_, folder, optional);
@@ -185,6 +190,13 @@ class JobImpl final : public Job {
     FARSTEP_ASSIGN_OR_RETURN(const v1::Report report,
                              Attend([&] { return leader_tasks_.Move(servers); }));
     return report.moved();
+  }
+
+  absl::StatusOr<std::string> Exchange(const std::string& purpose,
+                                       const Coordinator::RankSet& among, const std::string& note,
+                                       const Coordinator::NoteRule& rule) override {
+    FARSTEP_RETURN_IF_ERROR(Settle());
+    return context_.coordinator->ExchangeNotes(purpose, among, note, rule);
   }
 
   void Abort(const std::string& reason) override {
@@ -377,15 +389,20 @@ class JobImpl final : public Job {
 };
 
 }  // namespace
+
+absl::StatusOr<std::unique_ptr<CoordinatedJob>> CoordinatedJob::Open(JobOptions options) {
+  auto job = std::make_unique<JobImpl>(std::move(options));
+  if (const absl::Status status = job->Join(); !status.ok()) {
+    job->Abort(MessageOf(status));
+    return status;
+  }
+  return job;
+}
+
 }  // namespace client
 
 absl::StatusOr<std::unique_ptr<Job>> Job::Open(JobOptions options) {
-  auto member = std::make_unique<client::JobImpl>(std::move(options));
-  if (const absl::Status status = member->Open(); !status.ok()) {
-    member->Abort(MessageOf(status));
-    return status;
-  }
-  return member;
+  return client::CoordinatedJob::Open(std::move(options));
 }
 
 }  // namespace farstep

@@ -199,6 +199,7 @@ std::map<uint64_t, JobStats> Server::Activities() {
 absl::Status Server::Describe(const v1::DescribeRequest&, v1::DescribeReply& reply, const Call&) {
   reply.set_incarnation(incarnation_);
   reply.set_version(FARSTEP_VERSION);
+  reply.set_rank_sets(true);
   reply.set_instruction_set(std::string(kernels::InstructionSet()));
   reply.set_threads(workers_->threads());
   reply.set_memory_budget(memory_.budget());

@@ -27,7 +27,7 @@ add_folder_test(server
   host/workers_test.cc store/raw_bytes_test.cc)
 add_folder_test(client
   lifecycle/checkpoints_test.cc transfer/deltas_test.cc faults_test.cc job_test.cc lifecycle/moves_test.cc coordination/ranks_test.cc
-  schedules_test.cc transport/received_error_test.cc)
+  coordination/coordinator_test.cc schedules_test.cc transport/received_error_test.cc)
 # The client's tests take longest, so they run in four parts.
 foreach(part RANGE 3)
   if(part EQUAL 0)

@@ -3,30 +3,49 @@
 
 #include <cstdint>
 #include <functional>
+#include <map>
 #include <span>
 #include <string>
+#include <vector>
 
 #include "client/cluster/server_group.h"
 
 namespace farstep::client {
 
-// How a job's ranks agree: each proposes, rank 0 rules, and all hear the decision. They meet on the
-// first server, so they need no connection to each other, and whoever is missing is named.
-// Not thread-safe.
+// How a job's ranks agree: each proposes, the first decides, and all hear the decision. They meet
+// on the first server, so they need no connection to each other. A timeout names the ranks that are
+// missing. After any error the ranks cannot meet again: the rank must leave the job, which tells
+// the others why. Not thread-safe.
 class Coordinator {
  public:
+  // Ascending, with this rank among them. Empty: all ranks.
+  using RankSet = std::vector<uint32_t>;
+  // These two are given the proposals in the order of the ranks.
   using Rule = std::function<absl::StatusOr<v1::Decision>(std::span<const v1::Proposal>)>;
+  using NoteRule = std::function<absl::StatusOr<std::string>(const std::vector<std::string>&)>;
 
   explicit Coordinator(ServerGroup& server_group) : server_group_(server_group) {}
 
-  // Only rank 0's `rule` is called. After an error the ranks cannot meet again.
-  absl::StatusOr<v1::Decision> Exchange(const v1::Proposal& proposal, const Rule& rule);
+  // Only the first rank's `rule` is called. Each set of ranks meets independently of the others.
+  absl::StatusOr<v1::Decision> Exchange(const v1::Proposal& proposal, const Rule& rule,
+                                        const RankSet& among = {});
+
+  // An exchange of bytes that only the trainer understands. The ranks must give the same `purpose`,
+  // which ends the sentence "rank 3 did not come to".
+  absl::StatusOr<std::string> ExchangeNotes(const std::string& purpose, const RankSet& among,
+                                            const std::string& note, const NoteRule& rule);
+
+  // Rank 0 does the work, and all return its result. The others wait for as long as rank 0 lives.
+  absl::Status WithHeartbeat(const std::function<absl::Status()>& work);
 
  private:
-  absl::StatusOr<v1::MeetReply> Meet(std::string note, Clock::duration timeout);
+  absl::StatusOr<v1::MeetReply> Meet(const RankSet& among, std::string note,
+                                     Clock::duration timeout);
+  absl::Status CheckServerKnowsRankSets();
 
   ServerGroup& server_group_;
-  uint64_t round_ = 0;
+  std::map<RankSet, uint64_t> rounds_;
+  uint64_t heartbeats_ = 0;
 };
 
 }  // namespace farstep::client

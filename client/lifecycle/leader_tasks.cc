@@ -1,6 +1,5 @@
 #include "client/lifecycle/leader_tasks.h"
 
-#include <optional>
 #include <utility>
 
 #include "absl/strings/str_join.h"
@@ -28,22 +27,11 @@ absl::StatusOr<v1::Report> LeaderTasks::Convene(const std::string& purpose, cons
   };
   FARSTEP_RETURN_IF_ERROR(context_.coordinator->Exchange(proposal, roll_call).status());
 
-  ServerGroup& server_group = *context_.server_group;
-  const Topic topic{&server_group.client(0), server_group.Stamp(0),
-                    fmt::format("errand {:x} {}", server_group.join_info().epoch().id(), ++count_)};
   v1::Decision decision;
-  if (context_.leader) {
-    std::optional<Heartbeat> heartbeat;
-    if (context_.options.ranks > 1) heartbeat.emplace(topic, server_group.timeout());
-    absl::StatusOr<v1::Report> report = work();
-    if (heartbeat) heartbeat->Finish(report.status());
-    FARSTEP_ASSIGN_OR_RETURN(*decision.mutable_report(), std::move(report));
-  } else {
-    FARSTEP_RETURN_IF_ERROR(server_group.OnFirst(1, [&](int, const Batch& batch) {
-      const auto result = topic.Follow(server_group.timeout(), [&] { return batch.failed(); });
-      return result.ok() ? At("rank 0", FromWire(*result)) : result.status();
-    }));
-  }
+  FARSTEP_RETURN_IF_ERROR(context_.coordinator->WithHeartbeat([&]() -> absl::Status {
+    FARSTEP_ASSIGN_OR_RETURN(*decision.mutable_report(), work());
+    return absl::OkStatus();
+  }));
   FARSTEP_ASSIGN_OR_RETURN(
       decision, context_.coordinator->Exchange(proposal, [&](auto) { return decision; }));
   return std::move(*decision.mutable_report());

@@ -1,7 +1,6 @@
 #ifndef FARSTEP_CLIENT_LIFECYCLE_LEADER_TASKS_H_
 #define FARSTEP_CLIENT_LIFECYCLE_LEADER_TASKS_H_
 
-#include <cstdint>
 #include <functional>
 #include <memory>
 #include <string>
@@ -33,7 +32,6 @@ class LeaderTasks {
   absl::StatusOr<v1::Report> Convene(const std::string& purpose, const Work& work);
 
   RankContext& context_;
-  uint64_t count_ = 0;
   bool pushed_ = false;  // Some rank has pushed a gradient. Only the leader knows.
   // From when the ranks join a successor until its switch.
   std::unique_ptr<ServerGroup> predecessor_;

@@ -7,6 +7,7 @@
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
+#include "client/coordinated_job.h"
 #include "client/device/device.h"
 #include "client/python/calls.h"
 #include "client/python/context.h"
@@ -22,7 +23,7 @@ namespace {
 
 namespace nb = nanobind;
 
-using PyJob = ProcessOwned<Job>;
+using PyJob = ProcessOwned<client::CoordinatedJob>;
 using PyEmbedded = ProcessOwned<Embedded>;
 
 std::string ToString(const nb::bytes& bytes) { return {bytes.c_str(), bytes.size()}; }
@@ -82,6 +83,19 @@ Transfer Start(const nb::tuple& columns, Begin begin) {
   return Unlocked([&]() -> absl::StatusOr<Transfer> { return begin(buffers); });
 }
 
+// Calls Python from within Unlocked, which raises any exception once the client has returned.
+template <typename Strings>
+absl::StatusOr<std::string> CallBack(nb::handle function, const Strings& argument) {
+  const nb::gil_scoped_acquire lock;
+  if (PyErr_Occurred() != nullptr) return absl::CancelledError("interrupted");
+  try {
+    return ToString(nb::cast<nb::bytes>(function(ToBytes(argument))));
+  } catch (nb::python_error& error) {
+    error.restore();
+    return absl::CancelledError("the ranks could not be reached");
+  }
+}
+
 void Open(PyJob* self, JobOptions options, const PyEmbedded* embedded, nb::handle broadcast) {
   options.interrupted = Interrupted;
   options.ring_slots = kRingSlotsByLink;
@@ -90,17 +104,8 @@ void Open(PyJob* self, JobOptions options, const PyEmbedded* embedded, nb::handl
     options.connect = [endpoint = (*embedded)->endpoint()](const std::string&) { return endpoint; };
   }
   // Only Open calls it, so the caller's reference is enough.
-  options.broadcast = [broadcast](const std::string& mine) -> absl::StatusOr<std::string> {
-    const nb::gil_scoped_acquire lock;
-    if (PyErr_Occurred() != nullptr) return absl::CancelledError("interrupted");
-    try {
-      return ToString(nb::cast<nb::bytes>(broadcast(ToBytes(mine))));
-    } catch (nb::python_error& error) {
-      error.restore();
-      return absl::CancelledError("the ranks could not be reached");
-    }
-  };
-  new (self) PyJob(Unlocked([&] { return Job::Open(std::move(options)); }));
+  options.broadcast = [broadcast](const std::string& mine) { return CallBack(broadcast, mine); };
+  new (self) PyJob(Unlocked([&] { return client::CoordinatedJob::Open(std::move(options)); }));
 }
 
 void BindValues(nb::module_& module) {
@@ -217,6 +222,16 @@ void BindSteps(nb::class_<PyJob>& job) {
     return Unlocked([&] { return self->Add(specs); });
   };
   job.def("add", add, nb::arg("tensors"), nb::arg("rule") = Rule::kAdam);
+  const auto exchange = [](PyJob& self, const std::string& purpose,
+                           const std::vector<uint32_t>& among, const nb::bytes& note,
+                           nb::handle decide) {
+    const auto rule = [decide](const std::vector<std::string>& notes) {
+      return CallBack(decide, notes);
+    };
+    return ToBytes(Unlocked(
+        [&, bytes = ToString(note)] { return self->Exchange(purpose, among, bytes, rule); }));
+  };
+  job.def("exchange", exchange);
   job.def("drop_gradients", [](PyJob& self, const std::vector<int>& tensors) {
     Unlocked([&] { return self->DropGradients(tensors); });
   });
@@ -257,12 +272,12 @@ void BindLeaderTasks(nb::class_<PyJob>& job) {
     return nb::make_tuple(NamesOf(saved.tensors), ToBytes(saved.states.states),
                           ToBytes(saved.states.saver_state));
   });
-  job.def("load",
-          [](PyJob& self, const nb::bytes& folder, const std::vector<std::string>& optional) {
-            const Loaded loaded =
-                Unlocked([&, path = ToString(folder)] { return self->Load(path, optional); });
-            return nb::make_tuple(ToBytes(loaded.states), ToBytes(loaded.saver_state));
-          });
+  job.def(
+      "load", [](PyJob& self, const nb::bytes& folder, const std::vector<std::string>& optional) {
+        const Loaded loaded =
+            Unlocked([&, path = ToString(folder)] { return self->LoadPartial(path, optional); });
+        return nb::make_tuple(ToBytes(loaded.states), ToBytes(loaded.saver_state));
+      });
   job.def("move", [](PyJob& self, const std::vector<std::string>& servers) {
     return Unlocked([&] { return self->Move(servers); });
   });

@@ -253,16 +253,10 @@ class Job {
   virtual Transfer Save(const std::string& folder, const std::string& state) = 0;
   // The tensors of a checkpoint, or of a series' newest. Collective, with rank 0's `folder`.
   virtual absl::StatusOr<std::vector<TensorSpec>> ListSaved(const std::string& folder) = 0;
-  // The same, with the trainers' states.
-  virtual absl::StatusOr<Saved> Inspect(const std::string& folder) = 0;
   // Replaces the job's state; it must have exactly those tensors. Pull the weights afterwards.
   // A job that has taken a step is not touched until all the files have been checked. Otherwise a
   // failure may leave it `loading`. Collective, with rank 0's `folder`.
-  absl::StatusOr<Loaded> Load(const std::string& folder) { return Load(folder, {}); }
-  // The tensors that rank 0 names in `optional` may be in only one of the two. Those in the
-  // checkpoint alone are passed over, and those in the job alone keep their state.
-  virtual absl::StatusOr<Loaded> Load(const std::string& folder,
-                                      const std::vector<std::string>& optional) = 0;
+  virtual absl::StatusOr<Loaded> Load(const std::string& folder) = 0;
 
   // Puts the job on other servers, between two steps, and returns the number of parameters that
   // have changed servers. After a failure the job is whole on one of the two sets. Collective, with
@@ -294,6 +288,19 @@ class Job {
   virtual const std::vector<std::string>& resumed_states() const = 0;
   // The checkpoint from which that job was restored. Empty if it was alive.
   virtual const std::string& restored_from() const = 0;
+
+  // A subclass, such as a mock, need not implement the rest. The job that Open returns does.
+
+  // As ListSaved, with the trainers' states.
+  virtual absl::StatusOr<Saved> Inspect(const std::string& /*folder*/) {
+    return absl::UnimplementedError("this subclass of Job has no Inspect");
+  }
+  // As Load, but the tensors that rank 0 names in `optional` may be in only one of the two. Those
+  // in the checkpoint alone are passed over, and those in the job alone keep their state.
+  virtual absl::StatusOr<Loaded> LoadPartial(const std::string& /*folder*/,
+                                             const std::vector<std::string>& /*optional*/) {
+    return absl::UnimplementedError("this subclass of Job has no LoadPartial");
+  }
 };
 
 }  // namespace farstep

@@ -1,5 +1,7 @@
 #include "server/job/barrier.h"
 
+#include <algorithm>
+#include <functional>
 #include <utility>
 
 #include "absl/strings/str_join.h"
@@ -7,39 +9,89 @@
 #include "common/protocol/limits.h"
 
 namespace farstep::server {
+namespace {
+
+// The first rank gets all of a round's notes in one reply.
+constexpr int64_t kMaxRoundBytes = kMaxMessageBytes - 8 * kMaxRanks;
+// What one set can come to, with its current round and the one before. More sets get no more.
+constexpr int64_t kMaxHeldBytes = 2 * kMaxRoundBytes;
+
+std::vector<uint32_t> SetOf(const v1::MeetRequest& request) {
+  return {request.among().begin(), request.among().end()};
+}
+
+std::optional<size_t> PlaceIn(const std::vector<uint32_t>& set, uint32_t rank) {
+  if (set.empty()) return rank;
+  const auto found = std::ranges::find(set, rank);
+  if (found == set.end()) return std::nullopt;
+  return found - set.begin();
+}
+
+}  // namespace
+
+std::string NameRanks(const std::vector<uint32_t>& ranks) {
+  const int64_t shown = std::min<int64_t>(std::ssize(ranks), 32);
+  const int64_t more = std::ssize(ranks) - shown;
+  return fmt::format("rank{} {}{}", shown > 1 ? "s" : "",
+                     absl::StrJoin(ranks.begin(), ranks.begin() + shown, ", "),
+                     more > 0 ? fmt::format(" and {} more", more) : "");
+}
+
+absl::Status Barrier::AddSet(const RankSet& set) {
+  if (std::ranges::adjacent_find(set, std::greater_equal()) != set.end() || set.back() >= ranks_) {
+    return Invalid("a meeting's ranks must be ascending, and below {}", ranks_);
+  }
+  if (listed_ranks_ + set.size() > kMaxSetsPerRank * ranks_) {
+    return Invalid("the sets of ranks that meet may have {} members in all",
+                   kMaxSetsPerRank * ranks_);
+  }
+  listed_ranks_ += set.size();
+  sets_[set].current.resize(set.size());
+  return absl::OkStatus();
+}
 
 absl::Status Barrier::Arrive(const v1::MeetRequest& request) {
-  if (request.round() > round_) {
-    return OutOfOrder("meeting {} cannot begin before meeting {} ends", request.round(), round_);
+  const RankSet set = SetOf(request);
+  const std::optional<size_t> place = PlaceIn(set, request.rank());
+  if (!place) return Invalid("rank {} is not among the meeting's ranks", request.rank());
+  if (!sets_.contains(set)) FARSTEP_RETURN_IF_ERROR(AddSet(set));
+  Rounds& rounds = sets_.at(set);
+  if (request.round() > rounds.round) {
+    return OutOfOrder("meeting {} cannot begin before meeting {} ends", request.round(),
+                      rounds.round);
   }
-  std::optional<std::string>& note = current_[request.rank()];
-  if (request.round() < round_ || note) return absl::OkStatus();
-  // The leader gets all of them in one reply.
-  constexpr int64_t kLimit = kMaxMessageBytes - 8 * kMaxRanks;
-  if (bytes_ + std::ssize(request.note()) > kLimit) {
-    return Invalid("the ranks' notes come to more than {} bytes", kLimit);
+  std::optional<std::string>& note = rounds.current[*place];
+  if (request.round() < rounds.round || note) return absl::OkStatus();
+  const int64_t bytes = std::ssize(request.note());
+  if (rounds.bytes + bytes > kMaxRoundBytes || held_bytes_ + bytes > kMaxHeldBytes) {
+    return Invalid("the ranks' notes come to more than {} bytes", kMaxRoundBytes);
   }
   note = request.note();
-  bytes_ += std::ssize(*note);
-  if (++arrived_ == current_.size()) {
-    previous_ = std::exchange(current_, Notes(current_.size()));
-    arrived_ = 0;
-    bytes_ = 0;
-    ++round_;
+  rounds.bytes += bytes;
+  held_bytes_ += bytes;
+  if (++rounds.arrived == rounds.current.size()) {
+    held_bytes_ -= rounds.previous_bytes;
+    rounds.previous = std::exchange(rounds.current, Notes(rounds.current.size()));
+    rounds.previous_bytes = std::exchange(rounds.bytes, 0);
+    rounds.arrived = 0;
+    ++rounds.round;
   }
   return absl::OkStatus();
 }
 
 absl::StatusOr<bool> Barrier::Collect(const v1::MeetRequest& request, v1::MeetReply& reply) const {
-  if (request.round() == round_) {
+  const RankSet set = SetOf(request);
+  const Rounds& rounds = sets_.at(set);
+  if (request.round() == rounds.round) {
     for (const auto& [rank, reason] : left_) {
-      if (!current_[rank]) return CheckPresent(rank);
+      const std::optional<size_t> place = PlaceIn(set, rank);
+      if (place && !rounds.current[*place]) return CheckPresent(rank);
     }
     return false;
   }
-  if (request.round() + 1 != round_) return OutOfOrder("meeting {} is over", request.round());
-  const size_t notes = request.rank() == 0 ? previous_.size() : 1;
-  for (size_t rank = 0; rank < notes; ++rank) reply.add_notes(*previous_[rank]);
+  if (request.round() + 1 != rounds.round) return OutOfOrder("meeting {} is over", request.round());
+  const size_t notes = PlaceIn(set, request.rank()) == size_t{0} ? rounds.previous.size() : 1;
+  for (size_t place = 0; place < notes; ++place) reply.add_notes(*rounds.previous[place]);
   return true;
 }
 
@@ -48,15 +100,14 @@ absl::Status Barrier::CheckPresent(uint32_t rank) const {
   return Error(absl::StatusCode::kAborted, "rank {} has left the job: {}", rank, left_.at(rank));
 }
 
-std::string Barrier::Missing() const {
-  constexpr size_t kShown = 32;
-  std::vector<size_t> missing;
-  for (size_t rank = 0; rank < current_.size() && missing.size() < kShown; ++rank) {
-    if (!current_[rank]) missing.push_back(rank);
+std::vector<uint32_t> Barrier::Missing(const v1::MeetRequest& request) const {
+  const RankSet set = SetOf(request);
+  const Notes& notes = sets_.at(set).current;
+  std::vector<uint32_t> missing;
+  for (uint32_t place = 0; place < notes.size(); ++place) {
+    if (!notes[place]) missing.push_back(set.empty() ? place : set[place]);
   }
-  const size_t more = current_.size() - arrived_ - missing.size();
-  return fmt::format("rank{} {}{}", missing.size() > 1 ? "s" : "", absl::StrJoin(missing, ", "),
-                     more > 0 ? fmt::format(" and {} more", more) : "");
+  return missing;
 }
 
 }  // namespace farstep::server

@@ -12,35 +12,49 @@
 
 namespace farstep::server {
 
-// Who of one epoch's ranks has come to the current barrier, and who has left for good. Ranks are
-// checked by the caller. Not thread-safe.
+// Such as "ranks 2, 5". A long list is shortened.
+std::string NameRanks(const std::vector<uint32_t>& ranks);
+
+// Who of one epoch's ranks has come to each set's current meeting, and who has left for good. The
+// caller checks a request's own rank. Not thread-safe.
 class Barrier {
  public:
-  explicit Barrier(int ranks) : current_(ranks) {}
+  explicit Barrier(int ranks) : ranks_(ranks) { sets_[{}].current.resize(ranks); }
 
   absl::Status Arrive(const v1::MeetRequest& request);
 
+  // These two are for a request that has arrived.
   // Fills the reply and returns true if the round is complete. Fails if it never can be.
   absl::StatusOr<bool> Collect(const v1::MeetRequest& request, v1::MeetReply& reply) const;
-
-  // Such as "ranks 2, 5": those that the current round waits for.
-  std::string Missing() const;
+  // The ranks that the current round of the request's set waits for.
+  std::vector<uint32_t> Missing(const v1::MeetRequest& request) const;
 
   void Leave(uint32_t rank, const std::string& reason) { left_.emplace(rank, reason); }
   bool HasLeft(uint32_t rank) const { return left_.contains(rank); }
   // Fails, with the rank's reason, if it has left.
   absl::Status CheckPresent(uint32_t rank) const;
-  bool EveryoneLeft() const { return left_.size() == current_.size(); }
+  bool EveryoneLeft() const { return left_.size() == ranks_; }
 
  private:
-  using Notes = std::vector<std::optional<std::string>>;  // By rank.
+  using RankSet = std::vector<uint32_t>;                  // Empty: all ranks.
+  using Notes = std::vector<std::optional<std::string>>;  // In the order of the set.
 
-  uint64_t round_ = 0;
-  Notes current_;
-  size_t arrived_ = 0;
-  int64_t bytes_ = 0;
-  // No rank is further behind than this, since the next round waits for it.
-  Notes previous_;
+  struct Rounds {
+    uint64_t round = 0;
+    Notes current;
+    size_t arrived = 0;
+    int64_t bytes = 0;
+    // No rank is further behind than this, since the next round waits for it.
+    Notes previous;
+    int64_t previous_bytes = 0;
+  };
+
+  absl::Status AddSet(const RankSet& set);
+
+  size_t ranks_;
+  std::map<RankSet, Rounds> sets_;
+  size_t listed_ranks_ = 0;  // The sum of the sets' sizes.
+  int64_t held_bytes_ = 0;   // Of all notes.
   std::map<uint32_t, std::string> left_;
 };
 

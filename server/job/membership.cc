@@ -1,8 +1,11 @@
 #include "server/job/membership.h"
 
+#include <algorithm>
 #include <utility>
+#include <vector>
 
 #include "common/base/status.h"
+#include "common/protocol/error_detail.h"
 #include "common/protocol/limits.h"
 #include "server/job/await.h"
 #include "server/job/step_machine.h"
@@ -51,7 +54,8 @@ absl::Status Membership::Meet(const v1::MeetRequest& request, v1::MeetReply& rep
   FARSTEP_RETURN_IF_ERROR(CheckCaller(request.stamp(), request.rank()));
   FARSTEP_RETURN_IF_ERROR(barrier_.Arrive(request));
   bool first = true;
-  return AwaitReady(
+  std::vector<uint32_t> missing;
+  absl::Status status = AwaitReady(
       mutex_, changed_, ended_, call,
       [&]() ABSL_NO_THREAD_SAFETY_ANALYSIS -> absl::StatusOr<bool> {
         FARSTEP_RETURN_IF_ERROR(CheckEpochIs(epoch_, request.stamp()));
@@ -60,7 +64,14 @@ absl::Status Membership::Meet(const v1::MeetRequest& request, v1::MeetReply& rep
         if (std::exchange(first, false) && complete) changed_.NotifyAll();
         return complete;
       },
-      [&]() ABSL_NO_THREAD_SAFETY_ANALYSIS { return barrier_.Missing(); });
+      [&]() ABSL_NO_THREAD_SAFETY_ANALYSIS {
+        return NameRanks(missing = barrier_.Missing(request));
+      });
+  if (missing.empty()) return status;
+  v1::ErrorDetail detail = DetailOf(status);
+  missing.resize(std::min<size_t>(missing.size(), kMaxRanksInDetail));
+  detail.mutable_ranks()->Add(missing.begin(), missing.end());
+  return WithDetail(std::move(status), detail);
 }
 
 absl::Status Membership::Watch(const v1::WatchRequest& request, v1::WatchReply& reply,

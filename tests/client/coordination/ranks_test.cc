@@ -3,6 +3,7 @@
 #include <functional>
 #include <future>
 
+#include "common/protocol/error_detail.h"
 #include "tests/client/cluster.h"
 #include "tests/statuses.h"
 
@@ -166,7 +167,11 @@ TEST_P(RanksTest, ARankThatNeverComesIsNamed) {
   impatient.timeout = 3;
   OnRanks(impatient, 6, [](const JobOptions& options) {
     if (options.rank == 4) return;
-    EXPECT_FAILS(Job::Open(options), kDeadlineExceeded, "waiting for rank 4");
+    const absl::Status status = Job::Open(options).status();
+    EXPECT_FAILS(status, kDeadlineExceeded, "waiting for rank 4");
+    const v1::ErrorDetail detail = DetailOf(status);
+    EXPECT_EQ(detail.reason(), v1::REASON_WAIT_TIMEOUT);
+    EXPECT_EQ(std::vector(detail.ranks().begin(), detail.ranks().end()), std::vector<uint32_t>{4});
   });
 }
 

@@ -72,6 +72,10 @@ struct ReleasedJob : Job {
   const vector<string>& resumed_states() const override;
   const string& restored_from() const override;
 };
+// A program may subclass Job, as a mock, so no method may be added that it has to implement.
+static_assert(!std::is_abstract_v<ReleasedJob>);
+// An overload would be hidden by the subclass's method, and make this ambiguous.
+static_assert(std::same_as<decltype(&Job::Load), StatusOr<Loaded> (Job::*)(const string&)>);
 
 int failures = 0;
 

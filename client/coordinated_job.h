@@ -1,0 +1,28 @@
+#ifndef FARSTEP_CLIENT_COORDINATED_JOB_H_
+#define FARSTEP_CLIENT_COORDINATED_JOB_H_
+
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "farstep/job.h"
+
+namespace farstep::client {
+
+// A Job that also lends its Coordinator to the Python package. That is no public interface.
+class CoordinatedJob : public Job {
+ public:
+  // As Job::Open.
+  static absl::StatusOr<std::unique_ptr<CoordinatedJob>> Open(JobOptions options);
+
+  // As Coordinator::ExchangeNotes. After an error the caller must Abort, in its own words.
+  virtual absl::StatusOr<std::string> Exchange(
+      const std::string& purpose, const std::vector<uint32_t>& among, const std::string& note,
+      const std::function<absl::StatusOr<std::string>(const std::vector<std::string>&)>& rule) = 0;
+};
+
+}  // namespace farstep::client
+
+#endif  // FARSTEP_CLIENT_COORDINATED_JOB_H_
