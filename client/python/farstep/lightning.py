@@ -23,16 +23,14 @@ from ._frameworks import lightning_parts as parts
 from ._frameworks.host_memory import check_room
 from ._frameworks.lightning_loop import Loop
 from ._frameworks.order import Order, order_of
-from ._frameworks.rendezvous import Rendezvous, open_store
+from ._frameworks.rendezvous import open_store, wait_for_all
 from ._frameworks.run import FP16_SCALE, Run, check_untrained_use, split_options
 from ._frameworks.saved import check_saved
+from ._job.bootstrap import StoreGroup, attempt_store, world
 from ._optim.optimizer import Adam
 from ._settings import count, number, parse_folder, parse_servers
 
 __all__ = ["FarstepStrategy"]
-
-# One for the process, like the default process group.
-_rendezvous: Rendezvous | None = None
 
 
 class FarstepStrategy(DDPStrategy):
@@ -88,29 +86,26 @@ class FarstepStrategy(DDPStrategy):
         check_room(module, self.num_processes if later else starting, later, embedded)
 
     def setup_distributed(self) -> None:
-        global _rendezvous  # noqa: PLW0603
         reset_seed()
         self.set_world_ranks()
         backend = compat.choose_backend(self)
         cluster, rank, ranks = self.cluster_environment, self.global_rank, self.world_size
         assert cluster is not None
-        refusal = None
+        if dist.is_initialized():
+            store = default_store()
+        else:
+            store = open_store(cluster.main_address, cluster.main_port, rank, ranks, self._seconds)
+        everyone = StoreGroup(attempt_store(store, "start"), [*range(ranks)], rank, self._seconds)
         try:
             if self.local_rank == 0:
                 self.check_host_memory(0, self._fitting)
         except OutOfMemoryError as error:
-            refusal = error
-        if dist.is_initialized():
-            store = default_store()
-        else:
-            _rendezvous = None
-            store = open_store(cluster.main_address, cluster.main_port, rank, ranks, self._seconds)
-        _rendezvous = _rendezvous or Rendezvous(store, rank, ranks, self.num_processes)
-        _rendezvous.meet("start training", self._seconds, refusal)
+            everyone.give_up("start training", error)
+        wait_for_all(everyone, "start training", self.num_processes)
         if not dist.is_initialized():
             dist.init_process_group(
                 backend,
-                store=dist.PrefixStore(_rendezvous.prefix, store),
+                store=attempt_store(store, "process group"),
                 rank=rank,
                 world_size=ranks,
                 timeout=compat.group_timeout(self),
@@ -118,8 +113,8 @@ class FarstepStrategy(DDPStrategy):
             )
 
     def barrier(self, name: str | None = None, *_: Any, **__: Any) -> None:
-        if _rendezvous and dist.is_initialized():
-            _rendezvous.meet(f"the barrier at {name}" if name else "a barrier", self._seconds)
+        purpose = f"the barrier at {name}" if name else "a barrier"
+        wait_for_all(world(self._seconds), purpose, self.num_processes)
 
     def setup(self, trainer: Trainer) -> None:
         module, chosen = self.lightning_module, self.precision_plugin
@@ -248,11 +243,9 @@ class FarstepStrategy(DDPStrategy):
         """Collective. What the file holds in the state's place."""
         assert self._run
         assert self._loop
-        loops = [self._loop.for_checkpoint()] * self.world_size
-        if dist.is_initialized():
-            dist.all_gather_object(loops, loops[0])
+        loops = world(self._seconds).all_gather("save a checkpoint", self._loop.for_checkpoint())
         trained = sorted(self._run.trained_names())
-        return {_STAMP: self._run.stamp, "loops": loops, "trained": trained}
+        return {_STAMP: self._run.stamp, "loops": list(loops.values()), "trained": trained}
 
     def save_checkpoint(
         self, checkpoint: dict[str, Any], filepath: str | Path, storage_options: Any = None

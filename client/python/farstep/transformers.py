@@ -27,7 +27,7 @@ from ._frameworks.accelerator_base import STATE, AcceleratorBase, agreed_stamp, 
 from ._frameworks.early_placement import EarlyPlacement
 from ._frameworks.resume_state import Part, ResumeState
 from ._frameworks.run import Run, check_untrained_use, live_resume_state, split_options
-from ._frameworks.saved import from_first_rank, saved_names
+from ._frameworks.saved import read_on_first_rank, saved_names
 from ._frameworks.trainer_deepspeed import KeepsDeepSpeedOut, read_config
 from ._frameworks.trainer_saves import (
     Background,
@@ -180,7 +180,7 @@ class Trainer(_Base):  # type: ignore[misc]
             if (
                 not self.__live
                 and trial is None
-                and from_first_rank(lambda: any(list_checkpoints(output_dir).values()))
+                and read_on_first_rank(lambda: any(list_checkpoints(output_dir).values()))
             ):
                 _log.warning("There is no live job; resuming from a checkpoint in %s.", output_dir)
                 checkpoint = True
@@ -188,7 +188,9 @@ class Trainer(_Base):  # type: ignore[misc]
                 self.__options["resume"] = self.__live is not None
         weights_alone = self.args.save_only_model
         if checkpoint is True:
-            checkpoint = from_first_rank(partial(newest_checkpoint, output_dir, weights_alone))
+            checkpoint = read_on_first_rank(
+                lambda: str(newest_checkpoint(output_dir, weights_alone))
+            )
         has_state = checkpoint and check_checkpoint(Path(checkpoint), weights_alone)
         self.accelerator.rewinding = bool(has_state)
         self.__trained = True
@@ -350,7 +352,7 @@ class Trainer(_Base):  # type: ignore[misc]
         if checkpoint is None or self.__live:
             return
         folder = Path(checkpoint)
-        if not from_first_rank((folder / STATE).is_dir):  # The Trainer's own.
+        if not read_on_first_rank((folder / STATE).is_dir):  # The Trainer's own.
             super()._load_optimizer_and_scheduler(checkpoint)
             return
         self.__run.load(folder / STATE)

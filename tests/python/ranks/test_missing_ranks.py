@@ -73,14 +73,13 @@ def test_a_rank_that_never_comes_is_named(rank_servers):
     assert_errors(outcomes, naming(2))
 
 
-def die_once_the_others_have_connected(session, _):
-    session.ranks.store.wait([f"add tensors to the optimizer/1/{rank}" for rank in (1, 2)])
+def die_once_the_others_wait(ranks, _):
+    ranks.store.wait([f"open the job/1/{rank}" for rank in (1, 2)])
     die()
 
 
 def test_rank_0_is_named_though_it_takes_the_store_with_it():
-    fault = die_once_the_others_have_connected
-    options = {"victim": 0, "moment": "before it adds tensors", "fault": fault}
+    options = {"victim": 0, "moment": "before it has a ticket", "fault": die_once_the_others_wait}
     outcomes = launch(start_with_a_victim, [3], options=options)
     assert_errors(outcomes, r"store, which rank 0 or its launcher hosts, ended", but=0)
 

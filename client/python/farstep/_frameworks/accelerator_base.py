@@ -28,7 +28,7 @@ from .._optim.scaler import GradScaler
 from .cast import Cast
 from .convert_optimizer import is_decoupled
 from .run import FP16_SCALE, Run
-from .saved import from_first_rank
+from .saved import read_on_first_rank
 from .weight_caster import broadcast
 
 # Within a checkpoint, the folder with the job's state.
@@ -55,7 +55,7 @@ def read_stamp(path: Path) -> str | None:
 
 
 def agreed_stamp(path: Path) -> str | None:
-    return from_first_rank(lambda: read_stamp(path))
+    return read_on_first_rank(lambda: read_stamp(path))
 
 
 class _Norm(Tensor):

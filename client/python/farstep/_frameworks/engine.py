@@ -16,13 +16,15 @@ from .._deepspeed.config import Config
 from .._deepspeed.file import Source
 from .._deepspeed.schedule import Scheduler, wind_forward
 from .._errors import CheckpointError, UsageError
+from .._job.bootstrap import world
+from .._job.packing import pack, unpack
 from .._loading.pretrained import FilePath
 from .._overlap.overlap import Overlap
 from .._settings import parse_servers
 from .cast import Cast
-from .resume_state import pack, random_state, set_random_state, unpack
+from .resume_state import random_state, set_random_state
 from .run import Run, split_options
-from .saved import check_saved, from_first_rank, saved_names
+from .saved import check_saved, read_on_first_rank, saved_names
 from .untrained import gather, load_untrained, save_untrained, tensors_of
 
 _STATE, _OWN, _UNTRAINED = "farstep", "engine.pt", "untrained.safetensors"
@@ -261,15 +263,12 @@ class Engine(nn.Module):
             raise UsageError("gradients are being accumulated; save after the step that uses them")
         name = f"global_step{self.global_steps}" if tag is None else str(tag)
         folder = Path(save_dir).expanduser() / name
-        generators = [random_state(self.device)]
-        if dist.is_initialized():
-            generators *= dist.get_world_size()
-            dist.all_gather_object(generators, generators[0])
+        generators = world().all_gather("save a checkpoint", random_state(self.device))
         own = {
             "stamp": self._run.stamp,
             "global_steps": self.global_steps,
             "scheduler": self.lr_scheduler.state_dict() if self.lr_scheduler else None,
-            "generators": generators,
+            "generators": list(generators.values()),
             "client_state": dict(client_state or {}),
         }
         try:
@@ -286,7 +285,7 @@ class Engine(nn.Module):
             _replace(folder / _OWN, lambda path: torch.save(own, path))
             _replace(folder.parent / "latest", lambda path: path.write_text(name))
 
-        from_first_rank(publish)
+        world().broadcast("finish a checkpoint", publish)
 
     def save_16bit_model(
         self, save_dir: FilePath, save_filename: str = "pytorch_model.bin"
@@ -300,7 +299,7 @@ class Engine(nn.Module):
             _replace(path, lambda draft: torch.save(whole, draft))
             return True
 
-        return from_first_rank(write)
+        return world().broadcast("save the model", write)
 
     def load_checkpoint(
         self,
@@ -321,20 +320,21 @@ class Engine(nn.Module):
             raise UsageError(
                 "the weights alone can be loaded only before the first step; make a new engine"
             )
-        folder = from_first_rank(lambda: _find(Path(load_dir).expanduser(), tag))
-        if folder is None:
+        found = read_on_first_rank(lambda: _find(Path(load_dir).expanduser(), tag))
+        if found is None:
             return None, None
+        folder = Path(found)
         self._passes, self._sent = 0, []
         self.optimizer.zero_grad()
         fresh = None if with_state else self.optimizer.state_dict()
         own: dict[str, Any] = {"client_state": {}, "generators": []}
-        if from_first_rank((folder / "manifest.json").exists):
+        if read_on_first_rank((folder / "manifest.json").exists):
             self._run.load(folder)
             own["global_steps"] = self._run.applied_steps
             if scheduler:
                 wind_forward(scheduler, own["global_steps"])
         else:
-            own = from_first_rank(lambda: torch.load(folder / _OWN, "cpu", weights_only=True))
+            own = read_on_first_rank(lambda: torch.load(folder / _OWN, "cpu", weights_only=True))
             check_saved(folder / _STATE, own["stamp"])
             self._run.load(folder / _STATE)
             load_untrained(self.module, folder / _UNTRAINED, saved_names(folder / _STATE))
@@ -363,12 +363,12 @@ def _replace(path: Path, write: Callable[[Path], object]) -> None:
     draft.replace(path)
 
 
-def _find(root: Path, tag: object) -> Path | None:
+def _find(root: Path, tag: object) -> str | None:
     if tag is None and (root / "latest").is_file():
         tag = (root / "latest").read_text().strip()
     folder = root if tag is None else root / str(tag)
     if (folder / _OWN).is_file() or (folder / "manifest.json").is_file():
-        return folder
+        return str(folder)
     if any(folder.glob("*_states.pt")):
         raise CheckpointError(
             f"{folder} is DeepSpeed's; convert it with `farstep checkpoint import`, and load that"

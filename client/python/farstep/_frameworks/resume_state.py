@@ -3,7 +3,6 @@
 The bytes are a first line that names the format, a line of JSON, and the output of `torch.save`.
 """
 
-import io
 import json
 import random
 from collections.abc import Callable
@@ -15,6 +14,7 @@ import torch
 from torch import Tensor
 
 from .._compat.tensors import tree_leaves
+from .._job.packing import pack, unpack
 
 _HEADING = b"farstep point 1\n"
 # It goes to every server with every step.
@@ -52,17 +52,6 @@ class ResumeState:
     def parts(self) -> dict[str, Any]:
         parts: dict[str, Any] = unpack(self.body)
         return parts
-
-
-def pack(value: object) -> bytes:
-    buffer = io.BytesIO()
-    torch.save(value, buffer)
-    return buffer.getvalue()
-
-
-def unpack(data: bytes) -> Any:
-    # These bytes have been on servers and in files, so they may not name code.
-    return torch.load(io.BytesIO(data), map_location="cpu", weights_only=True)
 
 
 def why_unfit(value: object) -> str:

@@ -25,7 +25,9 @@ from .._compat.features import require
 from .._compat.modules import is_persistent, parameter_table, plain_name
 from .._errors import Error, UsageError, warn
 from .._gates import Hook
+from .._job.bootstrap import world
 from .._job.checkpoints import PendingSave
+from .._job.packing import pack
 from .._loading.meta import initialize_adapters
 from .._loading.pretrained import Pretrained
 from .._optim.optimizer import Adam
@@ -43,8 +45,7 @@ from .cast import Cast, fp32_parameters, is_rounded
 from .convert_optimizer import convert_optimizer, is_decoupled, parameter_names
 from .moving_averages import AverageWatch
 from .reference_models import round_like
-from .resume_state import Part, ResumeState, pack, random_state, set_random_state, why_unfit
-from .saved import from_first_rank
+from .resume_state import Part, ResumeState, random_state, set_random_state, why_unfit
 from .unmanaged_params import refuse_gradients
 from .untrained import tensors_of
 from .weight_caster import BufferSync, WeightCaster, WithFiles, broadcast
@@ -193,7 +194,7 @@ class Run:
         self.skipped = self._clipped = False
         self.device = next(model.parameters()).device
 
-        self._name = from_first_rank(partial(secrets.token_hex, 4))
+        self._name = world().broadcast("name the run", partial(secrets.token_hex, 4))
         self._rank = dist.get_rank() if dist.is_initialized() else 0
         self._fitness: dict[str, bool] = {}
         self._parts = {

@@ -7,30 +7,17 @@ from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
-import torch.distributed as dist
-
 from .._errors import CheckpointError
+from .._job.bootstrap import world
 from .._job.rank_state import RankState
 from .resume_state import ResumeState
 
 _T = TypeVar("_T")
 
 
-def from_first_rank(find: Callable[[], _T]) -> _T:
+def read_on_first_rank(read: Callable[[], _T]) -> _T:
     """Collective. Every rank gets the value, or the error, of the one whose files count."""
-    if not dist.is_initialized():
-        return find()
-    outcome: list[Any] = [None]
-    if dist.get_rank() == 0:
-        try:
-            outcome[0] = find()
-        except Exception as error:
-            outcome[0] = error
-    dist.broadcast_object_list(outcome, 0)
-    if isinstance(outcome[0], Exception):
-        raise outcome[0]
-    value: _T = outcome[0]
-    return value
+    return world().broadcast("read a checkpoint", read)
 
 
 def _from_manifest(folder: Path, pick: Callable[[Any], _T]) -> _T | None:
@@ -60,12 +47,12 @@ def saved_names(folder: Path) -> set[str]:
     def pick(manifest: Any) -> set[str]:
         return {tensor["name"] for tensor in manifest.get("tensors", ())}
 
-    return from_first_rank(partial(_from_manifest, folder, pick)) or set()
+    return read_on_first_rank(partial(_from_manifest, folder, pick)) or set()
 
 
 def check_saved(folder: Path, stamp: str) -> None:
     """Collective. `stamp` is what `Run.stamp` was when the framework's own files were written."""
-    found = from_first_rank(partial(saved_stamp, folder))
+    found = read_on_first_rank(partial(saved_stamp, folder))
     if found is None:
         raise CheckpointError(
             f"the optimizer's state in {folder} is missing, or its save never finished; resume "

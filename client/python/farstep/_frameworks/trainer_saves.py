@@ -11,7 +11,7 @@ from transformers.trainer_callback import TrainerState
 from .._errors import CheckpointError
 from .._job.checkpoints import PendingSave
 from .accelerator_base import STATE, agreed_stamp, read_stamp
-from .saved import check_saved, from_first_rank, saved_stamp
+from .saved import check_saved, read_on_first_rank, saved_stamp
 
 _log = logging.getLogger("farstep")
 
@@ -55,12 +55,12 @@ def check_checkpoint(folder: Path, weights_alone: bool) -> bool:
 
     Returns whether it has an optimizer's state, which it need not if `weights_alone`.
     """
-    if weights_alone and from_first_rank(lambda: _has_only_the_model(folder)):
+    if weights_alone and read_on_first_rank(lambda: _has_only_the_model(folder)):
         return False
     stamp = agreed_stamp(folder / OPTIMIZER_NAME)
-    if stamp is not None or from_first_rank((folder / STATE).is_dir):
+    if stamp is not None or read_on_first_rank((folder / STATE).is_dir):
         check_saved(folder / STATE, stamp or "")
-    elif not from_first_rank(lambda: any(folder.glob("optimizer*"))):
+    elif not read_on_first_rank(lambda: any(folder.glob("optimizer*"))):
         raise CheckpointError(
             f"{folder} has no optimizer's state. If it is DeepSpeed's, run `farstep checkpoint "
             f"import {folder} {folder / STATE}`; for the weights alone, use from_pretrained or "

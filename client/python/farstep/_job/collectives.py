@@ -14,7 +14,9 @@ from torch import Tensor
 from .. import _native
 from .._compat.distributed import all_gather_into, set_backend, set_nccl_timeout
 from .._errors import AbortedError, UnavailableError
-from .ranks import GRACE_SECONDS, Ranks, name_ranks
+from .bootstrap import GRACE_SECONDS, sign_in
+from .rank_group import name_ranks, waited_in_vain
+from .ranks import Ranks
 
 _CPU = torch.device("cpu")
 
@@ -32,7 +34,7 @@ class Collectives:
         self._groups: dict[tuple[torch.device, str], dist.ProcessGroup] = {}
         self._nccl: list[Any] = []
         self._streams: dict[torch.device, torch.cuda.Stream] = {}
-        self._roll = f"survivors/{ranks.neighbours[0]}"
+        self._survivors = f"survivors/{ranks.neighbours[0]}"
 
     def stream(self, device: torch.device) -> torch.cuda.Stream | None:
         if device.type == "cuda" and device not in self._streams:
@@ -128,36 +130,39 @@ class Collectives:
 
     @contextmanager
     def _naming_the_missing(self) -> Iterator[None]:
-        """A failed collective does not say whose fault it was, so the survivors call the roll."""
+        """A failed collective does not say whose fault it was, so the survivors sign in."""
         start = time.monotonic()
         try:
             yield
         except (RuntimeError, UnavailableError) as error:
-            # Neighbours that wait for this rank would otherwise miss the roll call.
+            # Neighbours that wait for this rank would otherwise not sign in.
             traceback.clear_frames(error.__traceback__)
             self._drop(0)
             missing = self._missing(start)
             if not missing:
                 raise
-            raise UnavailableError(
+            raise waited_in_vain(
+                missing,
                 f"{name_ranks(missing)} died, or did not come to exchange gradients and weights "
                 f"within {self._ranks.timeout:g} s; look there for the first error. With "
-                "overlap(), a node's ranks must run their training passes together"
+                "overlap(), a node's ranks must run their training passes together",
             ) from error
 
     def _left(self) -> bool:
-        """Whether a neighbour has left, or has given up and calls the roll."""
+        """Whether a neighbour has left, or has given up and signed in."""
         keys = [f"reason/{rank}" for rank in self._ranks.neighbours]
-        return any(self._ranks.store.check([key]) for key in [*keys, self._roll])
+        return any(self._ranks.store.check([key]) for key in [*keys, self._survivors])
 
     def _missing(self, start: float) -> list[int]:
-        """Those that do not sign the roll, or else that came after the others had given up."""
+        """Those that do not sign in, or else that came after the others had given up."""
         ranks = self._ranks
         deadline = start + ranks.timeout
         missing = [rank for rank in ranks.neighbours if rank != ranks.me]
         try:
             ranks.store.set(f"waited/{ranks.me}", str(time.monotonic() - start))
-            for missing, waited in ranks.call_the_roll(self._roll, ranks.neighbours):
+            for missing, waited in sign_in(
+                ranks.store, self._survivors, ranks.me, ranks.neighbours
+            ):
                 for rank in missing:
                     if ranks.store.check([key := f"reason/{rank}"]):
                         reason = ranks.store.get(key).decode()

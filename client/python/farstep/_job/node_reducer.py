@@ -13,6 +13,7 @@ from torch import Tensor
 from .. import _native
 from .._tensors.managed_param import ManagedParam, Span
 from .collectives import Collectives
+from .job_group import JobGroup
 from .job_handle import JobHandle
 from .ranks import Ranks
 
@@ -99,7 +100,8 @@ class NodeReducer:
         """Buckets the same tensors in a new order, with room for `window` bytes of pushes."""
         tensors = [tensor for tensor in tensors if tensor in self.bucket_of]
         order = [f"{tensor.name!r} at place {place}" for place, tensor in enumerate(tensors)]
-        self._ranks.agree("order its tensors", order, "replicas must have the same model")
+        stage = JobGroup(self._handle, self._ranks, self._ranks.stage)
+        stage.check_equal("order its tensors", order, "replicas must have the same model")
         self.buckets, self._window = [], window
         self._workspaces.clear()
         self.append(tensors)

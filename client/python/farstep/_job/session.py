@@ -20,6 +20,7 @@ from .._settings import GroupOptions, Settings
 from .._tensors.managed_param import DTYPES, ManagedParam
 from .._tensors.param_registry import ParamRegistry, is_positional
 from .connect import open_job
+from .job_group import JobGroup
 from .job_handle import JobHandle, Piece
 from .node_reducer import NodeReducer
 from .rank_state import RankState
@@ -68,6 +69,8 @@ class Session:
             timeline.close()
             raise
         self.handle = JobHandle(job, timeline)
+        self.everyone = JobGroup(self.handle, self.ranks, self.ranks.members)
+        self.stage = JobGroup(self.handle, self.ranks, self.ranks.stage)
         self.node = NodeReducer(self.ranks, self.handle) if self.ranks.widest_node > 1 else None
         self.weights = WeightSync(self.handle, self.node)
         self.registry = ParamRegistry()
@@ -95,7 +98,7 @@ class Session:
         if len(ranks.stage_leaders) == 1:
             return None
         note = names if ranks.me in ranks.stage_leaders else []
-        told = ranks.exchange("list its stage's tensors", note, ranks.members)
+        told = ranks.before_the_job().all_gather("list its stage's tensors", note)
         return set(told.pop(ranks.stage[0])).difference(*told.values())
 
     def name_on_servers(self, name: str) -> str:
@@ -159,7 +162,7 @@ class Session:
             # A neighbour that is still in backward needs this rank, and cannot come here first.
             self.schedule.rejoin()
             self._push_the_rest({})
-        ranks.agree(
+        self.stage.check_equal(
             "add tensors to the optimizer",
             [tensor.describe() for tensor in tensors],
             "replicas must train the same tensors, and pipeline stages need replica_group=",
@@ -212,7 +215,7 @@ class Session:
         for alike in kinds.values():
             facts = [f"weights of {t.name!r} with checksum {t.fingerprint():#x}" for t in alike]
             regions = [tensor.whole.region for tensor in alike]
-            self.ranks.agree("take the first step", facts, advice, peers=regions)
+            self.stage.check_equal("take the first step", facts, advice, peers=regions)
 
     def push(self, gradients: Mapping[ManagedParam, Tensor]) -> None:
         """Pushes gradients that need no reduction within the node."""
@@ -258,7 +261,7 @@ class Session:
         weights.wait_for_all(together=True)
         if self._pulled_twice:
             # A replica that is still pulling would get this rank's edits, and then repeat them.
-            job.add([])
+            self.stage.barrier("take a step")
         weights.adopt_edits(tensors)
         updates = [(t.id, t.group, t.scale * f) for t, f in factors.items() if t.group is not None]
         if self.node:

@@ -136,7 +136,9 @@ def write(
     """
     handle, job = session.handle, session.handle.job
     facts = [f"{tensor.name!r} at step {state['step']}" for tensor, state in states.items()]
-    session.ranks.agree("load the optimizer's state", facts, "replicas must load the same state")
+    session.stage.check_equal(
+        "load the optimizer's state", facts, "replicas must load the same state"
+    )
     job.settle()
     if session.weights.streamer:
         session.weights.streamer.keep_edits()

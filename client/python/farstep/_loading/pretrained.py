@@ -2,7 +2,6 @@
 
 import math
 import os
-import time
 from collections import defaultdict, deque
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -140,7 +139,7 @@ class PretrainedLoader:
                 yield from write_masters(session, tensor, source, tensor.own)
             session.handle.drain()
 
-        run_in_step(session, pieces(), total)
+        load_pieces(session, pieces(), total)
         if unfilled:
             session.reload_weights(list(masters))
 
@@ -239,17 +238,8 @@ def write_masters(
             yield part.size
 
 
-def run_in_step(session: Session, pieces: Iterator[int], total: int) -> None:
-    """The ranks meet every few seconds, so a long load is no timeout, and a dead rank is named."""
-    ranks = session.ranks
-    spell = min(5, ranks.timeout / 4)
-    quiet: dict[str, Any] = {} if ranks.leading and total else {"disable": True}
+def load_pieces(session: Session, pieces: Iterator[int], total: int) -> None:
+    """Collective. `pieces` yields how many weights it has loaded, which come to `total`."""
+    quiet: dict[str, Any] = {} if session.ranks.leading and total else {"disable": True}
     with tqdm(total=total, desc="Loading", unit=" weights", unit_scale=True, **quiet) as bar:
-        anyone_busy = True
-        while anyone_busy:
-            busy, deadline = False, time.monotonic() + spell
-            for size in pieces:
-                bar.update(size)
-                if busy := time.monotonic() > deadline:
-                    break
-            anyone_busy = any(ranks.exchange("load the weights", busy, ranks.members).values())
+        session.everyone.finish_together("load the weights", map(bar.update, pieces))

@@ -72,7 +72,9 @@ def overlap(
         gradient_memory = (256 if any(t.device.type == "cuda" for t in tensors) else 32) << 20
     window = count("gradient_memory", gradient_memory, 0)
     with session.handle.guard():
-        session.ranks.agree("call overlap()", [f"delay_after={delay_after}"], "give all the same")
+        session.stage.check_equal(
+            "call overlap()", [f"delay_after={delay_after}"], "give all the same"
+        )
         session.begin()
         session.synchronize(together=True)
         session.schedule = Overlap(model, session, delay_after, window)

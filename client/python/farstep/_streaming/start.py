@@ -106,7 +106,9 @@ def start(
             f"gather={gather}",
             *(f"layer {x.name!r} of {len(x.params)} tensors" for x in layers),
         ]
-        session.ranks.agree("stream the weights", facts, "give replicas the same device_memory")
+        session.stage.check_equal(
+            "stream the weights", facts, "give replicas the same device_memory"
+        )
     arena = Arena(layers, budget, offloader.device)
     frozen_store = FrozenWeightStore(session, offloader.model, frozen, offloader.device)
     with session.handle.guard():
@@ -125,8 +127,9 @@ def close_and_keep(model: nn.Module, optimizer: Adam, delete: bool) -> None:
     """Collective. Closes the optimizer of a streamed model, which is then whole and on the CPU."""
     params = list(model.parameters())
     values = [param.detach().to("cpu", copy=True) for param in params]
-    ranks = optimizer._open_session().ranks
-    ranks.exchange("take the weights back", None, ranks.members)
+    session = optimizer._open_session()
+    with session.handle.guard():
+        session.everyone.barrier("take the weights back")
     optimizer.close(delete)
     for param, value in zip(params, values, strict=True):
         set_class(param, nn.Parameter)

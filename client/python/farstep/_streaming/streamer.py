@@ -243,8 +243,7 @@ class Streamer:
             self._cache.refresh_views()
 
     def _meet_replicas(self) -> None:
-        ranks = self._session.ranks
-        ranks.exchange("load the model's weights", None, ranks.stage)
+        self._session.stage.barrier("load the model's weights")
 
     # Fetching
 

@@ -16,7 +16,7 @@ from .._compat.modules import convert_tensors
 from .._errors import UsageError
 from .._job.session import Session
 from .._loading.meta import replace_data
-from .._loading.pretrained import Pretrained, PretrainedLoader, boxes_of, run_in_step, write_masters
+from .._loading.pretrained import Pretrained, PretrainedLoader, boxes_of, load_pieces, write_masters
 from .._loading.sources import Source
 from .._tensors.managed_param import ManagedParam, Span
 from .._tensors.streamed_param import Streamed, nothing_like
@@ -104,7 +104,7 @@ class WeightOffloader:
         if self._loader:
             self._loader.fill_buffers()
         owned = (span.size for tensor in tensors for span in tensor.own)
-        run_in_step(session, pieces(), sum(owned) if self._loader else 0)
+        load_pieces(session, pieces(), sum(owned) if self._loader else 0)
 
     def store_frozen(
         self, session: Session, frozen_store: FrozenWeightStore, segments: list[LayerSegment]
@@ -129,7 +129,7 @@ class WeightOffloader:
                             segment, offset, nn.functional.pad(spare, (0, 4 - len(spare)))
                         )
 
-        run_in_step(session, pieces(), 0)
+        load_pieces(session, pieces(), 0)
 
     def _source(self, param: Tensor) -> Source:
         if id(param) in self._sources:
