@@ -51,6 +51,7 @@ def test_a_missing_server_is_named_and_the_others_keep_nothing(adamw, server, de
     with pytest.raises(farstep.UnavailableError, match=re.escape(dead_address)) as error:
         adamw([ones(2 * CHUNK)], servers=[server.address, dead_address], timeout=1)
     assert server.address not in str(error.value)
+    assert error.value.reason is None
     assert server.jobs() == []
 
 
@@ -128,8 +129,9 @@ def test_a_server_that_restarted_empty_is_an_error_never_a_fresh_start(adamw, st
     doomed.kill()
     restarted = start_server(listen=doomed.address)
     for _ in range(2):
-        with pytest.raises(farstep.JobLostError, match=re.escape(doomed.address)):
+        with pytest.raises(farstep.JobLostError, match=re.escape(doomed.address)) as error:
             step_with(opt, 1.0)
+        assert error.value.reason == "restarted"
     assert (p == weights).all()
     assert restarted.jobs() == []
 

@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import grpc
 import pytest
 from google.protobuf.descriptor_pool import DescriptorPool
+from google.protobuf.message_factory import GetMessageClass
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha.proto_reflection_descriptor_database import (
     ProtoReflectionDescriptorDatabase,
@@ -70,6 +71,24 @@ def test_the_health_service_reports_serving(channel):
 
 def test_reflection_lists_the_service(channel):
     assert SERVICE in ProtoReflectionDescriptorDatabase(channel).get_services()
+
+
+def test_a_reason_comes_in_the_standard_trailer_beside_the_same_code_and_message(channel):
+    pool = DescriptorPool(ProtoReflectionDescriptorDatabase(channel))
+
+    def parse(name, data):
+        return GetMessageClass(pool.FindMessageTypeByName(name)).FromString(data)
+
+    with pytest.raises(grpc.RpcError) as caught:
+        channel.unary_unary(f"/{SERVICE}/Hold")(b"", timeout=PATIENCE)
+    trailers = dict(caught.value.trailing_metadata())
+    status = parse("farstep.v1.RpcStatus", trailers["grpc-status-details-bin"])
+    assert status.code == Code.NOT_FOUND.value[0]
+    assert status.message.decode() == caught.value.details()
+    (packed,) = status.details
+    detail = parse(packed.type_url.removeprefix("type.googleapis.com/"), packed.value)
+    reasons = pool.FindEnumTypeByName("farstep.v1.Reason").values_by_name
+    assert detail.reason == reasons["REASON_RESTARTED"].number
 
 
 @pytest.mark.usefixtures("bystander")
