@@ -9,6 +9,7 @@
 #include "common/base/log.h"
 #include "common/base/random.h"
 #include "common/base/status.h"
+#include "common/protocol/error_detail.h"
 #include "common/protocol/limits.h"
 #include "kernels/cpu/kernels.h"
 #include "server/job/job.h"
@@ -19,8 +20,12 @@ namespace {
 absl::Status Stopping() { return absl::UnavailableError("the server is stopping"); }
 
 absl::Status Moved(const v1::Move& move) {
-  return Error(absl::StatusCode::kNotFound, "the job has moved to {}",
-               Printable(absl::StrJoin(move.to().servers(), ",")));
+  v1::ErrorDetail detail;
+  detail.set_reason(v1::REASON_MOVED);
+  *detail.mutable_servers() = move.to().servers();
+  return WithDetail(Error(absl::StatusCode::kNotFound, "the job has moved to {}",
+                          Printable(absl::StrJoin(move.to().servers(), ","))),
+                    detail);
 }
 
 absl::Status CheckMove(const v1::Move& move) {
@@ -54,6 +59,18 @@ absl::Status CheckCreateRequest(const v1::CreateRequest& request) {
     return Invalid("a job must have 1 to {} servers, this one among them", kMaxServers);
   }
   return absl::OkStatus();
+}
+
+// The job, or the part of it that answers a call by itself.
+template <typename Part>
+Part& PartOf(Job& job) {
+  if constexpr (std::is_same_v<Part, Membership>) {
+    return job.membership();
+  } else if constexpr (std::is_same_v<Part, SnapshotManager>) {
+    return job.snapshots();
+  } else {
+    return job;
+  }
 }
 
 }  // namespace
@@ -101,23 +118,37 @@ const std::map<const google::protobuf::Descriptor*, Server::Handler>& Server::Ha
     Handler handler = [method](Server& server, const Call& call) -> absl::Status {
       const auto& request = static_cast<const Request&>(call.request);
       auto& reply = static_cast<Reply&>(call.reply);
-      if constexpr (std::is_same_v<Owner, Job>) {
-        FARSTEP_ASSIGN_OR_RETURN(const std::shared_ptr<Job> job, server.Find(request.stamp()));
-        return (*job.*method)(request, reply, call);
-      } else {
+      if constexpr (std::is_same_v<Owner, Server>) {
         return (server.*method)(request, reply, call);
+      } else {
+        FARSTEP_ASSIGN_OR_RETURN(const std::shared_ptr<Job> job, server.Find(request.stamp()));
+        return (PartOf<Owner>(*job).*method)(request, reply, call);
       }
     };
     return std::pair(Request::descriptor(), std::move(handler));
   };
-  static const auto* const kHandlers = new std::map<const google::protobuf::Descriptor*, Handler>{
-      route(&Server::Describe), route(&Server::Create), route(&Server::Leave),
-      route(&Server::Remove),   route(&Job::Attach),    route(&Job::Hold),
-      route(&Job::Register),    route(&Job::Push),      route(&Job::Seal),
-      route(&Job::Commit),      route(&Job::Discard),   route(&Job::Pull),
-      route(&Job::Meet),        route(&Job::Post),      route(&Job::Watch),
-      route(&Server::Probe),    route(&Job::Freeze),    route(&Job::Thaw),
-      route(&Job::Dump),        route(&Job::Load),      route(&Server::Switch)};
+  static const auto* const kHandlers =
+      new std::map<const google::protobuf::Descriptor*, Handler>{route(&Server::Describe),
+                                                                 route(&Server::Create),
+                                                                 route(&Server::Leave),
+                                                                 route(&Server::Remove),
+                                                                 route(&Job::Attach),
+                                                                 route(&Membership::Hold),
+                                                                 route(&Job::Register),
+                                                                 route(&Job::Push),
+                                                                 route(&Job::Seal),
+                                                                 route(&Job::Commit),
+                                                                 route(&Job::Discard),
+                                                                 route(&Job::Pull),
+                                                                 route(&Membership::Meet),
+                                                                 route(&Job::Post),
+                                                                 route(&Membership::Watch),
+                                                                 route(&Server::Probe),
+                                                                 route(&SnapshotManager::Freeze),
+                                                                 route(&SnapshotManager::Thaw),
+                                                                 route(&Job::Dump),
+                                                                 route(&Job::Load),
+                                                                 route(&Server::Switch)};
   return *kHandlers;
 }
 
@@ -129,7 +160,9 @@ absl::Status Server::Invoke(const Call& call) {
 absl::Status Server::CheckServing(const v1::Stamp& stamp) const {
   if (stopped_) return Stopping();
   if (stamp.incarnation() == incarnation_) return absl::OkStatus();
-  return absl::NotFoundError("the server has restarted, and the state that it held is gone");
+  return WithReason(
+      absl::NotFoundError("the server has restarted, and the state that it held is gone"),
+      v1::REASON_RESTARTED);
 }
 
 absl::StatusOr<std::shared_ptr<Job>> Server::Find(const v1::Stamp& stamp) {
@@ -166,11 +199,15 @@ std::map<uint64_t, JobStats> Server::Activities() {
 absl::Status Server::Describe(const v1::DescribeRequest&, v1::DescribeReply& reply, const Call&) {
   reply.set_incarnation(incarnation_);
   reply.set_version(FARSTEP_VERSION);
+  reply.set_rank_sets(true);
   reply.set_instruction_set(std::string(kernels::InstructionSet()));
   reply.set_threads(workers_->threads());
   reply.set_memory_budget(memory_.budget());
   reply.set_memory_used(memory_.used());
   reply.set_memory_free(memory_.Free());
+  for (int rule = v1::Rule_MIN; rule <= v1::Rule_MAX; ++rule) {
+    reply.add_rules(static_cast<v1::Rule>(rule));
+  }
   if (tier() != nullptr) *reply.mutable_spill() = tier()->Describe();
   for (const auto& job : Jobs()) *reply.add_jobs() = job->Summary();
   // After the jobs, so that one that moves meanwhile is seen twice rather than not at all.
@@ -224,7 +261,7 @@ absl::Status Server::Leave(const v1::LeaveRequest& request, v1::LeaveReply& repl
   const absl::StatusOr<std::shared_ptr<Job>> job = Find(request.stamp());
   if (!job.ok()) return absl::IsNotFound(job.status()) ? absl::OkStatus() : job.status();
   FARSTEP_RETURN_IF_ERROR((*job)->Leave(request, reply, call));
-  if (!(*job)->create_request().keep() && (*job)->EveryoneLeft()) {
+  if (!(*job)->create_request().keep() && (*job)->membership().EveryoneLeft()) {
     Free(request.stamp().job(), "its trainers closed it");
   }
   return absl::OkStatus();
@@ -322,7 +359,7 @@ void Server::Reap() {
       if (stopped_) return;
     }
     for (const auto& job : Jobs()) {
-      job->ExpireSnapshot();
+      job->snapshots().Expire();
       if (job->Abandoned(options_.abandon_after)) {
         Free(job->create_request().stamp().job(), "its trainers are gone");
       }

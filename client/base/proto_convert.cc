@@ -6,6 +6,8 @@
 
 #include "common/net/address.h"
 #include "common/protocol/decision.h"
+#include "common/protocol/error_detail.h"
+#include "common/protocol/group_options.h"
 #include "common/protocol/limits.h"
 
 namespace farstep::client {
@@ -48,7 +50,13 @@ v1::Refusal ToWire(const absl::Status& status) {
   v1::Refusal refusal;
   refusal.set_code(status.raw_code());
   refusal.set_message(Shortened(MessageOf(status)));
+  if (ReasonOf(status) != v1::REASON_UNSPECIFIED) *refusal.mutable_detail() = DetailOf(status);
   return refusal;
+}
+
+absl::Status FromWire(const v1::Refusal& refusal) {
+  return WithDetail({static_cast<absl::StatusCode>(refusal.code()), refusal.message()},
+                    refusal.detail());
 }
 
 std::string Shortened(std::string text) {
@@ -64,11 +72,15 @@ v1::Tensor ToWire(const TensorSpec& spec) {
   tensor.set_name(spec.name);
   tensor.mutable_shape()->Add(spec.shape.begin(), spec.shape.end());
   tensor.set_dtype(static_cast<v1::Dtype>(spec.dtype));
+  tensor.set_rule(static_cast<v1::Rule>(spec.rule));
   return tensor;
 }
 
 TensorSpec FromWire(const v1::Tensor& tensor) {
-  return {tensor.name(), {tensor.shape().begin(), tensor.shape().end()}, DtypeOf(tensor)};
+  return {tensor.name(),
+          {tensor.shape().begin(), tensor.shape().end()},
+          DtypeOf(tensor),
+          static_cast<Rule>(tensor.rule())};
 }
 
 v1::Progress ToWire(const Progress& progress) {

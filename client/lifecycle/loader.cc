@@ -49,8 +49,8 @@ absl::Status Fit(const RankContext& context, const std::set<std::string>& option
           where, Quoted(own.name()), Quoted(saved_ids.empty() ? "" : saved_ids.begin()->first));
     }
     const v1::Tensor& tensor = manifest.tensors(found->second);
-    if (!std::equal(own.shape().begin(), own.shape().end(), tensor.shape().begin(),
-                    tensor.shape().end())) {
+    if (own.rule() != tensor.rule() || !std::equal(own.shape().begin(), own.shape().end(),
+                                                   tensor.shape().begin(), tensor.shape().end())) {
       return Invalid("tensor {} is {} in the job, but {} in {}", Quoted(own.name()), TypeOf(own),
                      TypeOf(tensor), where);
     }
@@ -239,7 +239,7 @@ absl::StatusOr<v1::Report> Load(RankContext& context, const std::string& folder,
     const char* left = context.progress.loading()
                            ? "the optimizer is of no use until a load succeeds"
                            : "nothing has changed";
-    *report.mutable_refusal() = ToWire(Error(status.code(), "{}; {}", MessageOf(status), left));
+    *report.mutable_refusal() = ToWire(Reworded(status, MessageOf(status) + "; " + left));
   }
   return report;
 }

@@ -5,6 +5,7 @@
 #include <future>
 
 #include "common/base/status.h"
+#include "common/protocol/error_detail.h"
 #include "common/protocol/layout.h"
 #include "common/protocol/limits.h"
 #include "tests/messages.h"
@@ -146,6 +147,7 @@ TEST_F(ServerTest, RefusesMalformedTensorsTogetherWithTheirValidNeighbours) {
   for (const auto& [tensor, refusal] :
        Cases{{"name: 'w' dtype: 1 placement: 0", "two tensors are named 'w'"},
              {"name: 'x' dtype: 9 placement: 0", "unknown dtype 9"},
+             {"name: 'x' dtype: 1 rule: 99 placement: 0", "tensor 'x': update rule 99 is unknown"},
              {"name: 'x' dtype: 1 shape: -1", "shape"},
              {"name: 'x' dtype: 1 shape: 262145 placement: 0", "each of its 2 chunks"},
              {"name: 'x' dtype: 1 placement: 2", "one of 2 servers"}}) {
@@ -228,6 +230,7 @@ TEST_F(ServerTest, RefusesStampsOfOtherJobsIncarnationsEpochsAndAttempts) {
   EXPECT_FAILS(Push(kGradient), kNotFound, "no job");
   stamp.set_incarnation(stamp.incarnation() + 1);
   EXPECT_FAILS(Push(kGradient), kNotFound, "restarted");
+  EXPECT_EQ(ReasonOf(Push(kGradient)), v1::REASON_RESTARTED);
 }
 
 TEST_F(ServerTest, AWaitEndsAtItsDeadlineOrOnCancellation) {
