@@ -1,5 +1,5 @@
-// What a run will need, and how long its steps will take. Arithmetic only: docs/planning.md has the
-// formulas, and bench/plan.py holds them against measurements.
+// What a run will need, and how long its steps will take. Arithmetic only: bench/plan.py holds
+// the formulas against measurements.
 
 #ifndef FARSTEP_CLI_ESTIMATE_H_
 #define FARSTEP_CLI_ESTIMATE_H_

@@ -1,4 +1,4 @@
-// What a server refuses. docs/server.md lists these for users.
+// What a server refuses. docs/reference.md lists the main ones for users.
 
 #ifndef FARSTEP_COMMON_PROTOCOL_LIMITS_H_
 #define FARSTEP_COMMON_PROTOCOL_LIMITS_H_

@@ -41,6 +41,20 @@ class FarstepStrategy(DDPStrategy):
     timeout: Seconds that the ranks wait for each other, from the rendezvous on, or for a server.
     model_size: The bytes of host memory that one rank's `configure_model` or `setup` will load.
         A module that has its weights already is measured.
+
+    Notes:
+
+    It is for the `lightning` package, and not `pytorch_lightning`. Raise `timeout` if
+    `prepare_data` takes longer. Before it starts more processes, it checks that their copies of the
+    model, and an embedded server, fit in the host's memory. If they do not, use `init_from=`, whose
+    files are those of the module's one network, or of `farstep.Pretrained(path, network)`.
+
+    After `fit` the weights stay in 16 bits, until a training in fp32 widens them. A second `fit`
+    first brings streamed weights to the CPU. With `start_method="spawn"`, `farstep` exists only in
+    the spawned processes. As with "ddp", Lightning refuses `scale_batch_size`.
+
+    A resume reads through the epoch's earlier batches without computing, unless a checkpoint holds
+    the loader's own state. The loss of the step that a live resume repeats is of the newer weights.
     """
 
     strategy_name = "farstep"

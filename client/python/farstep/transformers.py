@@ -53,7 +53,14 @@ else:
 
 @dataclasses.dataclass
 class TrainingArguments(KeepsDeepSpeedOut, transformers.TrainingArguments):
-    """Hugging Face's, except that `deepspeed=` configures Farstep. Needed only for that."""
+    """Hugging Face's, except that `deepspeed=` configures Farstep. Needed only for that.
+
+    Notes:
+
+    For a subclass, write `@dataclass class Mine(TrainingArguments, SFTConfig)`. An explicit value
+    in the config must agree with the arguments. The Trainer logs the rate that a step used, where
+    with DeepSpeed it logs the next.
+    """
 
 
 @dataclasses.dataclass
@@ -67,6 +74,16 @@ class Trainer(_Base):  # type: ignore[misc]
     background_saves: Whether training goes on while the servers' state is written.
 
     For another subclass of the Trainer, put this one first: `class Mine(Trainer, SFTTrainer)`.
+
+    Notes:
+
+    The model goes to its GPU when the Trainer is made. One that is streamed, or that fits only in
+    16 bits, stays on the CPU until `train()`, and refuses GPU inputs until then.
+
+    `save_total_limit` removes a checkpoint only once a newer one is whole, and
+    `resume_from_checkpoint=True` passes over one that is not. With `save_only_model`, a resume
+    starts the optimizer's state afresh. After a live job is resumed, `log_history` and the final
+    `train_loss` lack the steps since the last checkpoint.
     """
 
     # Names with two underscores are this class's alone, and cannot collide with other subclasses'.

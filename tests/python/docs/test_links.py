@@ -57,8 +57,5 @@ def test_pages_that_sources_name_exist():
     search = ["git", "grep", "-I", "--only-matching", "--extended-regexp", pattern]
     found = subprocess.run(search, cwd=ROOT, capture_output=True, text=True, check=True)
     mentions = found.stdout.splitlines()  # Each is FILE:LINK.
-    # Each of these still names a page that is gone.
-    stale = ("cli/estimate.h:", "common/protocol/limits.h:")
-    mentions = [line for line in mentions if not line.startswith(stale)]
     index = ROOT / "docs/reference.md"
     assert [line for line in mentions if not exists(line.rpartition("/")[2], index)] == []

@@ -49,6 +49,15 @@ def from_deepspeed_config(
     lr_scheduler: A scheduler of that optimizer's, or a function from an optimizer to one.
     auto: What "auto" stands for, by key, such as {"lr": 1e-5, "bf16.enabled": True}.
     options: `servers`, `job`, `resume` and the others of docs/frameworks.md.
+
+    Notes:
+
+    The file may have comments and trailing commas. "Adam" means AdamW unless `adam_w_mode` is
+    false. With no optimizer at all, it is AdamW without decay, at the scheduler's or `auto`'s rate.
+
+    Where `auto` has no value, "auto" is refused for `lr`, `warmup_num_steps` and `total_num_steps`.
+    For `bf16.enabled` and `fp16.enabled` it is whether the model has that dtype, for
+    `warmup_max_lr` it is `lr`, and elsewhere it is DeepSpeed's default.
     """
     own = split_options(options)
     if options:
@@ -115,6 +124,16 @@ class Engine(nn.Module):
     module, optimizer, lr_scheduler, device, global_steps, skipped_steps, local_rank, global_rank,
         world_size: As DeepSpeed's.
     report: For each key of the config, its `key`, `value`, `verdict` and `note`.
+
+    Notes:
+
+    There is no data loader, and a plain `loss.backward()` is refused. From stage 2 on, so is a
+    backward pass through another engine's module between that one's micro-batches, as in a GAN.
+    Freeze that module for the pass.
+
+    `client_state` is rank 0's, and must be plain data. `load_optimizer_states=False` and
+    `load_module_only=True` need an engine that has taken no step. Resuming a live job brings back
+    `global_steps`, the scheduler, the buffers and the random generators.
     """
 
     def __init__(

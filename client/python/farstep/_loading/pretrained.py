@@ -46,6 +46,21 @@ class Pretrained:
         GPU, else the CPU.
     keep: Shell patterns for the names of tensors that have their values already, such as a new
         head.
+
+    Notes:
+
+    Ties are kept, and any one of a tied tensor's names will do. Hugging Face keys are renamed,
+    stacked, joined, split and transposed by the rules of Transformers 5. Tensors that the model
+    lacks are ignored, so a pipeline stage takes its own if it keeps their names.
+
+    Non-persistent buffers come from a Hugging Face model's own initialization, or else from their
+    module's `reset_parameters()`. A PEFT model takes the base model's files. Its LoRA adapters keep
+    their values, or on the meta device get PEFT's default or Gaussian ones, unless FSDP2 has
+    sharded them.
+
+    These are errors, before the model is touched: a tensor left unfilled, a wrong shape, tied
+    tensors that differ in the files, a file that is missing or cut short, and any other conversion
+    of Transformers'.
     """
 
     path: FilePath

@@ -52,6 +52,26 @@ def overlap(
         next backward pass. That changes the results, and leaves almost nothing to wait for.
     gradient_memory: Backward waits while more bytes than this are on their way, not counting the
         newest tensor. By default 256 MiB on a GPU and 32 MiB elsewhere.
+
+    Notes:
+
+    You may multiply or divide `p.grad` by a number in place, add a tensor to it, or assign another.
+    To see a gradient, use `p.register_hook`. `zero_grad()` forgets what was sent, and all replicas
+    must call it. Call it too before you move the model. Gradients that no hook saw, such as a
+    zero-bubble schedule's, are collected in `step()`.
+
+    A node's ranks send tensors in buckets, in the order in which the last pass finished them. So a
+    model whose order changes at every step holds more gradients at once.
+
+    An edit through an alias such as `p.data`, while weights arrive, is kept but raises an error
+    that says to call `synchronize()`. Pass another module's parameter to an extension as
+    `p.view_as(p)`. If `torch.compile` is applied outside `model`, there is one warning, and
+    `step()` waits for the weights.
+
+    With `delay_after`, each layer is pulled after its last backward pass, so there is no second
+    copy of the model. That pass is judged by the longest of the last eight steps. Any further
+    passes get the newer weights, which `no_sync()` on all but the last avoids. `synchronize()` and
+    `close()` drain the delay, and a resumed job starts drained.
     """
     if not isinstance(model, nn.Module) or not isinstance(optimizer, Adam):
         raise UsageError("overlap() takes a torch.nn.Module and a farstep.Adam or farstep.AdamW")

@@ -45,6 +45,30 @@ def stream_weights(
         current GPU, or else the CPU.
     gather: Whether a node's ranks each pull a share of a layer, and exchange those. That needs
         them to use the layers in the same order.
+
+    Notes:
+
+    A layer is an entry of a ModuleList or Sequential if three like it fit in the budget, and
+    otherwise a module with no parameters below it. Tied modules are one layer. Parameters that
+    belong directly to a module above those always stay. Ranks may take different paths within an
+    entry, as through experts, and outside training a rank may evaluate or save alone.
+
+    - Any PyTorch function of a parameter fetches its layer first. Pass another module's parameter
+      to an extension as `p.view_as(p)`.
+    - A view, such as `p.data`, holds its layer in place while it lives. More of those than fit are
+      an error, and so is assigning to `p.data` meanwhile.
+    - `model.state_dict()` has copies on the CPU. `farstep checkpoint export` needs none.
+    - An edit, such as PEFT's `merge_adapter()`, keeps its layer in host memory until the next step,
+      which sends the first rank's to the servers. All ranks should make it, and all must call
+      `model.load_state_dict()`.
+    - These take memory beyond the budget: autocast's copies of fp32 weights,
+      `copy.deepcopy(model)`, and a framework's evaluation before any training.
+    - A layer's place is reused once the current CUDA stream is past it. Join any other stream
+      before the layer's `forward` returns.
+
+    Every 12 bytes of frozen weights count as one parameter in `farstep status` and in the result of
+    `move()`. A resume reuses the room of those with the same name and size. The room of any others
+    stays taken until the job is removed or restored from a checkpoint.
     """
     if not isinstance(model, nn.Module) or not isinstance(optimizer, Adam):
         raise UsageError("stream_weights() takes a torch.nn.Module and a farstep.Adam or AdamW")
