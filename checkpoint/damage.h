@@ -1,6 +1,6 @@
 // Tells a checkpoint that is damaged, and always will be, from one that cannot be read here and
 // now. Both are UNKNOWN. The mark is lost by At() and on the wire, so only this process's own
-// reading can condemn a checkpoint.
+// reading can mark a checkpoint as damaged.
 
 #ifndef FARSTEP_CHECKPOINT_DAMAGE_H_
 #define FARSTEP_CHECKPOINT_DAMAGE_H_

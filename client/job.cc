@@ -294,18 +294,18 @@ class JobImpl final : public CoordinatedJob {
 
   // Only the leader learns the job's state here.
   absl::StatusOr<std::unique_ptr<ServerGroup>> Connect(v1::JobState& job_state) {
-    v1::JoinInfo ticket;
+    v1::JoinInfo join_info;
     if (context_.options.rank == 0) {
       absl::Status status = CompleteOptions();
       absl::StatusOr<Opened> opened = status.ok() ? OpenAsLeader(context_.options) : status;
       if (opened.ok()) {
         job_state = std::move(opened->job_state);
-        ticket = opened->server_group->join_info();
+        join_info = opened->server_group->join_info();
       } else {
-        *ticket.mutable_refusal() = ToWire(opened.status());
+        *join_info.mutable_refusal() = ToWire(opened.status());
       }
       if (context_.options.ranks > 1 && context_.options.broadcast) {
-        status = context_.options.broadcast(ticket.SerializeAsString()).status();
+        status = context_.options.broadcast(join_info.SerializeAsString()).status();
       }
       if (!opened.ok()) return opened.status();
       if (status.ok()) return std::move(opened->server_group);
@@ -314,12 +314,13 @@ class JobImpl final : public CoordinatedJob {
     }
     FARSTEP_RETURN_IF_ERROR(CompleteOptions());
     FARSTEP_ASSIGN_OR_RETURN(const std::string bytes, context_.options.broadcast(""));
-    const bool parsed = ticket.ParseFromString(bytes);
-    if (parsed && ticket.has_refusal()) return At("rank 0", FromWire(ticket.refusal()));
-    if (!parsed || ticket.job() == 0 || ticket.servers_size() != ticket.incarnations_size()) {
+    const bool parsed = join_info.ParseFromString(bytes);
+    if (parsed && join_info.has_refusal()) return At("rank 0", FromWire(join_info.refusal()));
+    if (!parsed || join_info.job() == 0 ||
+        join_info.servers_size() != join_info.incarnations_size()) {
       return Invalid("the broadcast did not return rank 0's bytes");
     }
-    return std::make_unique<ServerGroup>(context_.options, ticket);
+    return std::make_unique<ServerGroup>(context_.options, join_info);
   }
 
   template <typename Result>

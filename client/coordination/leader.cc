@@ -199,8 +199,7 @@ absl::StatusOr<v1::Decision> Leader::Deliver() {
       const std::vector<v1::CommitReply> replies,
       server_group_.Broadcast<v1::CommitReply>(undelivered_->request, server_group_.timeout()));
   if (v1::OperatorRequest operator_request;
-      operator_request.ParseFromString(replies[0].operator_request()) &&
-      !operator_request.move_to().empty()) {
+      operator_request.ParseFromString(replies[0].wish()) && !operator_request.move_to().empty()) {
     *undelivered_->decision.mutable_stepped()->mutable_operator_request() =
         std::move(operator_request);
   }

@@ -50,7 +50,7 @@ absl::StatusOr<std::unique_ptr<StagingPool>> StagingPool::Reserve(std::unique_pt
   const absl::StatusOr<int64_t> free = pool->device_->FreeBytes();
   if (!free.ok()) return status;
   return Error(status.code(),
-               "{} is out of memory: the transfer ring wants {} and {} is free; make the optimizer "
+               "{} is out of memory: the staging pool needs {} and {} is free; make the optimizer "
                "before the GPU fills up, or free some of it",
                pool->device_->name(), FormatBytes(size.bytes()), FormatBytes(*free));
 }

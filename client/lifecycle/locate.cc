@@ -37,7 +37,7 @@ struct Traces {
         knows = true;
         departures.emplace(move.to().job(), move);
       }
-      strangers |= !knows;
+      some_unaware |= !knows;
     }
   }
 
@@ -56,8 +56,8 @@ struct Traces {
   }
 
   std::map<uint64_t, int> holders;  // For each job that owns the name, its servers among these.
-  bool trained = false;    // Otherwise they may all come from a dead trainer's late Create.
-  bool strangers = false;  // Some server has never heard of the job.
+  bool trained = false;       // Otherwise they may all come from a dead trainer's late Create.
+  bool some_unaware = false;  // Some server has never heard of the job.
   Moves arrivals;
   Moves arrived;
   Moves departures;
@@ -192,7 +192,7 @@ absl::StatusOr<Located> Locate(const JobOptions& options) {
   if (!AtHome(located.descriptions, traces) && !traces.Leads().empty()) {
     FARSTEP_ASSIGN_OR_RETURN(
         std::optional<Located> elsewhere,
-        search.Follow(traces, /*replacing=*/traces.trained && traces.strangers));
+        search.Follow(traces, /*replacing=*/traces.trained && traces.some_unaware));
     if (!elsewhere) {
       FARSTEP_ASSIGN_OR_RETURN(elsewhere, search.Visit(std::move(located.server_group)));
     }

@@ -288,7 +288,8 @@ absl::StatusOr<Opened> OpenOnce(const JobOptions& options, const std::string& ne
       for (const v1::Move& move : undecided) {
         if (move.from().job() == sighting.job) ServerGroupAt(options, move.to())->Abandon();
       }
-      // With no commit since its move, the mover may have died before it had told the old servers.
+      // With no commit since its move, the rank that moved it may have died before it had told the
+      // old servers.
       if (sighting.move && (*taken)->job_state.version() == 1) Dismiss(options, *sighting.move);
       return **std::move(taken);
     }

@@ -62,8 +62,8 @@ class Shm final : public DataTransport {
     request.set_transport(v1::TRANSPORT_SHM);
     // A server that has died just after it answered is found out by the second question.
     for (bool again = true;; again = false) {
-      FARSTEP_ASSIGN_OR_RETURN(const v1::ConnectReply ticket, AskToConnect(grpc_, request, call));
-      auto lane = ShmLane::Connect(ticket.address(), ticket.key(), ticket.proof(), LimitsOf(call));
+      FARSTEP_ASSIGN_OR_RETURN(const v1::ConnectReply offer, AskToConnect(grpc_, request, call));
+      auto lane = ShmLane::Connect(offer.address(), offer.key(), offer.proof(), LimitsOf(call));
       if (!absl::IsUnavailable(lane.status())) return lane;
       if (!again) return absl::UnimplementedError(lane.status().message());
     }

@@ -18,7 +18,7 @@ namespace {
 
 class TransportSelector final : public Endpoint {
  public:
-  // `carrier` may be null. Unless it is `required`, gRPC takes over if it cannot be had.
+  // `data_transport` may be null. Unless it is `required`, gRPC takes over if it cannot be had.
   TransportSelector(std::string address, std::shared_ptr<Endpoint> grpc,
                     std::unique_ptr<DataTransport> data_transport, bool required)
       : address_(std::move(address)),

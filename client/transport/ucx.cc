@@ -68,8 +68,8 @@ class Line {
     v1::ConnectRequest request;
     request.set_transport(v1::TRANSPORT_UCX);
     request.set_address(session_->address());
-    FARSTEP_ASSIGN_OR_RETURN(const v1::ConnectReply ticket, AskToConnect(grpc, request, call));
-    const auto stay = [this, &grpc, key = ticket.key()] {
+    FARSTEP_ASSIGN_OR_RETURN(const v1::ConnectReply offer, AskToConnect(grpc, request, call));
+    const auto stay = [this, &grpc, key = offer.key()] {
       v1::TetherRequest tether;
       tether.set_key(key);
       v1::TetherReply reply;
@@ -78,7 +78,7 @@ class Line {
       session_->Close();
     };
     FARSTEP_RETURN_IF_ERROR(StartThreads([&] { tether_ = std::thread(stay); }));
-    FARSTEP_RETURN_IF_ERROR(session_->Join(ticket.address(), ticket.key()));
+    FARSTEP_RETURN_IF_ERROR(session_->Join(offer.address(), offer.key()));
     absl::Status status = session_->Flush(LimitsOf(call));
     // The greeting. Its answer says that the server's side is wired up too.
     v1::PushReply unused;

@@ -96,12 +96,12 @@ ShmLane::~ShmLane() {
   if (buffer_ != nullptr) munmap(buffer_, kBufferBytes);
 }
 
-absl::Status ShmLane::Admit(const std::function<std::string(const std::string&)>& redeem,
+absl::Status ShmLane::Admit(const std::function<std::string(const std::string&)>& take_proof,
                             const GiveUp& give_up) {
   std::string key(kKeyBytes, 0);
   Descriptor memory;
   FARSTEP_RETURN_IF_ERROR(Read(std::as_writable_bytes(std::span(key)), give_up, &memory));
-  const std::string proof = redeem(key);
+  const std::string proof = take_proof(key);
   if (proof.empty()) return Broken("the key is wrong");
   // Touching a page past the end of a buffer that has shrunk would kill the server.
   const int seals = fcntl(memory.get(), F_GET_SEALS);

@@ -37,8 +37,8 @@ class ShmLane {
   explicit ShmLane(Descriptor socket);
   ~ShmLane();
 
-  // The server's side of Connect. `redeem` gives a key's proof, or nothing.
-  absl::Status Admit(const std::function<std::string(const std::string&)>& redeem,
+  // The server's side of Connect. `take_proof` gives a key's proof, or nothing.
+  absl::Status Admit(const std::function<std::string(const std::string&)>& take_proof,
                      const GiveUp& give_up);
 
   // Has kMaxPayloadBytes. At the client's end, a frame's worth can be pinned.

@@ -52,8 +52,8 @@ void Check(int gpu, const char* what, const absl::Status& status) {
 // What the ranks tell each other at the start. Processes would use MPI or a file for it.
 struct Rendezvous {
   ncclUniqueId nccl{};
-  std::promise<std::string> ticket;
-  const std::shared_future<std::string> told = ticket.get_future().share();
+  std::promise<std::string> join_info;
+  const std::shared_future<std::string> told = join_info.get_future().share();
 };
 
 class Rank {
@@ -71,7 +71,7 @@ class Rank {
     CHECK_CALL(Backward(weights_, size_, 0, gradients_, static_cast<float*>(loss_), stream_));
 
     const auto broadcast = [rank, &rendezvous](const std::string& mine) {
-      if (rank == 0) rendezvous.ticket.set_value(mine);
+      if (rank == 0) rendezvous.join_info.set_value(mine);
       return std::shared_future(rendezvous.told).get();
     };
     auto job = farstep::Job::Open({.servers = servers,

@@ -94,8 +94,8 @@ struct JobOptions {
   // For errors: the trainer in which the server is embedded, such as "rank 0", if it is another.
   std::string server_host;
 
-  // Whether to pin the host's side of each GPU's ring, the transports' buffers and an embedded
-  // server's slots. If pinning fails there is one warning.
+  // Whether to pin the host's side of each GPU's staging pool, the transports' buffers and an
+  // embedded server's slots. If pinning fails there is one warning.
   bool pin_memory = true;
   // The frames, of up to 2 MiB, that can be under way in each direction for each GPU.
   int ring_slots = 8;
@@ -206,8 +206,9 @@ class Job {
   // instead.
   virtual absl::StatusOr<std::vector<int>> Add(const std::vector<TensorSpec>& tensors) = 0;
 
-  // Reserves the ring that transfers for this GPU will use, on it and on the host, until Close. It
-  // must come before the first of them. A repeat does nothing, and a failure changes nothing.
+  // Reserves the staging pool that transfers for this GPU will use, on it and on the host, until
+  // Close. It must come before the first of them. A repeat does nothing, and a failure changes
+  // nothing.
   virtual absl::Status ReserveGpu(int index) = 0;
 
   // Pushes the gradients, commits, and returns when the weights are new. Elements of the weights

@@ -166,7 +166,7 @@ absl::Status Job::Commit(const v1::CommitRequest& request, v1::CommitReply& repl
   } else {
     ++core_.stats.repeats;
   }
-  reply.set_operator_request(membership_.Read(kOperatorTopic));
+  reply.set_wish(membership_.Read(kOperatorTopic));
   core_.changed.NotifyAll();
   return absl::OkStatus();
 }

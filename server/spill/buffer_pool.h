@@ -25,7 +25,7 @@ struct Shelf;
 
 enum class Access : uint8_t { kRead, kChange, kReplace };
 
-// A wish to hold a page, with its contents in memory.
+// A request to hold a page, with its contents in memory.
 struct Claim {
   std::shared_ptr<Page> page;
   Access access = Access::kRead;

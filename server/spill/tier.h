@@ -22,9 +22,9 @@ class Tier {
   // Charges the pool to `memory`. The references outlive the tier.
   static absl::StatusOr<std::unique_ptr<Tier>> Start(Disk& disk, MemoryBudget& memory, int nodes);
 
-  // Admits a block, as Memory::Allocate does, and spills older pages if it needs their room. Then
-  // gives each of the new `pages` a place, with zeros in it. RESOURCE_EXHAUSTED gives the bytes
-  // needed and free, and changes nothing.
+  // Admits a block, as MemoryBudget::Allocate does, and spills older pages if it needs their room.
+  // Then gives each of the new `pages` a place, with zeros in it. RESOURCE_EXHAUSTED gives the
+  // bytes needed and free, and changes nothing.
   absl::StatusOr<std::unique_ptr<MemoryBudget::Block>> Admit(
       std::span<const int64_t> bytes_per_node, int64_t bookkeeping, const Pages& pages);
   // Whether so much could be in memory, once every page had left it.

@@ -91,7 +91,7 @@ class AdmissionControl {
   Clock::time_point next_log_ ABSL_GUARDED_BY(mutex_);
 };
 
-// One call's place in the traffic. It stays where it is from Enter to Leave, which is due even
+// One call's admission. It stays where it is from Enter to Leave, which is due even
 // after a refusal.
 class AdmissionControl::Permit {
  private:

@@ -12,7 +12,7 @@
 namespace farstep::server {
 namespace {
 
-constexpr int kMaxStrangers = 256;
+constexpr int kMaxUnproven = 256;
 constexpr std::chrono::seconds kTimeToShowKey{5};
 
 }  // namespace
@@ -44,17 +44,17 @@ void ShmListener::Connect(v1::ConnectReply& reply) {
   reply.set_key(RandomKey(kKeyBytes));
   reply.set_proof(RandomKey(kKeyBytes));
   const MutexLock lock(mutex_);
-  if (std::ssize(tickets_) == kMaxShmLanes) tickets_.pop_front();
-  tickets_.push_back({reply.key(), reply.proof(), Clock::now() + kKeyLife});
+  if (std::ssize(offers_) == kMaxShmLanes) offers_.pop_front();
+  offers_.push_back({reply.key(), reply.proof(), Clock::now() + kKeyLife});
 }
 
-std::string ShmListener::Redeem(const std::string& key) {
+std::string ShmListener::TakeProof(const std::string& key) {
   const MutexLock lock(mutex_);
-  std::erase_if(tickets_, [now = Clock::now()](const JoinInfo& old) { return old.expiry < now; });
-  const auto ticket = std::ranges::find(tickets_, key, &JoinInfo::key);
-  if (ticket == tickets_.end()) return "";
-  std::string proof = std::move(ticket->proof);
-  tickets_.erase(ticket);
+  std::erase_if(offers_, [now = Clock::now()](const Offer& old) { return old.expiry < now; });
+  const auto offer = std::ranges::find(offers_, key, &Offer::key);
+  if (offer == offers_.end()) return "";
+  std::string proof = std::move(offer->proof);
+  offers_.erase(offer);
   return proof;
 }
 
@@ -65,7 +65,7 @@ bool ShmListener::AcceptOne() {
   {
     const MutexLock lock(mutex_);
     if (closing_) return false;
-    if (strangers_ >= kMaxStrangers || std::ssize(lanes_) == kMaxShmLanes) return true;
+    if (unproven_ >= kMaxUnproven || std::ssize(lanes_) == kMaxShmLanes) return true;
     if (accepted) lanes_.insert(&lane);
   }
   // Such as for lack of descriptors, which another try at once would not find.
@@ -79,11 +79,11 @@ bool ShmListener::AcceptOne() {
 void ShmListener::Serve(ShmLane& lane) {
   const auto count_stranger = [&](int change) {
     const MutexLock lock(mutex_);
-    strangers_ += change;
+    unproven_ += change;
   };
   count_stranger(1);
   const absl::Status admitted =
-      lane.Admit([&](const std::string& key) { return Redeem(key); },
+      lane.Admit([&](const std::string& key) { return TakeProof(key); },
                  [end = Clock::now() + kTimeToShowKey] {
                    return Clock::now() < end ? absl::OkStatus() : absl::DeadlineExceededError("");
                  });

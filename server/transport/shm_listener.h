@@ -24,7 +24,7 @@ class ShmListener {
   void Connect(v1::ConnectReply& reply);
 
  private:
-  struct JoinInfo {
+  struct Offer {
     std::string key;
     std::string proof;
     Clock::time_point expiry;
@@ -33,7 +33,7 @@ class ShmListener {
   ShmListener(Endpoint& endpoint, std::string name, Descriptor socket);
   // False once the listener is closing.
   bool AcceptOne();
-  std::string Redeem(const std::string& key);
+  std::string TakeProof(const std::string& key);
   void Serve(ShmLane& lane);
 
   Endpoint& endpoint_;
@@ -43,9 +43,9 @@ class ShmListener {
 
   Mutex mutex_;
   bool closing_ ABSL_GUARDED_BY(mutex_) = false;
-  std::deque<JoinInfo> tickets_ ABSL_GUARDED_BY(mutex_);  // Oldest first.
+  std::deque<Offer> offers_ ABSL_GUARDED_BY(mutex_);  // Oldest first.
   std::set<const ShmLane*> lanes_ ABSL_GUARDED_BY(mutex_);
-  int strangers_ ABSL_GUARDED_BY(mutex_) = 0;  // Lanes that have yet to show a key.
+  int unproven_ ABSL_GUARDED_BY(mutex_) = 0;  // Lanes that have yet to show a key.
 };
 
 }  // namespace farstep::server

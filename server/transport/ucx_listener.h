@@ -13,7 +13,7 @@
 namespace farstep::server {
 
 // Serves frames over the sessions of common/net/ucx/session.h. A frame waits at its sender until
-// the traffic has room for it. No call of Tether may be running at destruction. Thread-safe.
+// AdmissionControl has room for it. No call of Tether may be running at destruction. Thread-safe.
 class UcxListener {
  public:
   // The references outlive the listener.

@@ -190,13 +190,13 @@ testing::AssertionResult Near(const Values& actual, const Values& expected, doub
 
 void OnRanks(JobOptions options, int ranks, const std::function<void(const JobOptions&)>& body) {
   std::promise<std::string> promise;
-  const std::shared_future<std::string> ticket = promise.get_future();
+  const std::shared_future<std::string> join_info = promise.get_future();
   std::vector<std::future<void>> threads;
   options.ranks = ranks;
   for (options.rank = 0; options.rank < ranks; ++options.rank) {
-    options.broadcast = [&promise, ticket, rank = options.rank](const std::string& bytes) {
+    options.broadcast = [&promise, join_info, rank = options.rank](const std::string& bytes) {
       if (rank == 0) promise.set_value(bytes);
-      return ticket.get();
+      return join_info.get();
     };
     threads.push_back(std::async(std::launch::async, body, options));
   }

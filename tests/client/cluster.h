@@ -8,8 +8,8 @@
 #include <array>
 #include <cstdint>
 #include <functional>
-#include <map>
 #include <limits>
+#include <map>
 #include <memory>
 #include <string>
 #include <vector>

@@ -12,7 +12,6 @@
 namespace farstep {
 namespace {
 
-
 // A named job with one tensor on each of two servers, one step in.
 class FaultsTest : public TransportTest {
  protected:

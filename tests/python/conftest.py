@@ -154,9 +154,9 @@ def pair(layouts):
     opened = []
 
     def make(share=0.25, servers=layouts["three_servers"], **kind):
-        whole, hollow = streamed.Model(**kind), streamed.Model(**kind)
-        opened.extend([streamed.start(whole), streamed.start(hollow, share, servers=servers)])
-        return (whole, opened[-2]), (hollow, opened[-1])
+        whole, streaming = streamed.Model(**kind), streamed.Model(**kind)
+        opened.extend([streamed.start(whole), streamed.start(streaming, share, servers=servers)])
+        return (whole, opened[-2]), (streaming, opened[-1])
 
     yield make
     for optimizer in opened:

@@ -20,7 +20,7 @@ TIED_TO_PARENT = ["setpriv", "--pdeathsig", "KILL"]
 
 class Transport(NamedTuple):
     environment: dict
-    carrier: str  # How its name begins in `farstep status`.
+    status_name: str  # How its name begins in `farstep status`.
 
 
 TRANSPORTS = {

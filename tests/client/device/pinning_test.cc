@@ -1,4 +1,4 @@
-// Which host memory is pinned, for how long, and whether frames then pass the ring by.
+// Which host memory is pinned, for how long, and whether frames then pass the staging pool by.
 
 #include <gmock/gmock.h>
 #include <sys/mman.h>
@@ -92,7 +92,7 @@ TEST_F(PinsTest, MemoryThatTwoJobsUseStaysPinnedUntilBothHaveClosed) {
   EXPECT_EQ(Pinned(), 0);
 }
 
-// CUDA, with an eye on the host's side of the ring.
+// CUDA, with an eye on the host's side of the staging pool.
 class WatchedDevice final : public Device {
  public:
   explicit WatchedDevice(std::span<std::byte>& pool) : pool_(pool) {}

@@ -107,7 +107,7 @@ TEST_F(StagingPoolTest, AFullGpuIsNamedWithTheBytesWantedAndFree) {
   SimulatedGpuSet("capacity", 5 << 20);
   const auto job = OpenJob({.ring_slots = kRingSlotsByLink});
   EXPECT_FAILS(job->ReserveGpu(0), kResourceExhausted,
-               "cuda:0 (physical GPU 3) is out of memory: the transfer ring wants 30.0 MiB and 5.0 "
+               "cuda:0 (physical GPU 3) is out of memory: the staging pool needs 30.0 MiB and 5.0 "
                "MiB is free");
   EXPECT_EQ(SimulatedGpuGet("pinned_bytes"), 0);
   SimulatedGpuSet("capacity", 1 << 30);

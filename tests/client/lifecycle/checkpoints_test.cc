@@ -16,7 +16,6 @@ namespace {
 
 namespace fs = std::filesystem;
 
-
 std::string ShardOf(const std::string& folder) {
   return folder + "/" + checkpoint::OpenCheckpoint(folder)->manifest.shards(0).file();
 }

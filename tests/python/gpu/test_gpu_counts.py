@@ -56,7 +56,7 @@ def test_the_search_for_edits_waits_once_for_the_whole_model(adamw):
 def test_a_call_that_fails_unpins_nothing_since_that_may_wait_for_the_gpu(
     adamw, start_server, transport
 ):
-    if transport.carrier.startswith("ucx") and not ctypes.util.find_library("ucp"):
+    if transport.status_name.startswith("ucx") and not ctypes.util.find_library("ucp"):
         pytest.skip("this host has no UCX")
     server, model = start_server(), Layers(4, 4 * MIB)
     optimizer = adamw(model.parameters(), servers=server.address, timeout=2)

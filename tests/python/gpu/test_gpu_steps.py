@@ -76,7 +76,7 @@ def test_steps_match_pytorch_on_fp32_masters(adamw, servers, device, pin_memory)
 def test_every_transport_with_deltas_gives_the_hosts_bits(
     adamw, start_server, transport, device, overlap
 ):
-    if transport.carrier.startswith("ucx") and not ctypes.util.find_library("ucp"):
+    if transport.status_name.startswith("ucx") and not ctypes.util.find_library("ucp"):
         pytest.skip("this host has no UCX")
     twin = Weighted(LARGE).cpu()
     twin.weight.data.normal_(std=0.02)
@@ -177,16 +177,16 @@ def test_overlap_changes_no_bit(adamw, device, on_stream, gradient_memory):
 def test_streaming_changes_no_bit(device, on_stream, reentrant):
     """Behind a slow kernel, a layer must not be overwritten before the work that reads it."""
     whole = streamed.Model(reentrant=reentrant).to(device)
-    hollow = streamed.Model(reentrant=reentrant)
-    with streamed.start(whole) as first, streamed.start(hollow, 0.25) as second:
+    streaming = streamed.Model(reentrant=reentrant)
+    with streamed.start(whole) as first, streamed.start(streaming, 0.25) as second:
         for step in range(3):
-            for model, optimizer in ((whole, first), (hollow, second)):
+            for model, optimizer in ((whole, first), (streaming, second)):
                 batch = streamed.tokens(step)
                 with on_stream():
                     model(batch).backward()
                     optimizer.step()
                     optimizer.zero_grad()
-        streamed.assert_same((whole, first), (hollow, second))
+        streamed.assert_same((whole, first), (streaming, second))
 
 
 @only_on_gpu

@@ -24,7 +24,7 @@ from tensors import (
 )
 
 
-def carriers(server):
+def transport_names(server):
     return [name for job in server.jobs() for name in job["transports"]]
 
 
@@ -51,10 +51,10 @@ def test_every_transport_gives_the_embedded_bits(adamw, start_server, transport,
     saved = embedded.last_step.bytes_pulled - optimizer.last_step.bytes_pulled
     assert saved > 6 * CHUNK if delta else saved == 0
 
-    (carrier,) = carriers(servers[0])
-    assert carrier.startswith(transport.carrier)
-    assert f"server {servers[0].address}: frames travel by {carrier}\n" in capfd.readouterr().err
-    assert carrier in run_command("status", "--servers", servers[0].address).stdout
+    (name,) = transport_names(servers[0])
+    assert name.startswith(transport.status_name)
+    assert f"server {servers[0].address}: frames travel by {name}\n" in capfd.readouterr().err
+    assert name in run_command("status", "--servers", servers[0].address).stdout
 
 
 def test_auto_takes_shared_memory_where_it_can_and_then_no_deltas(adamw, start_server):
@@ -63,7 +63,7 @@ def test_auto_takes_shared_memory_where_it_can_and_then_no_deltas(adamw, start_s
     optimizer = adamw([p], lr=1e-6, servers=addresses(servers))
     for _ in range(3):
         step_with(optimizer, 1)
-    assert [carriers(server) for server in servers] == [["shm"], ["grpc"]]
+    assert [transport_names(server) for server in servers] == [["shm"], ["grpc"]]
     assert servers[1].status()["transports"] == ["grpc", "ucx"]
     assert optimizer.last_step.bytes_pulled >= p.nbytes // 2
 
@@ -135,7 +135,7 @@ def test_a_killed_trainer_leaves_no_buffer_behind(start_server, transport):
     )
     result = run_command("-c", script, program=(sys.executable,))
     assert result.returncode == -signal.SIGKILL
-    assert f"frames travel by {transport.carrier}" in result.stderr
+    assert f"frames travel by {transport.status_name}" in result.stderr
     wait_until(lambda: lanes_of(server.pid) == 0, "the lanes are unmapped")
     threads = ["-T", "-o", "comm", "-p", str(server.pid)]
     wait_until(
@@ -187,7 +187,7 @@ def test_bench_reports_each_server_and_leaves_no_job(start_server, transport):
     report = json.loads(run_command(*command, "--json").stdout)
     assert [entry["address"] for entry in report["servers"]] == addresses(servers)
     for entry in (*report["servers"], report["together"]):
-        assert entry["transport"].startswith(transport.carrier)
+        assert entry["transport"].startswith(transport.status_name)
         assert entry["parameters"] == 2 << 20
         assert all(entry[f"{phase}_seconds"] > 0 for phase in ("push", "update", "pull"))
     assert "The bottleneck is" in run_command(*command).stdout

@@ -44,7 +44,7 @@ def naming(rank):
 # A method at each stage of start-up, in whose place the victim fails.
 MOMENTS = {
     "before the optimizer": (Ranks, "__init__"),
-    "before it has a ticket": (Ranks, "broadcast"),
+    "before it can join": (Ranks, "broadcast"),
     "before it adds tensors": (Session, "add"),
     "before its node connects": (NodeReducer, "append"),
     "before the first step": (Session, "begin"),
@@ -79,7 +79,7 @@ def die_once_the_others_wait(ranks, _):
 
 
 def test_rank_0_is_named_though_it_takes_the_store_with_it():
-    options = {"victim": 0, "moment": "before it has a ticket", "fault": die_once_the_others_wait}
+    options = {"victim": 0, "moment": "before it can join", "fault": die_once_the_others_wait}
     outcomes = launch(start_with_a_victim, [3], options=options)
     assert_errors(outcomes, r"store, which rank 0 or its launcher hosts, ended", but=0)
 
@@ -94,10 +94,10 @@ def lose_the_embedded_server(rank, connected):
         with pytest.raises(dist.DistNetworkError):
             store.wait(["never"])
 
-    def broadcast_and_wait(ranks, ticket, broadcast=Ranks.broadcast):
-        ticket = broadcast(ranks, ticket)
+    def broadcast_and_wait(ranks, join_info, broadcast=Ranks.broadcast):
+        join_info = broadcast(ranks, join_info)
         outlive_rank_0()
-        return ticket
+        return join_info
 
     if not connected:
         Ranks.broadcast = broadcast_and_wait

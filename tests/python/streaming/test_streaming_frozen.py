@@ -114,8 +114,8 @@ def test_a_resume_that_has_sent_them_and_taken_no_step_can_be_taken_over(start_s
 @pytest.mark.parametrize("servers_write", [False, True])
 def test_checkpoints_leave_them_out_and_alone(start_server, run, tmp_path, servers_write):
     flags = ["--data-dir", str(tmp_path)] if servers_write else []
-    fleet = [start_server(*flags) for _ in range(2)]
-    runs = run(), run(0.25, servers=addresses(fleet), timeout=5)
+    cluster = [start_server(*flags) for _ in range(2)]
+    runs = run(), run(0.25, servers=addresses(cluster), timeout=5)
     for model, optimizer in runs:
         # A tensor that is registered after the frozen ones.
         model.late = nn.Parameter(torch.arange(5.0))

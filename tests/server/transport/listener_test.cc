@@ -132,7 +132,7 @@ TEST_F(GrpcListenerTest, DestructionEndsRunningAndWaitingCalls) {
   auto running = std::async(std::launch::async, push);
   occupied.wait();
   EXPECT_FAILS(push(), kUnavailable, "in flight");
-  // There is one seat, so once either of these has been refused the other is waiting.
+  // There is room for one, so once either of these has been refused the other is waiting.
   std::array asking = {std::async(std::launch::async, push), std::async(std::launch::async, push)};
   size_t refused = 0;
   while (asking[refused].wait_for(kPollInterval) != std::future_status::ready) refused ^= 1;

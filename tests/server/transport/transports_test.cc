@@ -255,18 +255,17 @@ TEST_F(GrpcAdmissionTest, ATransportThatIsNotOfferedIsAnErrorThatSaysWhy) {
 
 TEST_F(GrpcAdmissionTest, ALaneNeedsAnUnusedKeyAndTheServerItsProof) {
   Listen({});
-  const auto connect = [](const v1::ConnectReply& ticket) {
-    return ShmLane::Connect(ticket.address(), ticket.key(), ticket.proof(), absl::OkStatus)
-        .status();
+  const auto connect = [](const v1::ConnectReply& offer) {
+    return ShmLane::Connect(offer.address(), offer.key(), offer.proof(), absl::OkStatus).status();
   };
-  v1::ConnectReply ticket = Ask(v1::TRANSPORT_SHM);
-  EXPECT_OK(connect(ticket));
-  EXPECT_FAILS(connect(ticket), kUnavailable, "closed");
-  ticket = Ask(v1::TRANSPORT_SHM);
-  (*ticket.mutable_proof())[0] ^= 1;
-  EXPECT_FAILS(connect(ticket), kUnavailable, "not the server's");
-  ticket.set_address("farstep-nobody");
-  EXPECT_FAILS(connect(ticket), kUnavailable, "another host");
+  v1::ConnectReply offer = Ask(v1::TRANSPORT_SHM);
+  EXPECT_OK(connect(offer));
+  EXPECT_FAILS(connect(offer), kUnavailable, "closed");
+  offer = Ask(v1::TRANSPORT_SHM);
+  (*offer.mutable_proof())[0] ^= 1;
+  EXPECT_FAILS(connect(offer), kUnavailable, "not the server's");
+  offer.set_address("farstep-nobody");
+  EXPECT_FAILS(connect(offer), kUnavailable, "another host");
 }
 
 TEST_F(GrpcAdmissionTest, AUcxMessageWithoutTheKeyIsDropped) {
@@ -276,9 +275,9 @@ TEST_F(GrpcAdmissionTest, AUcxMessageWithoutTheKeyIsDropped) {
   for (const bool right : {false, true}) {
     std::promise<void> answered;
     const auto session = context->NewSession([&](const auto&) { answered.set_value(); }).value();
-    v1::ConnectReply ticket = Ask(v1::TRANSPORT_UCX, session->address());
-    if (!right) (*ticket.mutable_key())[0] ^= 1;
-    ASSERT_OK(session->Join(ticket.address(), ticket.key()));
+    v1::ConnectReply offer = Ask(v1::TRANSPORT_UCX, session->address());
+    if (!right) (*offer.mutable_key())[0] ^= 1;
+    ASSERT_OK(session->Join(offer.address(), offer.key()));
     v1::Envelope envelope;
     envelope.mutable_push();
     envelope.set_timeout(60);
@@ -295,9 +294,9 @@ TEST_F(GrpcAdmissionTest, AUcxClientThatLeavesAtAnyStageOfConnectingHarmsNobody)
   const auto context = ucx::Context::Open(/*loopback=*/true).value();
   for (int stage = 0; stage < 3; ++stage) {
     const auto session = context->NewSession([](const auto&) {}).value();
-    const v1::ConnectReply ticket = Ask(v1::TRANSPORT_UCX, session->address());
+    const v1::ConnectReply offer = Ask(v1::TRANSPORT_UCX, session->address());
     if (stage > 0) {
-      ASSERT_OK(session->Join(ticket.address(), ticket.key()));
+      ASSERT_OK(session->Join(offer.address(), offer.key()));
     }
     if (stage > 1) {
       ASSERT_OK(session->Flush(absl::OkStatus));

@@ -192,7 +192,7 @@ class JobHandle:
                 self._staging_pools[device] = False
                 warn(f"{error}. Its tensors will take a slower path that blocks the trainer")
 
-    def has_ring(self, device: torch.device) -> bool:
+    def has_staging_pool(self, device: torch.device) -> bool:
         return self._staging_pools.get(device, False)
 
     def _reserve_staging_pool(self, index: int) -> None:

@@ -241,7 +241,7 @@ class NodeReducer:
         workspace = self._workspaces[first.device]
         self.follow(first.device)
         # Weights that cannot be pulled in place have been put there by the trainer's stream.
-        in_place = self._handle.has_ring(first.device) and all(
+        in_place = self._handle.has_staging_pool(first.device) and all(
             tensor.weight.is_contiguous() for tensor in bucket.tensors
         )
         if not (ahead and in_place):

@@ -48,9 +48,9 @@ class Ranks:
         if settings.replica_group is not None:
             replicas = _ranks_of(settings.replica_group, "replica_group")
         links = [replicas, *meshes]
-        if strangers := {rank for link in links for rank in link} - set(self.members):
+        if outside := {rank for link in links for rank in link} - set(self.members):
             raise UsageError(
-                f"replica_group or a DTensor's mesh has {name_ranks(strangers)}, which "
+                f"replica_group or a DTensor's mesh has {name_ranks(outside)}, which "
                 "process_group has not"
             )
         if len(self.members) == 1:

@@ -55,7 +55,7 @@ class FrozenWeightStore:
         }
         with self._handle.guard():
             self._handle.reserve([device])
-        self._direct = device.type == "cpu" or self._handle.has_ring(device)
+        self._direct = device.type == "cpu" or self._handle.has_staging_pool(device)
 
     def read(self, segment: LayerSegment, start: int, to: Tensor) -> Fetch:
         handle = self._handle
