@@ -138,6 +138,7 @@ def world(timeout: float | None = None) -> StoreGroup:
     """All ranks, or this process alone. They wait as long as torch.distributed does, by default."""
     if not dist.is_initialized():
         return StoreGroup(None, [0], 0, 0)
-    store, members = default_store(), list(range(dist.get_world_size()))
+    store: Any = default_store()  # Its stub lacks timeout.
+    members = list(range(dist.get_world_size()))
     seconds = timeout or store.timeout.total_seconds()
     return StoreGroup(attempt_store(store, "world"), members, dist.get_rank(), seconds)
