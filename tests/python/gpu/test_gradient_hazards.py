@@ -182,7 +182,7 @@ def test_ctrl_c_ends_a_wait_within_backward(adamw, server, ctrl_c):
         threading.Thread(target=interrupt).start()
         with pytest.raises(KeyboardInterrupt) as caught:
             (model[0](5) + model[1](5)).backward()
-        assert "_outflow.py" in {entry.path.name for entry in caught.traceback}
+        assert "gradient_pusher.py" in {entry.path.name for entry in caught.traceback}
         link.open.set()
         optimizer.zero_grad()
         (model[0](1) + model[1](1)).backward()

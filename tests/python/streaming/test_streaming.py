@@ -5,6 +5,7 @@ import random
 import re
 import sys
 from contextlib import suppress
+from importlib import import_module
 
 import pytest
 import torch
@@ -200,13 +201,14 @@ def test_ctrl_c_at_any_call_that_moves_a_layer_loses_no_weights():
     model = nn.Sequential(*(nn.Linear(8, 8) for _ in range(4)))
     inputs = torch.ones(1, 8)
     expected = model(inputs)
-    files = tuple(f"_streaming/{name}.py" for name in ("arena", "cache", "forecast", "space"))
+    names = ("arena", "cache", "prefetch_order", "space")
+    files = tuple(import_module(f"farstep._streaming.{name}").__file__ for name in names)
     with start(model, 0.9):
         for moment in itertools.count(1):
             events = itertools.count(1)
 
             def press(frame, event, _, moment=moment, events=events):
-                ours = frame.f_code.co_filename.endswith(files)
+                ours = frame.f_code.co_filename in files
                 if ours and event in ("call", "c_return") and next(events) == moment:
                     raise KeyboardInterrupt
 
