@@ -92,10 +92,10 @@ class RankGroup(ABC):
         self, purpose: str, facts: list[str], advice: str, peers: object = None
     ) -> None:
         """Fails on all ranks, unless those with equal `peers` have equal facts."""
-        camps = self.exchange(purpose, (digest(peers), digest(facts)), _two_camps)
-        if camps is None:
+        disagreement = self.exchange(purpose, (digest(peers), digest(facts)), _find_disagreement)
+        if disagreement is None:
             return
-        usual, odd = camps
+        usual, odd = disagreement
         told = self.all_gather("compare notes", facts if self.me in (usual[0], odd[0]) else [])
         pairs = zip_longest(told[usual[0]], told[odd[0]], fillvalue="nothing")
         expected, found = next(pair for pair in pairs if pair[0] != pair[1])
@@ -117,12 +117,12 @@ class RankGroup(ABC):
             anyone_busy = self.exchange(purpose, busy, lambda flags: any(flags.values()))
 
 
-def _two_camps(digests: dict[int, tuple[str, str]]) -> tuple[list[int], list[int]] | None:
+def _find_disagreement(digests: dict[int, tuple[str, str]]) -> tuple[list[int], list[int]] | None:
     """Of the first peers that differ: the ranks with the commonest facts, and with the next."""
-    camps: dict[str, dict[str, list[int]]] = defaultdict(lambda: defaultdict(list))
+    by_peers: dict[str, dict[str, list[int]]] = defaultdict(lambda: defaultdict(list))
     for rank, (peers, facts) in digests.items():
-        camps[peers][facts].append(rank)
-    for by_facts in camps.values():
+        by_peers[peers][facts].append(rank)
+    for by_facts in by_peers.values():
         usual, *others = sorted(by_facts.values(), key=len, reverse=True)
         if others:
             return usual, others[0]
