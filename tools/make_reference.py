@@ -36,10 +36,10 @@ SECTIONS = {
 # Classes whose documented methods are listed. The others' methods are mostly a framework's.
 WITH_METHODS = {"Adam", "PendingSave", "Engine"}
 # Classes that only Farstep constructs.
-WITHOUT_SIGNATURE = {"StepReport", "PendingSave", "Engine"}
+WITHOUT_SIGNATURE = {"StepReport", "PendingSave", "Engine", "Error"}
 
 _Definition = ast.ClassDef | ast.FunctionDef
-_ENTRY = re.compile(r"^(\w+(?:, \w+)*): ", re.MULTILINE)
+_ENTRY = re.compile(r"^(\w+(?:,\s+\w+)*): ", re.MULTILINE)
 
 
 def parse(module: str) -> tuple[ast.Module, list[str]]:
@@ -113,7 +113,7 @@ def render_paragraph(text: str) -> str:
         return fill(text)
     _, *parts = _ENTRY.split(text)
     return "\n".join(
-        fill(f"`{names.replace(', ', '`, `')}`: {meaning}", bullet=True)
+        fill(re.sub(r"\w+", r"`\g<0>`", names) + f": {meaning}", bullet=True)
         for names, meaning in zip(parts[::2], parts[1::2], strict=True)
     )
 
@@ -141,9 +141,11 @@ def render() -> str:
         blocks.append(f"### {title}")
         for name in names:
             blocks.extend(render_definition(f"farstep.{name}"))
-    errors = [node for node in parse("farstep._errors")[0].body if isinstance(node, ast.ClassDef)]
+    module = parse("farstep._errors")[0]
+    base, *errors = [node for node in module.body if isinstance(node, ast.ClassDef)]
     lines = [fill(f"`farstep.{node.name}`: {' '.join(paragraphs(node))}", True) for node in errors]
-    blocks += ["### Errors", "\n".join(lines)]
+    blocks += ["### Errors", *render_definition(f"farstep.{base.name}")]
+    blocks += ["The other classes are:", "\n".join(lines)]
     return "\n\n".join(blocks) + "\n"
 
 

@@ -5,14 +5,12 @@ import warnings
 
 
 class Error(Exception):
-    """The base of Farstep's exceptions. A step has applied on every server, or will on none.
+    """The base of Farstep's exceptions. After one, a step is applied on all servers or on none.
 
-    Branch on the class and these attributes. The message is for people, and may change.
-
-    reason: "busy" if a server had no room for the call, "wait_timeout" if something that the
-        message names did not happen in time, "restarted" if a server has restarted, "moved" if the
-        job is on other servers, or "unresolved" if a server's name has no address. Otherwise None.
-    ranks: With "wait_timeout", the ranks that did not come to a meeting, if they are known.
+    reason: "busy" (a server had no room for the call), "wait_timeout" (a wait took too long),
+        "restarted" (a server has restarted), "moved" (the job is on other servers), "unresolved"
+        (a server's name has no address), or None. Branch on it, because messages may change.
+    ranks: With "wait_timeout", the ranks that the others waited for, if they are known.
     """
 
     reason: str | None = None

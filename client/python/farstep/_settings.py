@@ -28,8 +28,8 @@ _UNSUPPORTED = {
 class LossScale:
     """A dynamic loss scale.
 
-    It is divided by `factor`, down to `minimum`, at each overflow from the `hysteresis`-th since it
-    last grew. It is multiplied by `factor` after `window` clean steps in a row.
+    It is multiplied by `factor` after `window` clean steps in a row. An overflow divides it by
+    `factor`, down to `minimum`, once there have been `hysteresis` overflows since it last grew.
 
     Notes:
 
@@ -45,9 +45,9 @@ class LossScale:
 
 @dataclass(frozen=True)
 class Checkpoints:
-    """A series of checkpoints: one in the background `every` so many steps, of which `keep` stay.
+    """A series of checkpoints, saved in the background `every` steps. The newest `keep` stay.
 
-    With `every=None`, only `opt.save()` adds to it. A named job's lies in `folder`/NAME.
+    With `every=None`, only `opt.save()` adds to it. A named job's series is in `folder`/NAME.
 
     Notes:
 
@@ -64,7 +64,7 @@ class Checkpoints:
 class Spill:
     """A folder on a local disk, for the state that an embedded server cannot fit in `memory`.
 
-    That is bytes, or a size such as "64GiB", and by default half of what the host has available.
+    `memory` is bytes, or a size such as "64GiB". By default it is half of what is available.
     """
 
     folder: str | os.PathLike[str]

@@ -77,13 +77,13 @@ class Adam(Optimizer):
     credentials: For servers with a token or TLS. By default from $FARSTEP_TOKEN_FILE and the like.
     max_grad_norm: Clips the norm of the whole job's averaged gradient.
     loss_scale: A number, "dynamic" or a LossScale. Use `opt.scale(loss).backward()`.
-    max_skips: The skipped step that is this many in a row raises NonFiniteError.
+    max_skips: After this many skipped steps in a row, `step()` raises NonFiniteError.
     process_group: The job's ranks, which share one norm and one decision to skip. By default all.
     replica_group: The ranks that hold the same tensors as this one. By default `process_group`.
     transport: What carries gradients and weights: "grpc", "shm" or "ucx". "auto" means
         $FARSTEP_TRANSPORT, or else shared memory to servers on this host and gRPC to the others.
     delta: Whether pulls carry only the weights' change, which loses nothing. "auto" chooses that
-        where the link is slower than the coder.
+        where sending whole weights would take longer than encoding the change.
     timeout: Seconds that any wait may last without progress.
     init_from: A safetensors file or a Hugging Face folder, or a Pretrained. The model, which may be
         on the meta device, and the masters are filled from it.
@@ -255,7 +255,7 @@ class Adam(Optimizer):
 
     @property
     def last_step(self) -> StepReport | None:
-        """The job's last step, even if that raised, or came before a resume or a load."""
+        """The last step's StepReport, even if the step raised. Resumes and loads restore it."""
         return self._session.last_step.get() if self._session else None
 
     @last_step.setter
@@ -451,7 +451,7 @@ class Adam(Optimizer):
         self._loaded = True
 
     def move(self, servers: str | Sequence[str]) -> int:
-        """Puts the job on these servers, and returns how many parameters have changed theirs.
+        """Puts the job on these servers, and returns how many parameters had to move.
 
         All ranks call it, after `step()` and before the next backward pass.
 
@@ -472,7 +472,7 @@ class Adam(Optimizer):
         return moved
 
     def close(self, delete: bool = False) -> None:
-        """Leaves the job once the model holds its last weights, as exit and collection do.
+        """Waits for the last weights, and leaves the job. Exit and garbage collection do so too.
 
         That frees an unnamed job. `delete` frees a named one too, and all ranks must pass it.
         """
