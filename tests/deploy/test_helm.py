@@ -145,6 +145,11 @@ def test_the_budget_leaves_room_within_the_pods_limit(memory, gib):
     assert budget == pytest.approx(gib * 0.99 - 3, abs=0.001)
 
 
+@pytest.mark.parametrize(("values", "host"), [({}, "0.0.0.0"), ({"host": "[::]"}, "[::]")])
+def test_metrics_can_listen_on_ipv6(values, host):
+    assert f"--metrics-listen={host}:9070" in container_of(render({"metrics": values}))["args"]
+
+
 def test_an_existing_claim_gets_no_fs_group_unless_one_is_given():
     def group(values):
         pod = render(values)["StatefulSet"]["spec"]["template"]["spec"]

@@ -48,6 +48,8 @@ spill:
 
 metrics:
   enabled: true
+  # Where pods have IPv6 addresses, use "[::]", which serves IPv4 too.
+  host: 0.0.0.0
   port: 9070
 
 logFormat: json

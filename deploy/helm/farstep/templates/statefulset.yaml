@@ -72,7 +72,7 @@ spec:
             - --spill-dir=/spill
             {{- end }}
             {{- if .Values.metrics.enabled }}
-            - --metrics-listen=0.0.0.0:{{ .Values.metrics.port }}
+            - --metrics-listen={{ .Values.metrics.host | default "0.0.0.0" }}:{{ .Values.metrics.port }}
             {{- end }}
             {{- range .Values.extraArgs }}
             - {{ quote . }}
