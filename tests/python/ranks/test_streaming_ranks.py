@@ -157,3 +157,21 @@ def test_frozen_weights_outlast_a_load_and_follow_an_operators_move(rank, tmp_pa
     train_both()
     assert_same(*runs)
     optimizer.close(delete=True)
+
+
+@on_ranks(2)
+def test_frozen_weights_outlast_a_resume_and_a_restore(rank, tmp_path):
+    whole = Model()
+    oracle = whole, start(whole)
+    options = {"job": tmp_path.name, "resume": "auto", "checkpoint": tmp_path}
+    for resumed, restored in ((False, False), (True, False), (True, True)):
+        model = Model()
+        optimizer = start(model, 0.25, **options)
+        assert (optimizer.resumed, bool(optimizer.restored_from)) == (resumed, restored)
+        losses = [train(*run, range(2), seed=100 * rank) for run in (oracle, (model, optimizer))]
+        assert losses[0] == losses[1]
+        assert_same(oracle, (model, optimizer))
+        optimizer.save()
+        dist.barrier()
+        optimizer.close(delete=resumed)
+        dist.barrier()
