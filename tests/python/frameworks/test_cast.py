@@ -1,6 +1,8 @@
 """The cast to 16 bits saves memory, and changes nothing that the script has chosen or relies on."""
 
 import copy
+from dataclasses import replace
+from unittest.mock import patch
 
 import accelerate
 import lightning
@@ -8,13 +10,17 @@ import pytest
 import torch
 import transformers
 from lightning.pytorch.callbacks import EMAWeightAveraging
-from loops import need_package, quiet, samples, spawn, tiny_gpt, whole, world
-from test_life_of_a_run import DATA, Sum, arguments
+from loops import Plan, need_package, quiet, samples, spawn, tiny_gpt, train, whole, world
+from test_life_of_a_run import CONFIG, DATA, Sum, arguments
 from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
 import devices
 import farstep
 import farstep.transformers
+from farstep._frameworks.cast import Cast
+from farstep._frameworks.run import Run
 from farstep.accelerate import Accelerator
 from farstep.lightning import FarstepStrategy
 
@@ -113,14 +119,19 @@ def has_a_teacher():
         teacher = copy.deepcopy(student).requires_grad_(False)
         model = nn.ModuleDict({"student": student, "teacher": teacher})
         model._keep_in_fp32_modules_strict = kept
+        if (ranks := world()[1]) > 1:
+            policy = MixedPrecisionPolicy(torch.bfloat16)
+            for each in (student, teacher):
+                fully_shard(each, mesh=init_device_mesh("cpu", (ranks,)), mp_policy=policy)
         accelerator = library(cpu=True, mixed_precision="bf16")
-        _, optimizer = accelerator.prepare(model, torch.optim.Adam(student.parameters(), 0.01))
+        accelerator.prepare_model(model, evaluation_mode=True)
+        optimizer = accelerator.prepare(torch.optim.Adam(student.parameters(), 0.01))
         for _ in range(6):
-            accelerator.backward(student.weight.float().sum())
+            accelerator.backward(student(torch.ones(64, dtype=student.weight.dtype)).sum())
             optimizer.step()
             optimizer.zero_grad()
             teacher.weight.data.mul_(0.999).add_(student.weight.data, alpha=0.001)
-        return teacher.weight
+        return whole(teacher.weight)
 
     with pytest.raises(farstep.FarstepWarning, match=r"strict = \['teacher'\]"):
         run(Accelerator)
@@ -128,8 +139,9 @@ def has_a_teacher():
     torch.testing.assert_close(ours, theirs, rtol=0, atol=1e-5)
 
 
-def test_an_average_within_the_model_is_named_with_a_fix_that_works(rank_servers):
-    spawn(has_a_teacher, 1, rank_servers)
+@pytest.mark.parametrize("ranks", [1, 2], ids=["whole", "sharded"])
+def test_an_average_within_the_model_is_named_with_a_fix_that_works(ranks, rank_servers):
+    spawn(has_a_teacher, ranks, rank_servers)
 
 
 def trains_twice(folder, bf16):
@@ -156,12 +168,6 @@ def test_a_second_training_goes_on_from_the_masters_and_edits(ranks, bf16, rank_
 
 
 def trains_shards_twice():
-    from torch.distributed.device_mesh import init_device_mesh
-    from torch.distributed.fsdp import fully_shard
-
-    from farstep._frameworks.cast import Cast
-    from farstep._frameworks.run import Run
-
     model, runs = Sum(3), []
     nn.init.constant_(model.weight, 1.001)
     fully_shard(model, mesh=init_device_mesh("cpu", (world()[1],)))
@@ -205,3 +211,87 @@ def edits_after_fitting(folder):
 @devices.also_on_gpu()
 def test_an_edit_after_fit_reaches_the_checkpoints_masters(rank_servers, tmp_path):
     spawn(edits_after_fitting, 1, rank_servers, folder=tmp_path)
+
+
+class Router(nn.Linear):
+    """Computes in its own dtype, whatever autocast says."""
+
+    def forward(self, hidden):
+        with torch.autocast("cpu", enabled=False):
+            return super().forward(hidden.to(self.weight.dtype))
+
+
+def keeps_the_dtypes_of_shards(how):
+    def run(library):
+        torch.manual_seed(0)
+        model = nn.Sequential(nn.Linear(4, 4), Router(4, 4))
+        if how == "mixed":
+            model[0].bfloat16()
+        model._keep_in_fp32_modules_strict = ["1.bias"] if how == "listed" else None
+        mesh = init_device_mesh("cpu", (world()[1],))
+        policy = MixedPrecisionPolicy(torch.float32 if how == "policy" else None)
+        fully_shard(model[1], mesh=mesh, mp_policy=policy)
+        fully_shard(model, mesh=mesh)
+        accelerator = library(cpu=True, mixed_precision="bf16")
+        model = accelerator.prepare_model(model, evaluation_mode=True)
+        optimizer = accelerator.prepare(torch.optim.AdamW(model.parameters()))
+        output = model(torch.ones(1, 4))
+        accelerator.backward(output.sum())
+        optimizer.step()
+        return output, whole(model[1].weight)
+
+    torch.testing.assert_close(run(Accelerator), run(accelerate.Accelerator))
+
+
+@pytest.mark.parametrize("how", ["mixed", "listed", "policy"])
+def test_a_group_of_shards_that_is_to_compute_in_fp32_does(how, rank_servers):
+    spawn(keeps_the_dtypes_of_shards, 2, rank_servers, how=how)
+
+
+def shards_a_listed_tensor():
+    model = Sum(2)
+    model._keep_in_fp32_modules_strict = ["weight"]
+    config = CONFIG | {"train_batch_size": 2, "bf16": {"enabled": True}}
+    with pytest.raises(farstep.FarstepWarning, match="asks to keep tensor 'weight' in fp32"):
+        farstep.from_deepspeed_config(model, config | {"zero_optimization": {"stage": 3}})
+
+
+def test_the_engine_names_a_listed_tensor_that_stage_3_casts(rank_servers):
+    spawn(shards_a_listed_tensor, 2, rank_servers)
+
+
+def resumes_a_job_that_was_cast(plan):
+    def wholly_cast(_):
+        return with_adapters().bfloat16()
+
+    plan = replace(plan, precision="bf16", build=wholly_cast, steps=4)
+    expected = train(plan).state()
+    plan = replace(plan, options={**plan.options, "job": plan.folder.name, "resume": "auto"})
+    with patch.object(Run, "step", stopping_after(2)), pytest.raises(InterruptedError):
+        train(plan)
+    with pytest.warns(farstep.FarstepWarning, match="so the whole model is cast"):
+        resumed = train(replace(plan, build=lambda _: with_adapters()))
+    torch.testing.assert_close(resumed.state(), expected, rtol=0, atol=0)
+    resumed.optimizer.close(delete=True)
+
+
+def stopping_after(last, step=Run.step):
+    def stopping(run, number, position):
+        step(run, number, position)
+        if number == last:
+            run.close()
+            raise InterruptedError
+
+    return stopping
+
+
+@pytest.mark.parametrize(
+    ("framework", "ranks", "options"),
+    [("trainer", 2, {}), ("accelerate", 1, {"device_memory": "8MB"}), ("lightning", 1, {})],
+)
+def test_a_live_job_of_a_model_that_is_no_longer_cast_goes_on(
+    framework, ranks, options, rank_servers, tmp_path
+):
+    need_package("peft")
+    plan = Plan(framework, tmp_path, options=options)
+    spawn(resumes_a_job_that_was_cast, ranks, rank_servers, plan=plan)

@@ -59,6 +59,7 @@ FEATURES = {
         "torch.distributed.fsdp:FSDPModule._get_fsdp_state",
         f"{_FSDP}._fsdp_state:FSDPState._fsdp_param_groups|_fsdp_param_group",
         *_each(f"{_FSDP}._fsdp_param_group:FSDPParamGroup.", "_init_mp_dtypes fsdp_params unshard"),
+        f"{_FSDP}._fsdp_param:FSDPParam.mp_policy",
     ],
     "overlap()": [
         *_COMPILED,

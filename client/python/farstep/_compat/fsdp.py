@@ -4,6 +4,7 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from .features import require
@@ -26,6 +27,11 @@ def fsdp_groups(model: nn.Module) -> Iterator[Any]:
 
 def shards_of(group: Any) -> list[Tensor]:
     return [param.sharded_param for param in group.fsdp_params]
+
+
+def gathered_dtypes(group: Any) -> set[torch.dtype | None]:
+    """In which the group's parameters compute. None stands for a shard's own."""
+    return {param.mp_policy.param_dtype for param in group.fsdp_params}
 
 
 def refresh_dtypes(model: nn.Module) -> None:

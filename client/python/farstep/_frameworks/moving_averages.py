@@ -6,6 +6,7 @@ from torch.optim import Optimizer
 
 from .._compat.tensors import version_of
 from .._errors import warn
+from .._tensors.shards import held_part, is_dtensor
 from .cast import is_rounded
 from .unmanaged_params import unmanaged_params
 
@@ -48,9 +49,11 @@ class AverageWatch:
         self._changed = bool(changed)
 
     def _sample(self) -> dict[str, tuple[int, Tensor]]:
-        return {
-            name: (version_of(param), param.detach().view(-1)[:_SAMPLE].view(torch.int16).clone())
-            for name, param in unmanaged_params(self._model, self._optimizer).items()
-            # Reading one that is sharded or streamed would take a transfer.
-            if type(param) is nn.Parameter and is_rounded(param) and param.is_contiguous()
-        }
+        samples = {}
+        for name, param in unmanaged_params(self._model, self._optimizer).items():
+            # Reading one that is streamed would take a transfer.
+            at_hand = type(param) is nn.Parameter or is_dtensor(param)
+            if at_hand and is_rounded(param) and (part := held_part(param)).is_contiguous():
+                bits = part.detach().view(-1)[:_SAMPLE].view(torch.int16)
+                samples[name] = version_of(param), bits.clone()
+        return samples

@@ -7,6 +7,7 @@ that changes nothing on the servers and puts its own state back. From there its 
 """
 
 import math
+import re
 import secrets
 import weakref
 from collections.abc import Callable, Iterable, Iterator
@@ -61,6 +62,8 @@ _OWN_OPTIONS = (
 )
 _RESTORED_FROM = "restored from"
 _NEED_OVERLAP = ("delay_after", "gradient_memory", "device_memory")
+# A job tells of its tensors' dtypes only when it refuses others.
+_NARROWER_IN_THE_JOB = re.compile(r", but (bf16|fp16)\[[\d, ]*\] in the job")
 # As GradScaler's, which has no floor: by this scale, nothing is left of an fp16 gradient.
 FP16_SCALE = LossScale(minimum=2.0**-24)
 
@@ -161,19 +164,20 @@ class Run:
         files = _pretrained(files, model, device) if files else None
         if files and files.model:  # Like any other weights, they are then cast and broadcast.
             initialize_adapters(files.model)
-        if self.streaming:
-            dtypes = cast.plan(model)
-            self.optimizer = _stream(model, root, optimizer, options, own, files, dtypes, device)
-        else:
+
+        def serve(cast: Cast) -> Adam:
+            if self.streaming:
+                dtypes = cast.plan(model)
+                return _stream(model, root, optimizer, options, own, files, dtypes, device)
             caster = WeightCaster(model, masters)
             with caster.set_aside(cast, device):
                 initializer = WithFiles(caster, files) if files else caster
-                self.optimizer = convert_optimizer(
-                    optimizer, model, {**options, "init_from": initializer}
-                )
-            if overlapped:
-                window = own.get("gradient_memory")
-                overlap(root, self.optimizer, own.get("delay_after"), gradient_memory=window)
+                return convert_optimizer(optimizer, model, {**options, "init_from": initializer})
+
+        self.optimizer = _in_the_jobs_dtypes(serve, cast, options.get("job"))
+        if overlapped and not self.streaming:
+            window = own.get("gradient_memory")
+            overlap(root, self.optimizer, own.get("delay_after"), gradient_memory=window)
         cast.note(model, were_fp32)
 
         self.optimizer._restored_from = self.optimizer._restored_from or restored_from
@@ -404,6 +408,22 @@ class Run:
             )
         for group, rate in zip(self.optimizer.param_groups, rates, strict=True):
             group["lr"] = group["lr"].fill_(rate) if isinstance(group["lr"], Tensor) else rate
+
+
+def _in_the_jobs_dtypes(serve: Callable[[Cast], Adam], cast: Cast, job: str | None) -> Adam:
+    """Earlier versions cast more under autocast, and the dtypes of a job cannot change."""
+    try:
+        return serve(cast)
+    except UsageError as error:
+        if cast.is_needed or not cast.dtype or not _NARROWER_IN_THE_JOB.search(str(error)):
+            raise
+    optimizer = serve(Cast(cast.dtype, "parameters"))
+    warn(
+        f"job {job!r} has its weights in {cast.dtype}, so the whole model is cast to that; to "
+        "keep the model's own dtypes, save a checkpoint, remove the job with `farstep job rm`, "
+        "and resume from the checkpoint"
+    )
+    return optimizer
 
 
 def _pretrained(given: Any, model: nn.Module, device: torch.device | None) -> Pretrained:
