@@ -275,6 +275,28 @@ def test_a_pass_through_another_engine_amid_its_accumulation_is_refused(rank_ser
     spawn(trains_a_gan, 1, rank_servers)
 
 
+def compiles_the_engine():
+    graphs = []
+
+    def backend(graph, _):
+        graphs.append(graph)
+        return graph.forward
+
+    engine = farstep.from_deepspeed_config(Sum(), CONFIG)
+    engine.compile(backend=backend, compile_kwargs={"dynamic": False})
+    for _ in range(3):  # A warning that the overlap is lost would be an error here.
+        engine.backward(engine(None)["loss"])
+        engine.step()
+    assert graphs
+    assert engine.module.weight.item() == pytest.approx(0.7)
+    with pytest.raises(farstep.UsageError, match="these are streamed"):
+        farstep.from_deepspeed_config(Sum(), CONFIG, device_memory="8MB").compile()
+
+
+def test_the_engines_compile_takes_deepspeeds_arguments_and_keeps_the_overlap(rank_servers):
+    spawn(compiles_the_engine, 1, rank_servers)
+
+
 def compiles_by_the_switch():
     accelerator = farstep.accelerate.Accelerator(cpu=True, dynamo_backend="eager")
     inner = Sum()

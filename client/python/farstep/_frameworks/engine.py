@@ -166,6 +166,20 @@ class Engine(nn.Module):
             args, kwargs = tree_map_only(Tensor, cast, (args, kwargs))
         return self.module(*args, **kwargs)
 
+    def compile(
+        self,
+        backend: Any = "inductor",
+        compile_kwargs: Mapping[str, Any] | None = None,
+        **options: Any,
+    ) -> None:
+        """As DeepSpeed's, it compiles the model in place. `options` go to torch.compile too."""
+        if self._run.streaming:
+            raise UsageError(
+                "compiled code takes all of its weights at once, but these are streamed; leave "
+                "out either engine.compile(), or offload_param and device_memory="
+            )
+        self.module.compile(**{**(compile_kwargs or {}), **options, "backend": backend})
+
     def backward(
         self, loss: Tensor, retain_graph: bool = False, scale_wrt_gas: bool = True
     ) -> Tensor:
