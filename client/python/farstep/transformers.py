@@ -222,6 +222,9 @@ class Trainer(_Base):  # type: ignore[misc]
         return self.__norm(torch.inf) if grad_norm is None else grad_norm
 
     def __norm(self, limit: float) -> Any:
+        # A wrapper that passes the step on has the same groups.
+        if self.optimizer.param_groups is not self.__run.optimizer.param_groups:
+            self.__run.check_optimizers([self.optimizer])
         params = self.__run.parameters()
         return None if self.__live else self.accelerator.clip_grad_norm_(params, limit)
 

@@ -3,6 +3,7 @@
 import copy
 import uuid
 from dataclasses import dataclass, field, replace
+from types import SimpleNamespace
 
 import accelerate
 import lightning
@@ -206,6 +207,61 @@ def replaces_the_optimizer():
 
 def test_an_optimizer_replaced_amid_training_is_refused(rank_servers):
     spawn(replaces_the_optimizer, 1, rank_servers)
+
+
+def replaces_the_trainers_optimizer(folder):
+    def run(replacement):
+        class Replacing(transformers.TrainerCallback):
+            def on_step_end(self, *_, **__):
+                trainer.optimizer = replacement(trainer)
+
+        options = {"train_dataset": DATA, "callbacks": [Replacing()], "overlap": False}
+        trainer = farstep.transformers.Trainer(Sum(), arguments(folder, max_steps=2), **options)
+        trainer.train()
+        return trainer.model.weight.item()
+
+    def wrapped(trainer):
+        inner = trainer.optimizer
+        return SimpleNamespace(step=inner.step, param_groups=inner.param_groups)
+
+    def swapped_within(trainer):
+        trainer.optimizer.optimizer = fresh(trainer)
+        return trainer.optimizer
+
+    def fresh(trainer):
+        return torch.optim.AdamW(trainer.model.parameters())
+
+    assert run(wrapped) == pytest.approx(0.8)
+    for replacement in (fresh, swapped_within):
+        with pytest.raises(farstep.UsageError, match="replaced while the Trainer"):
+            run(replacement)
+
+    accelerator, model = Accelerator(cpu=True), Sum()
+    model, optimizer = accelerator.prepare(model, torch.optim.Adam(model.parameters()))
+    optimizer.optimizer = torch.optim.AdamW(model.parameters())
+    with pytest.raises(farstep.UsageError, match="replaced while Accelerate"):
+        optimizer.step()
+
+
+def test_the_trainer_and_accelerate_refuse_a_replaced_optimizer_too(rank_servers, tmp_path):
+    spawn(replaces_the_trainers_optimizer, 1, rank_servers, folder=tmp_path)
+
+
+def leaves_the_bias_uncorrected():
+    class FusedAdam(torch.optim.Adam):
+        """DeepSpeed's is known by its name."""
+
+    model = Sum()
+    optimizer = FusedAdam([{"params": model.parameters(), "bias_correction": False}])
+    with pytest.raises(farstep.UsageError, match="remove bias_correction"):
+        Accelerator(cpu=True).prepare(model, optimizer)
+    config = {"optimizer": {"type": "Adam", "params": {"lr": 0.1, "bias_correction": False}}}
+    with pytest.raises(farstep.UsageError, match="always corrects its bias"):
+        farstep.from_deepspeed_config(model, config)
+
+
+def test_adam_without_bias_correction_is_refused(rank_servers):
+    spawn(leaves_the_bias_uncorrected, 1, rank_servers)
 
 
 def reads_gradients(plan):

@@ -82,6 +82,7 @@ class _Optimizer(AcceleratedOptimizer):  # type: ignore[misc]
         if not self.gradient_state.sync_gradients:
             return
         assert self.run
+        self.run.check_optimizers([self.optimizer])
         if closure is not None:
             closure()
         self._take_step(self.run)
