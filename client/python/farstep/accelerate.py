@@ -1,6 +1,5 @@
 """Accelerate, with the optimizer on Farstep's servers. docs/frameworks.md is the manual."""
 
-import re
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +18,7 @@ from ._errors import CheckpointError, UsageError
 from ._frameworks.accelerator_base import STATE, AcceleratorBase, agreed_stamp, write_stamp
 from ._frameworks.loader_position import LoaderPosition
 from ._frameworks.run import Run, split_options
-from ._frameworks.saved import check_saved, saved_names
+from ._frameworks.saved import check_saved, numbered_folders, saved_names, saved_stamp
 from ._frameworks.untrained import load_untrained
 
 __all__ = ["Accelerator"]
@@ -200,7 +199,8 @@ class Accelerator(AcceleratorBase):
 
     def _newest(self) -> Path:
         series = Path(self.project_dir or "") / "checkpoints"
-        whole = [path.parents[1] for path in series.glob(f"checkpoint_*/{STATE}/manifest.json")]
-        if not self.project_configuration.automatic_checkpoint_naming or not whole:
-            raise CheckpointError(f"load_state() needs a folder, or a whole checkpoint in {series}")
-        return max(whole, key=lambda path: [int(n) for n in re.findall(r"\d+", path.name)])
+        if self.project_configuration.automatic_checkpoint_naming:
+            for folder in numbered_folders(series, "checkpoint_"):
+                if saved_stamp(folder / STATE) is not None:
+                    return folder
+        raise CheckpointError(f"load_state() needs a folder, or a whole checkpoint in {series}")

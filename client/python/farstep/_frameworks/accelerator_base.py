@@ -1,5 +1,6 @@
 """The part of Accelerate's integration that the Trainer's shares: preparing, clipping, stepping."""
 
+import io
 import weakref
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, nullcontext
@@ -28,7 +29,7 @@ from .._optim.scaler import GradScaler
 from .cast import Cast
 from .convert_optimizer import is_decoupled
 from .run import FP16_SCALE, Run
-from .saved import from_first_rank
+from .saved import from_first_rank, read_if_present
 from .weight_caster import broadcast
 
 # Within a checkpoint, the folder with the job's state.
@@ -45,10 +46,14 @@ def write_stamp(path: Path, stamp: str) -> None:
 
 def read_stamp(path: Path) -> str | None:
     """None if the file is missing, or holds an optimizer's state."""
-    if not path.is_file() or path.stat().st_size > 1 << 16:
+
+    def read_small(file: Path) -> bytes | None:
+        return None if file.stat().st_size > 1 << 16 else file.read_bytes()
+
+    if (data := read_if_present(path, read_small)) is None:
         return None
     try:
-        stamp: str | None = torch.load(path, weights_only=True).get(_STAMP)
+        stamp: str | None = torch.load(io.BytesIO(data), weights_only=True).get(_STAMP)
     except Exception as error:  # A file that is cut short may raise anything.
         raise CheckpointError(f"{path} is damaged: {error}") from None
     return stamp

@@ -33,14 +33,37 @@ def from_first_rank(find: Callable[[], _T]) -> _T:
     return value
 
 
+def read_if_present(path: Path, read: Callable[[Path], _T]) -> _T | None:
+    """What cannot be read may well be whole, so it is neither missing nor damaged."""
+    try:
+        return read(path)
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+    except OSError as error:
+        raise CheckpointError(
+            f"{path} cannot be read: {error.strerror}; make it readable, or name another checkpoint"
+        ) from error
+
+
+def is_unreadable(error: CheckpointError) -> bool:
+    """Whether `read_if_present` has raised it."""
+    return isinstance(error.__cause__, OSError)
+
+
+def numbered_folders(parent: Path, prefix: str) -> list[Path]:
+    """With the highest number first. A glob would hide that `parent` cannot be read."""
+    paths = read_if_present(parent, lambda folder: list(folder.iterdir())) or []
+    numbered = (p for p in paths if p.name.startswith(prefix) and p.name[len(prefix) :].isdecimal())
+    return sorted(numbered, key=lambda path: int(path.name[len(prefix) :]), reverse=True)
+
+
 def _from_manifest(folder: Path, pick: Callable[[Any], _T]) -> _T | None:
     path = folder / "manifest.json"
+    data = read_if_present(path, Path.read_bytes)
     try:
-        return pick(json.loads(path.read_bytes()))
-    except FileNotFoundError:
-        return None
-    except (OSError, ValueError, AttributeError, TypeError, KeyError) as error:
-        raise CheckpointError(f"{path} cannot be read, or is damaged: {error}") from None
+        return None if data is None else pick(json.loads(data))
+    except (ValueError, AttributeError, TypeError, KeyError) as error:
+        raise CheckpointError(f"{path} is damaged: {error}") from None
 
 
 def saved_stamp(folder: Path) -> str | None:

@@ -1,7 +1,6 @@
 """The Trainer's checkpoints, in which the job's state is a folder that is written later."""
 
 import logging
-import re
 from collections.abc import Callable
 from pathlib import Path
 
@@ -11,7 +10,7 @@ from transformers.trainer_callback import TrainerState
 from .._errors import CheckpointError
 from .._job.checkpoints import PendingSave
 from .accelerator_base import STATE, agreed_stamp, read_stamp
-from .saved import check_saved, from_first_rank, saved_stamp
+from .saved import check_saved, from_first_rank, is_unreadable, numbered_folders, saved_stamp
 
 _log = logging.getLogger("farstep")
 
@@ -20,17 +19,22 @@ def _is_whole(folder: Path) -> bool:
     try:
         stamp = read_stamp(folder / OPTIMIZER_NAME)
         finished = stamp is None or stamp == saved_stamp(folder / STATE)
-    except CheckpointError:
+    except CheckpointError as error:
+        if is_unreadable(error):
+            raise
         return False
     has_optimizer = any(folder.glob("optimizer*")) or (folder / STATE / "manifest.json").is_file()
     return finished and has_optimizer and (folder / TRAINER_STATE_NAME).is_file()
 
 
 def list_checkpoints(output_dir: Path) -> dict[Path, bool]:
-    """Whether each is whole, with the highest step first."""
-    names = (re.fullmatch(r"checkpoint-(\d+)", path.name) for path in output_dir.glob("*"))
-    steps = sorted(((int(name[1]), name[0]) for name in names if name), reverse=True)
-    return {output_dir / name: _is_whole(output_dir / name) for _, name in steps}
+    """Whether each is whole, from the highest step down to the first that is."""
+    found = {}
+    for folder in numbered_folders(output_dir, "checkpoint-"):
+        found[folder] = _is_whole(folder)
+        if found[folder]:
+            break
+    return found
 
 
 def newest_checkpoint(output_dir: Path, weights_alone: bool) -> Path:
