@@ -14,6 +14,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import farstep
+from servers import run_command
 
 # A seeded sample of the moments. A large number tries them all.
 MOMENTS = int(os.environ.get("FARSTEP_TEST_MOMENTS", "100"))
@@ -126,3 +127,33 @@ def test_a_layer_that_ctrl_c_cut_short_gives_up_its_place(adamw):
     with model[0].register_forward_pre_hook(press), pytest.raises(KeyboardInterrupt):
         model(torch.ones(8))
     torch.testing.assert_close(model.state_dict(), expected, rtol=0, atol=0)
+
+
+CUT_SHORT = """
+import torch, farstep
+
+def press(_):
+    raise KeyboardInterrupt
+
+def step():
+    model(torch.ones(1, 32).bfloat16()).sum().backward()
+    optimizer.step()
+    optimizer.zero_grad()
+
+model = torch.nn.Sequential(*(torch.nn.Linear(32, 32) for _ in range(12))).bfloat16()
+optimizer = farstep.AdamW(model.named_parameters())
+farstep.stream_weights(model, optimizer, 7000)
+step()
+model[-2].bias.register_hook(press)
+try:
+    step()
+except KeyboardInterrupt:
+    optimizer.zero_grad()
+optimizer.synchronize()
+optimizer.close()
+"""
+
+
+def test_a_process_exits_cleanly_after_a_streamed_backward_pass_was_cut_short():
+    result = run_command("-c", CUT_SHORT, program=(sys.executable,))
+    assert result.returncode == 0, result.stderr

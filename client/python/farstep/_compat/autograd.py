@@ -1,7 +1,7 @@
 """PyTorch's autograd engine: where a backward pass stands, its modes, and its saved tensors."""
 
 from collections.abc import Callable
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
 from typing import Any, TypeAlias
 
 import torch
@@ -35,6 +35,13 @@ pop_saved_hooks: Callable[[], None] = bind("torch._C._autograd:_pop_saved_tensor
 
 def in_backward() -> bool:
     return backward_pass_id() != -1
+
+
+def drop_unfinished_passes() -> None:
+    """A pass that has raised leaves nodes in its thread's queue, until the next one begins."""
+    # Autograd may refuse to run in a forked child.
+    with suppress(RuntimeError), torch.inference_mode(False), torch.enable_grad():
+        torch.zeros((), device="cpu", requires_grad=True).backward()
 
 
 def call_after_backward(callback: Callable[[], None]) -> None:

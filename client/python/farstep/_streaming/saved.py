@@ -1,5 +1,6 @@
 """Keeps autograd from holding on to weights: it notes where they lie, and fetches them again."""
 
+import atexit
 import threading
 from collections.abc import Callable, Generator
 from contextlib import AbstractContextManager
@@ -12,6 +13,7 @@ from torch import Tensor
 
 from .._compat.autograd import (
     backward_pass_id,
+    drop_unfinished_passes,
     innermost_saved_hooks,
     pop_saved_hooks,
     push_saved_hooks,
@@ -34,6 +36,9 @@ class _Weight:
 class SavedWeights:
     def __init__(self, arena: Arena, fetch: Callable[[Layer], None]) -> None:
         self._arena, self._fetch = arena, fetch
+        # PyTorch crashes if a node with these hooks outlives the interpreter.
+        atexit.unregister(drop_unfinished_passes)
+        atexit.register(drop_unfinished_passes)
 
     def hooks(self) -> AbstractContextManager[None] | None:
         """None if they are in force already. Other tensors go to the hooks that are, such as an
