@@ -160,7 +160,7 @@ class JobImpl final : public CoordinatedJob {
   }
 
   absl::StatusOr<Saved> Inspect(const std::string& folder) override {
-    FARSTEP_ASSIGN_OR_RETURN(const v1::Report report, Attend([&] {
+    FARSTEP_ASSIGN_OR_RETURN(const v1::Report report, RunLeaderTask([&] {
                                return leader_tasks_.Run("read a checkpoint",
                                                         [&] { return client::ListSaved(folder); });
                              }));
@@ -176,7 +176,7 @@ class JobImpl final : public CoordinatedJob {
 
   absl::StatusOr<Loaded> LoadPartial(const std::string& folder,
                                      const std::vector<std::string>& optional) override {
-    FARSTEP_ASSIGN_OR_RETURN(const v1::Report report, Attend([&] {
+    FARSTEP_ASSIGN_OR_RETURN(const v1::Report report, RunLeaderTask([&] {
                                return leader_tasks_.Run("load a checkpoint", [&] {
                                  return client::Load(context_, folder, optional);
                                });
@@ -188,7 +188,7 @@ class JobImpl final : public CoordinatedJob {
 
   absl::StatusOr<int64_t> Move(const std::vector<std::string>& servers) override {
     FARSTEP_ASSIGN_OR_RETURN(const v1::Report report,
-                             Attend([&] { return leader_tasks_.Move(servers); }));
+                             RunLeaderTask([&] { return leader_tasks_.Move(servers); }));
     return report.moved();
   }
 
@@ -334,7 +334,7 @@ class JobImpl final : public CoordinatedJob {
   }
 
   // Runs a leader task once nothing else is under way. Its refusal is an error that ends nothing.
-  absl::StatusOr<v1::Report> Attend(
+  absl::StatusOr<v1::Report> RunLeaderTask(
       const std::function<absl::StatusOr<v1::Report>()>& leader_task) {
     FARSTEP_RETURN_IF_ERROR(Settle());
     FARSTEP_RETURN_IF_ERROR(OrAbort(context_.transfers->Flush()));

@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "common/protocol/decision.h"
+#include "common/protocol/error_detail.h"
 #include "common/protocol/group_options.h"
 
 namespace farstep::client {
@@ -53,9 +54,12 @@ absl::StatusOr<v1::TensorList> MergeTensors(std::span<const v1::Proposal> propos
     for (const v1::Tensor& tensor : proposals[rank].add().tensors()) {
       FARSTEP_RETURN_IF_ERROR(CountElements(tensor).status());
       if (const std::optional<int> id = catalog.Find(tensor.name())) {
-        if (SameType(tensor, catalog[*id].spec)) continue;
-        return Invalid("tensor {} is {} on rank {}, but {} in the job", Quoted(tensor.name()),
-                       TypeOf(tensor), rank, TypeOf(catalog[*id].spec));
+        const v1::Tensor& known = catalog[*id].spec;
+        if (SameType(tensor, known)) continue;
+        return WithReason(
+            Invalid("tensor {} is {} on rank {}, but {} in the job", Quoted(tensor.name()),
+                    TypeOf(tensor), rank, TypeOf(known)),
+            tensor.dtype() == known.dtype() ? v1::REASON_UNSPECIFIED : v1::REASON_OTHER_DTYPE);
       }
       const auto [entry, added] = first_proposed.try_emplace(tensor.name(), &tensor, rank);
       const auto [other, other_rank] = entry->second;

@@ -11,11 +11,12 @@
 
 namespace farstep::client {
 
-absl::StatusOr<v1::Report> LeaderTasks::Convene(const std::string& purpose, const Work& work) {
+absl::StatusOr<v1::Report> LeaderTasks::RunOnLeader(const std::string& purpose, const Work& work) {
   v1::Proposal proposal;
   proposal.mutable_leader_task()->set_purpose(purpose);
   proposal.mutable_leader_task()->set_pushed(context_.transfers->HasPushed());
-  const auto roll_call = [&](std::span<const v1::Proposal> all) -> absl::StatusOr<v1::Decision> {
+  const auto check_purpose =
+      [&](std::span<const v1::Proposal> all) -> absl::StatusOr<v1::Decision> {
     pushed_ = false;
     for (size_t rank = 0; rank < all.size(); ++rank) {
       if (all[rank].leader_task().purpose() != purpose) {
@@ -25,7 +26,7 @@ absl::StatusOr<v1::Report> LeaderTasks::Convene(const std::string& purpose, cons
     }
     return v1::Decision();
   };
-  FARSTEP_RETURN_IF_ERROR(context_.coordinator->Exchange(proposal, roll_call).status());
+  FARSTEP_RETURN_IF_ERROR(context_.coordinator->Exchange(proposal, check_purpose).status());
 
   v1::Decision decision;
   FARSTEP_RETURN_IF_ERROR(context_.coordinator->WithHeartbeat([&]() -> absl::Status {
@@ -38,7 +39,7 @@ absl::StatusOr<v1::Report> LeaderTasks::Convene(const std::string& purpose, cons
 }
 
 absl::StatusOr<v1::Report> LeaderTasks::Run(const std::string& purpose, const Work& work) {
-  FARSTEP_ASSIGN_OR_RETURN(v1::Report report, Convene(purpose, work));
+  FARSTEP_ASSIGN_OR_RETURN(v1::Report report, RunOnLeader(purpose, work));
   if (report.has_job_state()) FARSTEP_RETURN_IF_ERROR(context_.Adopt(report.job_state()));
   return report;
 }
@@ -53,13 +54,14 @@ absl::StatusOr<v1::Report> LeaderTasks::Move(const std::vector<std::string>& ser
     FARSTEP_ASSIGN_OR_RETURN(successor, BuildSuccessor(context_, found));
     return absl::OkStatus();
   };
-  absl::StatusOr<v1::Report> report = Convene("move the job", [&]() -> absl::StatusOr<v1::Report> {
-    const absl::Status status = build();
-    if (absl::IsCancelled(status)) return status;
-    if (!status.ok())
-      *successor.report.mutable_refusal() = ToWire(At("the job has not moved", status));
-    return successor.report;
-  });
+  absl::StatusOr<v1::Report> report =
+      RunOnLeader("move the job", [&]() -> absl::StatusOr<v1::Report> {
+        const absl::Status status = build();
+        if (absl::IsCancelled(status)) return status;
+        if (!status.ok())
+          *successor.report.mutable_refusal() = ToWire(At("the job has not moved", status));
+        return successor.report;
+      });
   if (!report.ok() && successor.server_group) successor.server_group->Abandon();
   if (!report.ok() || !report->has_successor()) return report;
 

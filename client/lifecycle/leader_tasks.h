@@ -29,7 +29,7 @@ class LeaderTasks {
   absl::Status FinishMove();
 
  private:
-  absl::StatusOr<v1::Report> Convene(const std::string& purpose, const Work& work);
+  absl::StatusOr<v1::Report> RunOnLeader(const std::string& purpose, const Work& work);
 
   RankContext& context_;
   bool pushed_ = false;  // Some rank has pushed a gradient. Only the leader knows.

@@ -1,4 +1,4 @@
-// State that may be on disk, and the buffers through which they pass.
+// State that may be on disk, and the buffers through which it passes.
 
 #ifndef FARSTEP_SERVER_SPILL_BUFFER_POOL_H_
 #define FARSTEP_SERVER_SPILL_BUFFER_POOL_H_

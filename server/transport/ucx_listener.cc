@@ -18,13 +18,13 @@ constexpr int kIdleBuffers = 64;
 }  // namespace
 
 // One client's session, and the threads that run its calls.
-class UcxListener::Guest {
+class UcxListener::Connection {
  public:
-  explicit Guest(UcxListener& listener) : listener_(listener) { ++listener_.guests_; }
+  explicit Connection(UcxListener& listener) : listener_(listener) { ++listener_.connections_; }
 
-  ~Guest() {
+  ~Connection() {
     if (session_) session_->Close();
-    --listener_.guests_;
+    --listener_.connections_;
   }
 
   absl::Status Open(const std::string& address, const std::string& key) {
@@ -139,27 +139,27 @@ absl::Status UcxListener::Connect(const v1::ConnectRequest& request, v1::Connect
     const MutexLock lock(mutex_);
     std::erase_if(expected_, [](const auto& entry) { return entry.second->overdue(); });
   }
-  auto guest = std::make_unique<Guest>(*this);
-  if (guests_ > kMaxUcxSessions) {
+  auto connection = std::make_unique<Connection>(*this);
+  if (connections_ > kMaxUcxSessions) {
     return Busy(fmt::format("it has its limit of {} UCX connections", kMaxUcxSessions));
   }
   reply.set_key(RandomKey(kKeyBytes));
-  FARSTEP_RETURN_IF_ERROR(guest->Open(request.address(), reply.key()));
-  reply.set_address(guest->address());
+  FARSTEP_RETURN_IF_ERROR(connection->Open(request.address(), reply.key()));
+  reply.set_address(connection->address());
   const MutexLock lock(mutex_);
-  expected_[reply.key()] = std::move(guest);
+  expected_[reply.key()] = std::move(connection);
   return absl::OkStatus();
 }
 
 absl::Status UcxListener::Tether(const v1::TetherRequest& request, const Call& call) {
-  std::unique_ptr<Guest> guest;
+  std::unique_ptr<Connection> connection;
   {
     const MutexLock lock(mutex_);
     auto entry = expected_.extract(request.key());
     if (entry.empty()) return absl::NotFoundError("no UCX connection waits with this key");
-    guest = std::move(entry.mapped());
+    connection = std::move(entry.mapped());
   }
-  while (!guest->ended() && !call.cancelled() && Clock::now() < call.deadline) {
+  while (!connection->ended() && !call.cancelled() && Clock::now() < call.deadline) {
     std::this_thread::sleep_for(kPollInterval);
   }
   return absl::OkStatus();

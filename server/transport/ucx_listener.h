@@ -25,17 +25,17 @@ class UcxListener {
   absl::Status Tether(const v1::TetherRequest& request, const Call& call);
 
  private:
-  class Guest;
+  class Connection;
 
   const std::shared_ptr<ucx::Context> context_;
   Endpoint& endpoint_;
   AdmissionControl& admission_;
   ucx::Buffers buffers_;
-  std::atomic<int> guests_ = 0;
+  std::atomic<int> connections_ = 0;
 
   Mutex mutex_;
   // Those whose Tether has yet to come, by key.
-  std::map<std::string, std::unique_ptr<Guest>> expected_ ABSL_GUARDED_BY(mutex_);
+  std::map<std::string, std::unique_ptr<Connection>> expected_ ABSL_GUARDED_BY(mutex_);
 };
 
 }  // namespace farstep::server

@@ -16,6 +16,10 @@ SEED = int(os.environ.get("FARSTEP_TEST_SEED", "0"))
 
 def pytest_configure(config):
     config.addinivalue_line("filterwarnings", "error::farstep.FarstepWarning")
+    # Workers already fill the cores, and OpenMP's threads would spin while they wait for one.
+    if hasattr(config, "workerinput"):
+        os.environ["OMP_NUM_THREADS"] = "1"
+        torch.set_num_threads(1)
 
 
 def pytest_collection_modifyitems(items):

@@ -9,7 +9,8 @@ class Error(Exception):
 
     reason: "busy" (a server had no room for the call), "wait_timeout" (a wait took too long),
         "restarted" (a server has restarted), "moved" (the job is on other servers), "unresolved"
-        (a server's name has no address), or None. Branch on it, because messages may change.
+        (a server's name has no address), "other_dtype" (the job has a tensor in another dtype), or
+        None. Branch on it, because messages may change.
     ranks: With "wait_timeout", the ranks that the others waited for, if they are known.
     """
 

@@ -10,7 +10,7 @@
 
 namespace farstep::ucx {
 
-bool ReadsGpuMemory(const std::string& transport_name, const std::string& report,
+bool ReadsGpuMemory(const std::string& lane_names, const std::string& report,
                     const std::string& root) {
   // UCX 1.13 cannot be asked for a GPU's memory. It has no dma-buf, and goes by this one file.
   const bool any_card =
@@ -20,7 +20,7 @@ bool ReadsGpuMemory(const std::string& transport_name, const std::string& report
   const std::pair<std::string, std::string> halves = absl::StrSplit(report, "registered on:");
   const std::string line = halves.second.substr(0, halves.second.find('\n'));
   const std::set<std::string> registered = absl::StrSplit(line, ' ', absl::SkipEmpty());
-  const std::vector<std::string> lanes = absl::StrSplit(transport_name, absl::ByAnyChar(" +"));
+  const std::vector<std::string> lanes = absl::StrSplit(lane_names, absl::ByAnyChar(" +"));
   return std::ranges::any_of(lanes, [&](const std::string& lane) {
     // Only an RDMA lane has a card and a port, as in "rc_mlx5/mlx5_0:1".
     const std::vector<std::string> words = absl::StrSplit(lane, absl::ByAnyChar("/:"));

@@ -79,9 +79,9 @@ class Context {
   virtual absl::StatusOr<std::shared_ptr<void>> Register(std::span<std::byte> memory) = 0;
 };
 
-// Whether a network card among a session's `transport_name` can read a GPU's memory (GPUDirect
+// Whether a network card among a session's `lane_names` can read a GPU's memory (GPUDirect
 // RDMA), going by the `report` of Context::ProbeGpuMemory. `root` is where /sys lies.
-bool ReadsGpuMemory(const std::string& transport_name, const std::string& report,
+bool ReadsGpuMemory(const std::string& lane_names, const std::string& report,
                     const std::string& root = "");
 
 }  // namespace farstep::ucx

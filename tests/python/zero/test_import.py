@@ -15,6 +15,9 @@ from zero_runs import ADAM, COMPARED_AT, DECAYS, END, RUNS, SAVED_AT, SCALE, Mod
 import farstep
 from servers import CHUNK, MIB, run_command
 
+# The first test on a machine waits for DeepSpeed to compile its kernel.
+pytestmark = pytest.mark.timeout(900)
+
 UNIVERSAL = [f"{name}_universal" for name, run in RUNS.items() if run.universal]
 
 

@@ -13,6 +13,9 @@ from zero_runs import SAVED_AT
 from farstep._zero import command, values
 from servers import MIB
 
+# The first test on a machine waits for DeepSpeed to compile its kernel.
+pytestmark = pytest.mark.timeout(900)
+
 RANK_1 = "zero_pp_rank_1_mp_rank_00_optim_states.pt"
 
 

@@ -29,7 +29,7 @@ from .._optim.scaler import GradScaler
 from .cast import Cast
 from .convert_optimizer import is_decoupled
 from .run import FP16_SCALE, Run
-from .saved import read_on_first_rank, read_if_present
+from .saved import read_if_present, read_on_first_rank
 from .weight_caster import broadcast
 
 # Within a checkpoint, the folder with the job's state.

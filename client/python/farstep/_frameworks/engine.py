@@ -296,7 +296,8 @@ class Engine(nn.Module):
             raise UsageError("gradients are being accumulated; save after the step that uses them")
         name = f"global_step{self.global_steps}" if tag is None else str(tag)
         folder = Path(save_dir).expanduser() / name
-        generators = world().all_gather("save a checkpoint", random_state(self.device))
+        ranks = world(self.optimizer._settings.timeout)
+        generators = ranks.all_gather("save a checkpoint", random_state(self.device))
         own = {
             "stamp": self._run.stamp,
             "global_steps": self.global_steps,

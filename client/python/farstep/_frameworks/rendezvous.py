@@ -6,7 +6,7 @@ from datetime import timedelta
 import torch.distributed as dist
 
 from .._errors import UnavailableError
-from .._job.rank_group import RankGroup, name_ranks, waited_in_vain
+from .._job.rank_group import RankGroup, name_ranks, wait_timeout_error
 
 
 def wait_for_all(everyone: RankGroup, purpose: str, per_node: int) -> None:
@@ -17,7 +17,7 @@ def wait_for_all(everyone: RankGroup, purpose: str, per_node: int) -> None:
         if not (missing := error.ranks):
             raise
         node, local = divmod(missing[0], per_node)
-        raise waited_in_vain(
+        raise wait_timeout_error(
             missing,
             f"{name_ranks(missing)} of {len(everyone.members)} did not come to {purpose} within "
             f"{everyone.timeout:g} s; rank {missing[0]} is process {local} of node {node}. Look "

@@ -7,7 +7,6 @@ that changes nothing on the servers and puts its own state back. From there its 
 """
 
 import math
-import re
 import secrets
 import weakref
 from collections.abc import Callable, Iterable, Iterator
@@ -63,8 +62,6 @@ _OWN_OPTIONS = (
 )
 _RESTORED_FROM = "restored from"
 _NEED_OVERLAP = ("delay_after", "gradient_memory", "device_memory")
-# A job tells of its tensors' dtypes only when it refuses others.
-_NARROWER_IN_THE_JOB = re.compile(r", but (bf16|fp16)\[[\d, ]*\] in the job")
 # As GradScaler's, which has no floor: by this scale, nothing is left of an fp16 gradient.
 FP16_SCALE = LossScale(minimum=2.0**-24)
 
@@ -416,9 +413,12 @@ def _in_the_jobs_dtypes(serve: Callable[[Cast], Adam], cast: Cast, job: str | No
     try:
         return serve(cast)
     except UsageError as error:
-        if cast.is_needed or not cast.dtype or not _NARROWER_IN_THE_JOB.search(str(error)):
+        if cast.is_needed or not cast.dtype or error.reason != "other_dtype":
             raise
-    optimizer = serve(Cast(cast.dtype, "parameters"))
+        try:
+            optimizer = serve(Cast(cast.dtype, "parameters"))
+        except UsageError:
+            raise error from None  # Which speaks of the dtypes that the script has chosen.
     warn(
         f"job {job!r} has its weights in {cast.dtype}, so the whole model is cast to that; to "
         "keep the model's own dtypes, save a checkpoint, remove the job with `farstep job rm`, "

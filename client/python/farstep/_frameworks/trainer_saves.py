@@ -10,7 +10,7 @@ from transformers.trainer_callback import TrainerState
 from .._errors import CheckpointError
 from .._job.checkpoints import PendingSave
 from .accelerator_base import STATE, agreed_stamp, read_stamp
-from .saved import check_saved, read_on_first_rank, is_unreadable, numbered_folders, saved_stamp
+from .saved import check_saved, is_unreadable, numbered_folders, read_on_first_rank, saved_stamp
 
 _log = logging.getLogger("farstep")
 

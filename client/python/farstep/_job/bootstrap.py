@@ -14,7 +14,7 @@ import torch.distributed as dist
 from .._compat.distributed import default_store
 from .._errors import AbortedError, UnavailableError
 from .packing import pack_error, unpack_error
-from .rank_group import RankGroup, name_ranks, waited_in_vain
+from .rank_group import RankGroup, name_ranks, wait_timeout_error
 
 # How long ranks that are waiting may take to notice news.
 GRACE_SECONDS = 2
@@ -116,7 +116,7 @@ class StoreGroup(RankGroup):
                 _conclude(meeting)
             elif next(polls) > self.timeout:
                 slow = f"rank {first} came to {purpose}, but was not done in {self.timeout:g} s"
-                _conclude(meeting, waited_in_vain([first], slow))
+                _conclude(meeting, wait_timeout_error([first], slow))
         outcome: bytes = meeting.get("outcome")
         return outcome.decode()
 

@@ -15,7 +15,7 @@ from .. import _native
 from .._compat.distributed import all_gather_into, set_backend, set_nccl_timeout
 from .._errors import AbortedError, UnavailableError
 from .bootstrap import GRACE_SECONDS, sign_in
-from .rank_group import name_ranks, waited_in_vain
+from .rank_group import name_ranks, wait_timeout_error
 from .ranks import Ranks
 
 _CPU = torch.device("cpu")
@@ -141,7 +141,7 @@ class Collectives:
             missing = self._missing(start)
             if not missing:
                 raise
-            raise waited_in_vain(
+            raise wait_timeout_error(
                 missing,
                 f"{name_ranks(missing)} died, or did not come to exchange gradients and weights "
                 f"within {self._ranks.timeout:g} s; look there for the first error. With "

@@ -21,7 +21,7 @@ def name_ranks(ranks: Collection[int]) -> str:
     return f"rank{'s' * (len(ranks) > 1)} {shown}{more}"
 
 
-def waited_in_vain(missing: Collection[int], message: str) -> UnavailableError:
+def wait_timeout_error(missing: Collection[int], message: str) -> UnavailableError:
     error = UnavailableError(message)
     error.reason, error.ranks = "wait_timeout", tuple(missing)
     return error
@@ -49,7 +49,7 @@ class RankGroup(ABC):
         """As `exchange`, for two or more ranks, with the notes in their order."""
 
     def _timed_out(self, missing: Collection[int], purpose: str) -> UnavailableError:
-        return waited_in_vain(
+        return wait_timeout_error(
             missing,
             f"{name_ranks(missing)} did not come to {purpose} within {self.timeout:g} s; look "
             "there for the first error, or raise timeout=",
