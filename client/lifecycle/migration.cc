@@ -4,7 +4,6 @@
 #include <map>
 #include <utility>
 
-#include "absl/cleanup/cleanup.h"
 #include "client/cluster/check_rules.h"
 #include "client/transfer/state_copier.h"
 #include "common/base/log.h"
@@ -103,6 +102,29 @@ absl::StatusOr<int64_t> Copy(RankContext& context, ServerGroup& next,
   return parameters;
 }
 
+// Creates the job on the successor's servers, copies the state there, and completes the report.
+absl::Status Fill(RankContext& context, const std::vector<int>& stayers,
+                  const Descriptions& descriptions, Successor& successor) {
+  ServerGroup& next = *successor.server_group;
+  FARSTEP_RETURN_IF_ERROR(next.Create(&successor.move));
+  FARSTEP_RETURN_IF_ERROR(next.Hold());
+  v1::TensorList tensors =
+      Replace(context.catalog, successor.move.from().job(), stayers, descriptions);
+  const Catalog empty;
+  Leader builder(next, empty);
+  FARSTEP_RETURN_IF_ERROR(builder.Admit(tensors));
+  FARSTEP_ASSIGN_OR_RETURN(const int64_t moved, Copy(context, next, stayers, tensors));
+  v1::JobState& job_state = *successor.report.mutable_job_state() = context.job_state();
+  FARSTEP_RETURN_IF_ERROR(builder.Rewrite(job_state.progress(), job_state.rank_states()).status());
+
+  job_state.set_attempt(1);
+  job_state.set_version(1);
+  job_state.mutable_tensors()->Swap(tensors.mutable_tensors());
+  *successor.report.mutable_successor() = next.join_info();
+  successor.report.set_moved(moved);
+  return absl::OkStatus();
+}
+
 }  // namespace
 
 absl::StatusOr<Successor> BuildSuccessor(RankContext& context,
@@ -122,23 +144,10 @@ absl::StatusOr<Successor> BuildSuccessor(RankContext& context,
     return Successor();
   }
 
-  absl::Cleanup abandon = [&] { next.Abandon(); };
-  FARSTEP_RETURN_IF_ERROR(next.Create(&move));
-  FARSTEP_RETURN_IF_ERROR(next.Hold());
-  v1::TensorList tensors = Replace(context.catalog, move.from().job(), stayers, descriptions);
-  const Catalog empty;
-  Leader builder(next, empty);
-  FARSTEP_RETURN_IF_ERROR(builder.Admit(tensors));
-  FARSTEP_ASSIGN_OR_RETURN(const int64_t moved, Copy(context, next, stayers, tensors));
-  v1::JobState& job_state = *successor.report.mutable_job_state() = context.job_state();
-  FARSTEP_RETURN_IF_ERROR(builder.Rewrite(job_state.progress(), job_state.rank_states()).status());
-  std::move(abandon).Cancel();
-
-  job_state.set_attempt(1);
-  job_state.set_version(1);
-  job_state.mutable_tensors()->Swap(tensors.mutable_tensors());
-  *successor.report.mutable_successor() = next.join_info();
-  successor.report.set_moved(moved);
+  if (absl::Status filled = Fill(context, stayers, descriptions, successor); !filled.ok()) {
+    next.Abandon();
+    return filled;
+  }
   return successor;
 }
 

@@ -41,8 +41,9 @@ class TaskQueue {
     {
       const MutexLock lock(mutex_);
       if (std::ssize(queue_) >= idle_ && std::ssize(threads_) < count_) {
-        absl::Status started =
-            StartThreads([this] { threads_.emplace_back(&TaskQueue::Work, this); });
+        absl::Status started = StartThreads([this]() ABSL_NO_THREAD_SAFETY_ANALYSIS {
+          threads_.emplace_back(&TaskQueue::Work, this);
+        });
         if (threads_.empty()) return started;
       }
       queue_.push_back(std::move(task));
