@@ -10,7 +10,7 @@ import torch
 from corpus import BF16, load_model, load_samples
 from torch.utils.data import DataLoader
 
-from farstep.accelerate import Accelerator
+from farstep.accelerate import Accelerator  # Was: from accelerate import Accelerator
 
 accelerator = Accelerator(
     gradient_accumulation_steps=2,

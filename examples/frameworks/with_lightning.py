@@ -11,7 +11,7 @@ import torch
 from corpus import BF16, load_model, load_samples
 from torch.utils.data import DataLoader
 
-from farstep.lightning import FarstepStrategy
+from farstep.lightning import FarstepStrategy  # Was: nothing
 
 
 class LanguageModel(lightning.LightningModule):

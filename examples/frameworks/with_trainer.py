@@ -13,7 +13,7 @@ import argparse
 import torch
 from corpus import BF16, load_model, load_samples
 
-from farstep.transformers import Trainer, TrainingArguments
+from farstep.transformers import Trainer, TrainingArguments  # Was: from transformers import ...
 
 parser = argparse.ArgumentParser(description="Fine-tunes a model with the Trainer.")
 parser.add_argument("--lora", action="store_true", help="train PEFT's adapters only")
