@@ -39,7 +39,7 @@ class WithoutRankSets final : public Endpoint {
   const std::shared_ptr<Endpoint> server_;
 };
 
-TEST(CoordinatorTest, AStageExchangesNotesWhileAnotherWaitsToStep) {
+TEST(CoordinatorTest, AStageExchangesNotesOverGrpcWhileAnotherWaitsToStep) {
   const Cluster cluster(Wire::kGrpc, 1);
   OnRanks(cluster.Options(), 3, [](const JobOptions& options) {
     const auto job = CoordinatedJob::Open(options).value();
