@@ -45,4 +45,4 @@ volumes:
 
 secrets:
   token:
-    file: ${FARSTEP_TOKEN_FILE:?set it to the absolute path of a token, as docs/operations.md shows}
+    file: ${FARSTEP_TOKEN_FILE:?set it to the absolute path of a token, as deploy/README.md shows}

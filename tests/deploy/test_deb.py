@@ -78,7 +78,7 @@ def test_install_serve_upgrade_crash_and_purge(node, network):
     client = {"FARSTEP_SERVERS": "node:7070", "FARSTEP_TOKEN_FILE": token}
     assert attempt(*trainer.command("farstep", "status", environment=client)).returncode == 1
 
-    # The changes that docs/operations.md describes.
+    # The changes that deploy/README.md describes.
     config = node.root / "etc/farstep/server.toml"
     edited = config.read_text().replace('"127.0.0.1:7070"', '"0.0.0.0:7070"')
     edited = re.sub(r"#(?=memory|data-dir|metrics-listen|log-format)", "", edited)

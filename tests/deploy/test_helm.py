@@ -112,7 +112,7 @@ def test_the_schemas_catch_a_misspelt_field():
 def test_the_chart_has_the_products_version():
     version = tomllib.loads((REPOSITORY / "pyproject.toml").read_text())["project"]["version"]
     assert container_of(render({}))["image"] == f"farstep:{version}"
-    manual = (REPOSITORY / "docs/operations.md").read_text()
+    manual = (REPOSITORY / "deploy/README.md").read_text()
     assert f"docker push REGISTRY/farstep:{version}" in manual
 
 

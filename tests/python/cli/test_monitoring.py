@@ -240,7 +240,7 @@ def test_prometheus_answers_every_query_of_the_dashboard(adamw, prometheus, tool
 
     served = {name for name in ask("label/__name__/values") if name.startswith("farstep_")}
     assert set(re.findall(r"farstep_\w+", (MONITORING / "alerts.yml").read_text())) <= served
-    assert set(re.findall(r"farstep_\w+", (ROOT / "docs/operations.md").read_text())) == served
+    assert set(re.findall(r"farstep_\w+", (MONITORING / "README.md").read_text())) == served
     assert {rule["health"] for rule in ask("rules")["groups"][0]["rules"]} == {"ok"}
     lint = [tools / "promtool", "check", "metrics"]
     # The exposer's series have prometheus-cpp's names.

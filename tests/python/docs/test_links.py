@@ -7,7 +7,8 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).resolve().parents[3]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+MANUAL = sorted((ROOT / "docs").glob("*.md"))
+PAGES = [ROOT / "README.md", *MANUAL, *sorted((ROOT / "deploy").rglob("README.md"))]
 
 
 def prose(page):
@@ -34,7 +35,7 @@ def test_relative_links_and_anchors_exist(page):
 
 def test_the_readme_lists_every_page():
     listed = re.findall(r"^\| \[[^]]+\]\((docs/[^)]+)\)", PAGES[0].read_text(), re.MULTILINE)
-    assert sorted(ROOT / path for path in listed) == PAGES[1:]
+    assert sorted(ROOT / path for path in listed) == MANUAL
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
