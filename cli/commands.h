@@ -79,8 +79,6 @@ absl::Status SaveJobs(const ClientFlags& flags, const std::string& name, const S
 
 absl::Status InspectCheckpoint(const std::string& path, bool json);
 absl::Status VerifyCheckpoint(const std::string& path);
-// Becomes the Python package's importer, which reads `arguments`. Returns only if it cannot.
-absl::Status ImportCheckpoint(const std::vector<std::string>& arguments);
 
 struct ExportFlags {
   std::string out;

@@ -5,11 +5,13 @@
 #include <map>
 #include <optional>
 #include <string>
+#include <string_view>
 
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_join.h"
 #include "cli/commands.h"
 #include "cli/model_size.h"
+#include "cli/python.h"
 #include "cli/settings.h"
 #include "common/base/status.h"
 #include "common/net/address.h"
@@ -381,7 +383,9 @@ void AddCheckpoint(CLI::App& app, Invocation& invocation) {
 
   CLI::App& importer = *group.add_subcommand("import", "Convert a checkpoint of DeepSpeed's");
   importer.prefix_command()->set_help_flag();
-  importer.callback([&] { invocation.result = ImportCheckpoint(importer.remaining()); });
+  importer.callback([&] {
+    invocation.result = ExecPython("importing", "farstep._zero.command", importer.remaining());
+  });
 
   ExportFlags& flags = invocation.exported;
   CLI::App& command = add("export", "Write the weights as safetensors, for from_pretrained");
@@ -426,8 +430,14 @@ int Main(int argc, char** argv) {
   AddBench(app, invocation);
   AddJob(app, invocation);
   AddCheckpoint(app, invocation);
+  app.add_subcommand("run", "Run an unchanged training script, with its optimizer on Farstep");
   AcceptWrittenNumbers(app);
-  CLI11_PARSE(app, argc, argv);
+  // CLI11 would take some of the script's words for its own, such as -- and ++.
+  if (argc > 1 && std::string_view(argv[1]) == "run") {
+    invocation.result = ExecPython("running a script", "farstep.run", {argv + 2, argv + argc});
+  } else {
+    CLI11_PARSE(app, argc, argv);
+  }
   if (invocation.result.ok()) return 0;
   fmt::print(stderr, "farstep: {}\n", MessageOf(invocation.result));
   return 1;

@@ -1,4 +1,4 @@
-// `farstep checkpoint import`. DeepSpeed's files are pickles, so the Python package does the work.
+#include "cli/python.h"
 
 #include <sys/auxv.h>
 #include <unistd.h>
@@ -7,7 +7,6 @@
 #include <filesystem>
 #include <system_error>
 
-#include "cli/commands.h"
 #include "common/base/status.h"
 
 namespace farstep::cli {
@@ -23,12 +22,12 @@ constexpr const char* kFix =
 constexpr const char* kProgram = R"(
 import sys
 sys.path[:] = filter(None, sys.path)
-fix = sys.argv.pop(1)
+task, fix, module = (sys.argv.pop(1) for _ in range(3))
+from importlib import import_module
 from importlib.util import find_spec
 if find_spec("farstep") is None:
-    sys.exit(f"farstep: importing needs the Python package, which {sys.executable} has not; {fix}")
-from farstep._zero.command import main
-sys.exit(main(sys.argv[1:]))
+    sys.exit(f"farstep: {task} needs the Python package, which {sys.executable} has not; {fix}")
+sys.exit(import_module(module).main(sys.argv[1:]))
 )";
 
 // The interpreter beside this command, or beside a link on the way to it, or else on the PATH.
@@ -51,8 +50,9 @@ std::string FindPython() {
 
 }  // namespace
 
-absl::Status ImportCheckpoint(const std::vector<std::string>& arguments) {
-  std::vector<std::string> words = {FindPython(), "-c", kProgram, kFix};
+absl::Status ExecPython(const char* task, const char* module,
+                        const std::vector<std::string>& arguments) {
+  std::vector<std::string> words = {FindPython(), "-c", kProgram, task, kFix, module};
   words.insert(words.end(), arguments.begin(), arguments.end());
   std::vector<char*> argv;
   argv.reserve(words.size() + 1);
@@ -60,7 +60,7 @@ absl::Status ImportCheckpoint(const std::vector<std::string>& arguments) {
   argv.push_back(nullptr);
   execvp(argv[0], argv.data());
   const std::string cause = std::generic_category().message(errno);
-  return Invalid("importing needs the Python package, but {} does not start ({}); {}",
+  return Invalid("{} needs the Python package, but {} does not start ({}); {}", task,
                  Quoted(words[0]), cause, kFix);
 }
 
