@@ -9,8 +9,8 @@ from transformers.trainer_callback import TrainerState
 
 from .._errors import CheckpointError
 from .._job.checkpoints import PendingSave
-from .accelerator_base import STATE, agreed_stamp, read_stamp
 from .saved import check_saved, is_unreadable, numbered_folders, read_on_first_rank, saved_stamp
+from .stamps import STATE, agreed_stamp, read_stamp
 
 _log = logging.getLogger("farstep")
 

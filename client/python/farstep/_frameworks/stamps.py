@@ -1,0 +1,85 @@
+"""What a framework's checkpoint holds in place of the optimizer's state dict.
+
+That is the stamp of the step, which ties it to the job's half of the checkpoint, the description
+for an export, and a state that PyTorch's optimizers refuse with a message of ours.
+"""
+
+import zipfile
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from .._errors import CheckpointError
+from .description import describe
+from .run import Run
+from .saved import read_if_present, read_on_first_rank
+
+# Within a checkpoint of the Trainer's or Accelerate's, the folder with the job's state.
+STATE = "farstep"
+# Stored checkpoints have these keys.
+STAMP = f"the state is in the folder {STATE}/, which Farstep's own Trainer or Accelerator loads"
+LIGHTNING_STAMP = "the state is in the folder beside this file, which FarstepStrategy loads"
+DESCRIPTION = "farstep description"
+
+_REFUSAL = (
+    b"Farstep wrote this checkpoint, and the state is in the folder that it keeps beside the "
+    b"other files. To resume without Farstep, run `farstep checkpoint export CHECKPOINT OUT "
+    b"--optimizer`, and resume from OUT"
+)
+
+
+def stand_in_state(run: Run) -> dict[str, Any]:
+    """Plain data, so that whoever wants only the weights can still load a file that has it.
+
+    Adam quotes a step that is no number in its error, and that is the only place where it quotes
+    anything. It gets that far if the groups have the right sizes. A str would be mangled on the
+    way, and bytes are not.
+    """
+    return {
+        "state": {0: {"step": _REFUSAL}},
+        "param_groups": [{"params": [0] * len(g["params"])} for g in run.optimizer.param_groups],
+        DESCRIPTION: describe(run.model, run.optimizer).encode(),
+    }
+
+
+def write_stamp(path: Path, run: Run) -> None:
+    """In place of the optimizer's file, without which the Trainer would start afresh in silence."""
+    torch.save({STAMP: run.stamp, **stand_in_state(run)}, path)
+
+
+def read_stand_in(path: Path) -> dict[str, Any]:
+    """What `write_stamp` has written. Empty if the file is missing, or has an optimizer's state."""
+
+    def read(file: Path) -> dict[str, Any]:
+        with file.open("rb") as stream:
+            try:
+                if file.stat().st_size > 1 << 16 and not _is_without_tensors(file):
+                    return {}
+                saved: dict[str, Any] = torch.load(stream, "cpu", weights_only=True)
+                return saved if saved.get(STAMP) is not None else {}
+            except Exception as error:  # A file that is cut short may raise anything.
+                raise CheckpointError(f"{path} is damaged: {error}") from None
+
+    return read_if_present(path, read) or {}
+
+
+def _is_without_tensors(file: Path) -> bool:
+    if not zipfile.is_zipfile(file):
+        return False
+    with zipfile.ZipFile(file) as archive:
+        return not any("/data/" in name for name in archive.namelist())
+
+
+def read_stamp(path: Path) -> str | None:
+    return read_stand_in(path).get(STAMP)
+
+
+def agreed_stamp(path: Path) -> str | None:
+    """Collective."""
+    return read_on_first_rank(lambda: read_stamp(path))
+
+
+def state_beside(file: Path, stamp: str) -> Path:
+    """The folder with the job's half of a checkpoint of Lightning's."""
+    return file.with_name(f"{file.name}.farstep") / (stamp.replace(" ", "-") or "start")
