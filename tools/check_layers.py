@@ -58,6 +58,7 @@ MAY_INCLUDE = {
 MAY_IMPORT = {
     **in_order(MODULES, []),
     "_zero": [*FIXED_MODULES, "_job"],
+    "_export": [*MODULES, "_zero"],
     "_moved": MODULES,
     **dict.fromkeys(["accelerate", "lightning", "transformers"], MODULES),
     "__init__": [*MODULES, "_moved"],

@@ -15,10 +15,11 @@ from ._compat.accelerate import (
     without_optimizers,
 )
 from ._errors import CheckpointError, UsageError
-from ._frameworks.accelerator_base import STATE, AcceleratorBase, agreed_stamp, write_stamp
+from ._frameworks.accelerator_base import AcceleratorBase
 from ._frameworks.loader_position import LoaderPosition
 from ._frameworks.run import Run, split_options
 from ._frameworks.saved import check_saved, numbered_folders, saved_names, saved_stamp
+from ._frameworks.stamps import STATE, agreed_stamp, write_stamp
 from ._frameworks.untrained import load_untrained
 
 __all__ = ["Accelerator"]
@@ -172,7 +173,7 @@ class Accelerator(AcceleratorBase):
         places = {} if self._in_turns else self._places | places
         torch.save(places, folder / _PLACES_FILE.format(self.process_index))
         if self.is_main_process:
-            write_stamp(folder / _OPTIMIZER_FILE, run.stamp)
+            write_stamp(folder / _OPTIMIZER_FILE, run)
         run.save(folder / STATE).wait()
         return folder
 

@@ -26,6 +26,7 @@ from ._frameworks.order import Order, order_of
 from ._frameworks.rendezvous import open_store, wait_for_all
 from ._frameworks.run import FP16_SCALE, Run, check_untrained_use, split_options
 from ._frameworks.saved import check_saved
+from ._frameworks.stamps import LIGHTNING_STAMP, stand_in_state, state_beside
 from ._job.bootstrap import StoreGroup, attempt_store, world
 from ._optim.optimizer import Adam
 from ._settings import count, number, parse_folder, parse_servers
@@ -259,7 +260,8 @@ class FarstepStrategy(DDPStrategy):
         assert self._loop
         loops = world(self._seconds).all_gather("save a checkpoint", self._loop.for_checkpoint())
         trained = sorted(self._run.trained_names())
-        return {_STAMP: self._run.stamp, "loops": list(loops.values()), "trained": trained}
+        own = {LIGHTNING_STAMP: self._run.stamp, "loops": list(loops.values()), "trained": trained}
+        return own | stand_in_state(self._run)
 
     def save_checkpoint(
         self, checkpoint: dict[str, Any], filepath: str | Path, storage_options: Any = None
@@ -268,27 +270,28 @@ class FarstepStrategy(DDPStrategy):
         own = _own_entry(checkpoint)
         if own and self._run:
             parse_folder(filepath)
-            self._run.save(_state_of(Path(filepath), own[_STAMP])).wait()
+            self._run.save(state_beside(Path(filepath), own[LIGHTNING_STAMP])).wait()
         super().save_checkpoint(checkpoint, filepath, storage_options)
         if own and self.is_global_zero:
-            current = _state_of(Path(filepath), own[_STAMP])
+            current = state_beside(Path(filepath), own[LIGHTNING_STAMP])
             for older in set(current.parent.iterdir()) - {current}:
                 shutil.rmtree(older, ignore_errors=True)
 
     def remove_checkpoint(self, filepath: str | Path) -> None:
         super().remove_checkpoint(filepath)
         if self.is_global_zero:
-            shutil.rmtree(_state_of(Path(filepath), "").parent, ignore_errors=True)
+            shutil.rmtree(state_beside(Path(filepath), "").parent, ignore_errors=True)
 
     def load_checkpoint(self, checkpoint_path: str | Path, weights_only: bool | None = None) -> Any:
         checkpoint = super().load_checkpoint(checkpoint_path, weights_only)
         if self._fitting and (own := _own_entry(checkpoint)):
-            self._source = _state_of(Path(checkpoint_path).resolve(), own[_STAMP])
-            check_saved(self._source, own[_STAMP])
-            if own[_STAMP] and not own[_STAMP].startswith(f"step {checkpoint['global_step']} "):
+            stamp = own[LIGHTNING_STAMP]
+            self._source = state_beside(Path(checkpoint_path).resolve(), stamp)
+            check_saved(self._source, stamp)
+            if stamp and not stamp.startswith(f"step {checkpoint['global_step']} "):
                 raise CheckpointError(
                     f"{checkpoint_path} mixes two points in time: the loop is at step "
-                    f"{checkpoint['global_step']}, and the optimizer's state is of {own[_STAMP]}"
+                    f"{checkpoint['global_step']}, and the optimizer's state is of {stamp}"
                 )
         return checkpoint
 
@@ -322,14 +325,6 @@ class FarstepStrategy(DDPStrategy):
         return module is not None and module.trainer.state.fn == TrainerFn.FITTING
 
 
-# Whoever tries to load the entry as a state dict is shown its keys.
-_STAMP = "the state is in the folder beside this file, which FarstepStrategy loads"
-
-
 def _own_entry(checkpoint: Mapping[str, Any]) -> dict[str, Any] | None:
     entries = checkpoint.get("optimizer_states", ())
-    return next((entry for entry in entries if _STAMP in entry), None)
-
-
-def _state_of(file: Path, stamp: str) -> Path:
-    return file.with_name(f"{file.name}.farstep") / (stamp.replace(" ", "-") or "start")
+    return next((entry for entry in entries if LIGHTNING_STAMP in entry), None)

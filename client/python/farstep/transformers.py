@@ -23,11 +23,12 @@ from ._compat.interpreter import set_class
 from ._deepspeed.config import Config
 from ._deepspeed.schedule import Scheduler, wind_forward
 from ._errors import CheckpointError, UsageError, warn
-from ._frameworks.accelerator_base import STATE, AcceleratorBase, agreed_stamp, write_stamp
+from ._frameworks.accelerator_base import AcceleratorBase
 from ._frameworks.early_placement import EarlyPlacement
 from ._frameworks.resume_state import Part, ResumeState
 from ._frameworks.run import Run, check_untrained_use, live_resume_state, split_options
 from ._frameworks.saved import read_on_first_rank, saved_names
+from ._frameworks.stamps import STATE, agreed_stamp, write_stamp
 from ._frameworks.trainer_deepspeed import KeepsDeepSpeedOut, read_config
 from ._frameworks.trainer_saves import (
     Background,
@@ -344,7 +345,7 @@ class Trainer(_Base):  # type: ignore[misc]
 
         if self.args.should_save:
             folder.mkdir(parents=True, exist_ok=True)
-            write_stamp(folder / OPTIMIZER_NAME, self.__run.stamp)
+            write_stamp(folder / OPTIMIZER_NAME, self.__run)
             torch.save(self.lr_scheduler.state_dict(), folder / SCHEDULER_NAME)
         if self.is_fsdp_enabled:
             plugin = self.accelerator.state.fsdp_plugin
