@@ -36,6 +36,7 @@ MODULES = [
     "_deepspeed",
     "_frameworks",
 ]
+INTEGRATIONS = ["accelerate", "lightning", "transformers"]
 
 
 def in_order(layers: list[str], base: list[str]) -> dict[str, list[str]]:
@@ -60,7 +61,9 @@ MAY_IMPORT = {
     "_zero": [*FIXED_MODULES, "_job"],
     "_export": [*MODULES, "_zero"],
     "_moved": MODULES,
-    **dict.fromkeys(["accelerate", "lightning", "transformers"], MODULES),
+    **dict.fromkeys(INTEGRATIONS, MODULES),
+    "_run": [*MODULES, *INTEGRATIONS],
+    "run": [*MODULES, "_run"],
     "__init__": [*MODULES, "_moved"],
 }
 

@@ -13,10 +13,11 @@ from pathlib import Path
 PACKAGE = Path(__file__).resolve().parent.parent / "client/python/farstep"
 COMPAT = PACKAGE / "_compat"
 
-# By file and top-level name. Neither file may import `_compat`.
+# By file and top-level name. None of these files may import `_compat`.
 EXEMPT = {
     ("_errors.py", "warn"),  # It walks the stack to blame the user's line.
     ("_zero/pickles.py", "_UNDERSTOOD"),  # Names in torch.save's files, which are never looked up.
+    ("_run/startup/_farstep_run.py", "_run_module"),  # The function that `python -m` calls.
 }
 # The standard library documents these, in spite of the underscore.
 DOCUMENTED = {"_asdict", "_exit", "_field_defaults", "_fields", "_make", "_replace"}

@@ -1,5 +1,10 @@
 """Adam for PyTorch, with the fp32 masters and moments on servers."""
 
+# ruff: noqa: E402
+from ._compat.versions import check_versions as _check_versions
+
+_check_versions("torch")
+
 from . import _moved  # noqa: F401
 from ._credentials import Credentials
 from ._errors import (

@@ -1,11 +1,17 @@
 """Accelerate, with the optimizer on Farstep's servers. docs/frameworks.md is the manual."""
 
+# ruff: noqa: E402
+from ._compat.versions import check_versions
+
+check_versions("accelerate")
+
 from pathlib import Path
 from typing import Any
 
 import torch
 from accelerate.utils import FullyShardedDataParallelPlugin, parse_flag_from_env
 from torch import Tensor, nn
+from torch.optim import Optimizer
 
 from ._compat.accelerate import (
     loaders_of,
@@ -15,6 +21,7 @@ from ._compat.accelerate import (
     without_optimizers,
 )
 from ._errors import CheckpointError, UsageError
+from ._frameworks import command
 from ._frameworks.accelerator_base import AcceleratorBase
 from ._frameworks.loader_position import LoaderPosition
 from ._frameworks.run import Run, split_options
@@ -52,7 +59,7 @@ class Accelerator(AcceleratorBase):
     """
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
-        options = split_options(kwargs)
+        options = command.with_options(split_options(kwargs))
         if not kwargs.get("fsdp_plugin") and parse_flag_from_env("ACCELERATE_USE_FSDP"):
             kwargs["fsdp_plugin"] = FullyShardedDataParallelPlugin()
         super().__init__(*args, **kwargs)
@@ -85,6 +92,8 @@ class Accelerator(AcceleratorBase):
 
     def prepare(self, *args: Any, device_placement: list[bool] | None = None) -> Any:
         before = self.run
+        if not before and any(isinstance(each, Optimizer) for each in args):
+            command.note_training(self, self.farstep_options)
         prepared = super().prepare(*args, device_placement=device_placement)
         known = len(self._loader_positions)
         self._loader_positions += map(LoaderPosition, loaders_of(self)[known:])

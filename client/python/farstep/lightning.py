@@ -6,19 +6,17 @@ from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from datetime import timedelta
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch.distributed as dist
-from lightning.fabric.utilities.seed import reset_seed
-from lightning.pytorch import Trainer
-from lightning.pytorch.strategies import DDPStrategy
-from lightning.pytorch.trainer.states import TrainerFn
 
 from ._compat import lightning as compat
 from ._compat.distributed import default_store
 from ._compat.interpreter import set_class
+from ._compat.lightning_packages import FIRST, find, fitted, package_of, pass_for_strategy
 from ._compat.optimizers import scaler_settings
 from ._errors import CheckpointError, Error, OutOfMemoryError, UsageError
+from ._frameworks import command
 from ._frameworks import lightning_parts as parts
 from ._frameworks.host_memory import check_room
 from ._frameworks.lightning_loop import Loop
@@ -31,13 +29,20 @@ from ._job.bootstrap import StoreGroup, attempt_store, world
 from ._optim.optimizer import Adam
 from ._settings import count, number, parse_folder, parse_servers
 
+if TYPE_CHECKING:
+    from lightning.pytorch import Trainer
+    from lightning.pytorch.strategies import DDPStrategy
+else:
+    DDPStrategy = find(FIRST, "strategies:DDPStrategy")
+
 __all__ = ["FarstepStrategy"]
 
 
 class FarstepStrategy(DDPStrategy):
     """Data parallelism, in which the module's torch.optim.AdamW or Adam keeps its state on servers.
 
-    It takes DDPStrategy's arguments and Farstep's options, such as `servers` and `job`.
+    It takes DDPStrategy's arguments and Farstep's options, such as `servers` and `job`, and fits
+    the Trainer of both `lightning` and `pytorch_lightning`.
 
     timeout: Seconds that the ranks wait for each other, from the rendezvous on, or for a server.
     model_size: The bytes of host memory that one rank's `configure_model` or `setup` will load.
@@ -45,10 +50,10 @@ class FarstepStrategy(DDPStrategy):
 
     Notes:
 
-    It is for the `lightning` package, and not `pytorch_lightning`. Raise `timeout` if
-    `prepare_data` takes longer. Before it starts more processes, it checks that their copies of the
-    model, and an embedded server, fit in the host's memory. If they do not, use `init_from=`, whose
-    files are those of the module's one network, or of `farstep.Pretrained(path, network)`.
+    Raise `timeout` if `prepare_data` takes longer. Before it starts more processes, it checks that
+    their copies of the model, and an embedded server, fit in the host's memory. If they do not, use
+    `init_from=`, whose files are those of the module's one network, or of
+    `farstep.Pretrained(path, network)`.
 
     After `fit` the weights stay in 16 bits, until a training in fp32 widens them. A second `fit`
     first brings streamed weights to the CPU. With `start_method="spawn"`, `farstep` exists only in
@@ -63,9 +68,10 @@ class FarstepStrategy(DDPStrategy):
     def __init__(
         self, *, timeout: float | timedelta = 300, model_size: int | None = None, **kwargs: Any
     ) -> None:
+        options = command.with_options(split_options(kwargs))
         seconds = timeout.total_seconds() if isinstance(timeout, timedelta) else timeout
-        self._seconds = number("timeout", seconds, above_zero=True)
-        self._options = {**split_options(kwargs), "timeout": self._seconds}
+        self._seconds = number("timeout", options.get("timeout", seconds), above_zero=True)
+        self._options = {**options, "timeout": self._seconds}
         self._model_size = model_size and count("model_size", model_size, 1)
         if kwargs.get("ddp_comm_hook"):
             raise UsageError("ddp_comm_hook has no effect: Farstep reduces the gradients itself")
@@ -75,6 +81,7 @@ class FarstepStrategy(DDPStrategy):
         self._first_order: Order | None = None
         self._rewinding = False  # This `fit` was given a checkpoint.
         self._undo = ExitStack()
+        pass_for_strategy(FarstepStrategy)
 
     @property
     def farstep(self) -> Adam:
@@ -85,10 +92,23 @@ class FarstepStrategy(DDPStrategy):
 
     # Starting
 
+    @property
+    def accelerator(self) -> Any:
+        return compat.given_accelerator(self)
+
+    @accelerator.setter
+    def accelerator(self, accelerator: Any) -> None:
+        """It is the first thing that a Trainer gives its strategy, and tells its package."""
+        set_class(self, fitted(type(self), package_of(type(accelerator))))
+        compat.set_accelerator(self, accelerator)
+
+    def _fitted(self, kind: type) -> Any:
+        return fitted(kind, package_of(type(self)))
+
     def _configure_launcher(self) -> None:
         super()._configure_launcher()
         if compat.launches_scripts(self):
-            set_class(self.launcher, parts.CheckingLauncher)
+            set_class(self.launcher, self._fitted(parts.CheckingLauncher))
 
     def check_host_memory(self, starting: int, fitting: bool) -> None:
         """`starting` more processes will each build the module as it is here."""
@@ -101,7 +121,7 @@ class FarstepStrategy(DDPStrategy):
         check_room(module, self.num_processes if later else starting, later, embedded)
 
     def setup_distributed(self) -> None:
-        reset_seed()
+        find(package_of(type(self)), "strategies.ddp:reset_seed")()
         self.set_world_ranks()
         backend = compat.choose_backend(self)
         cluster, rank, ranks = self.cluster_environment, self.global_rank, self.world_size
@@ -131,9 +151,9 @@ class FarstepStrategy(DDPStrategy):
         purpose = f"the barrier at {name}" if name else "a barrier"
         wait_for_all(world(self._seconds), purpose, self.num_processes)
 
-    def setup(self, trainer: Trainer) -> None:
+    def setup(self, trainer: "Trainer") -> None:
         module, chosen = self.lightning_module, self.precision_plugin
-        if trainer.state.fn != TrainerFn.FITTING:
+        if trainer.state.fn != "fit":
             if not self._streams:
                 assert module is not None
                 check_untrained_use(module, self._options, "num_sanity_val_steps=-1")
@@ -143,6 +163,7 @@ class FarstepStrategy(DDPStrategy):
         assert self.accelerator is not None
         if chosen.precision not in parts.DTYPES:
             raise UsageError(f"Farstep serves {', '.join(parts.DTYPES)}, not {chosen.precision}")
+        command.note_training(self, self._options, type(trainer))
         options = dict(self._options)
         if self._run and self._run.model is module:  # The files would undo its training.
             options.pop("init_from", None)
@@ -175,7 +196,7 @@ class FarstepStrategy(DDPStrategy):
         # Nothing is left to move or cast, but the module keeps a note of both.
         chosen.convert_module(module).to(self.root_device)
         self.model = root
-        self.precision_plugin = parts.ServedPrecision(chosen, run, self._step)
+        self.precision_plugin = self._fitted(parts.ServedPrecision)(chosen, run, self._step)
         self._undo.callback(compat.put_back, self, chosen, module)
         self.optimizers = [run.optimizer]
         self._loop = Loop(trainer, run, self._undo)
@@ -237,7 +258,8 @@ class FarstepStrategy(DDPStrategy):
 
     @property
     def checkpoint_io(self) -> Any:
-        compat.set_checkpoint_io(self, compat.given_checkpoint_io(self) or parts.LeanCheckpointIO())
+        if not compat.given_checkpoint_io(self):
+            compat.set_checkpoint_io(self, self._fitted(parts.LeanCheckpointIO)())
         return super().checkpoint_io
 
     @checkpoint_io.setter
@@ -322,7 +344,7 @@ class FarstepStrategy(DDPStrategy):
     @property
     def _fitting(self) -> bool:
         module = self.lightning_module
-        return module is not None and module.trainer.state.fn == TrainerFn.FITTING
+        return module is not None and module.trainer.state.fn == "fit"
 
 
 def _own_entry(checkpoint: Mapping[str, Any]) -> dict[str, Any] | None:

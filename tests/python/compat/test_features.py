@@ -12,14 +12,15 @@ from torch import nn
 
 import farstep
 from farstep._compat import features
-from farstep._compat.features import FEATURES, TESTED, bind, require
+from farstep._compat.features import FEATURES, bind, require
+from farstep._compat.versions import SUPPORTED
 from servers import run_command
 
-ROOT = Path(__file__).resolve().parents[3]
 # Of the standard library, or such that Farstep trains correctly where a version lacks them.
 UNCHECKED = {
     *("_getframe", "_is_owned", "_replace", "_checkpoint_wrapped_module", "_delay_all_reduce"),
     *("_hooks", "_last_lr", "_opt_called", "_wrapped_by_lr_sched"),
+    "_args_from_interpreter_flags",
 }
 
 
@@ -32,6 +33,8 @@ def nothing_checked_yet():
 def test_the_installed_frameworks_have_what_each_feature_needs(feature):
     if feature in ("GPUs", "NCCL") and not torch.version.cuda:
         pytest.skip("this PyTorch was built without CUDA")
+    if feature == "FarstepStrategy":
+        pytest.importorskip("lightning", reason="the oldest stack has pytorch_lightning alone")
     assert [name for name in FEATURES[feature] if not features._exists(name)] == []
 
 
@@ -41,12 +44,6 @@ def test_every_private_name_in_use_belongs_to_a_feature():
     used = set(re.findall(r'(?<=[.:"])(?<!self\.)(?<! \.)(?<! \.\.)_[A-Za-z]\w*', source))
     listed = {word for names in FEATURES.values() for word in re.findall(r"\w+", " ".join(names))}
     assert used - listed == UNCHECKED
-
-
-def test_the_versions_called_tested_are_those_pinned():
-    pins = "".join(file.read_text() for file in ROOT.glob("requirements*.txt"))
-    for package, (_, tested) in TESTED.items():
-        assert set(tested) == set(re.findall(rf"^{package}==(\d+\.\d+)", pins, re.MULTILINE))
 
 
 @pytest.mark.parametrize(
@@ -73,7 +70,7 @@ def test_set_up_names_what_is_missing_and_leaves_other_features_working(adamw, m
     assert str(refusal.value) == (
         f"PyTorch {torch.__version__} has no torch._C._storage_Use_Count, which Farstep needs for "
         "stream_weights(); install a version that Farstep is tested with: "
-        + " or ".join(TESTED["torch"][1])
+        + " or ".join(SUPPORTED["torch"].tested)
     )
     assert torch.equal(model.weight, before)
     farstep.overlap(model, optimizer)

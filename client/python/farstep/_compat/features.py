@@ -12,14 +12,7 @@ from typing import Any, NoReturn
 
 from .._errors import UsageError
 from .overrides import OVERRIDES
-
-# By package: its name in messages, and the versions that requirements*.txt pin.
-TESTED = {
-    "torch": ("PyTorch", ("2.11", "2.16")),
-    "transformers": ("Transformers", ("5.17", "5.27")),
-    "accelerate": ("Accelerate", ("1.15", "1.16")),
-    "lightning": ("Lightning", ("2.6",)),
-}
+from .versions import SUPPORTED
 
 
 def _each(owner: str, names: str) -> list[str]:
@@ -109,9 +102,9 @@ FEATURES = {
         *_overridden(_STRATEGY),
         *_each(f"{_STRATEGY}.", "_checkpoint_io _ddp_kwargs _layer_sync _model _precision_plugin"),
         *_each(f"{_STRATEGY}.", "_get_process_group_backend _process_group_backend"),
-        *_each(f"{_STRATEGY}.", "_start_method _timeout"),
+        *_each(f"{_STRATEGY}.", "_accelerator _ddp_comm_hook _start_method _timeout"),
+        "lightning.pytorch:Trainer._accelerator_connector",
         *_each("torch.amp:GradScaler.", "_growth_interval _init_scale"),
-        "lightning.fabric.utilities.types:_Stateful",
         "lightning.pytorch.callbacks:StochasticWeightAveraging._average_model",
         "lightning.pytorch.callbacks:WeightAveraging._average_model",
         "lightning.pytorch.loops:_FitLoop._combined_loader",
@@ -123,6 +116,9 @@ FEATURES = {
         "lightning.pytorch.strategies.launchers:_SubprocessScriptLauncher",
     ],
 }
+FEATURES["FarstepStrategy in pytorch_lightning"] = [
+    name.replace("lightning.pytorch", "pytorch_lightning") for name in FEATURES["FarstepStrategy"]
+]
 
 
 @cache
@@ -167,7 +163,7 @@ def _has(owner: object, attribute: str) -> bool:
 def _refuse(name: str, purpose: str) -> NoReturn:
     dotted = name.replace(":", ".")
     package = dotted.partition(".")[0]
-    title, tested = TESTED[package]
+    title, tested, _ = SUPPORTED[package]
     installed = getattr(sys.modules.get(package), "__version__", "(not installed)")
     raise UsageError(
         f"{title} {installed} has no {dotted}, which Farstep needs{purpose}; install a version "

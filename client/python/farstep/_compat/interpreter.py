@@ -1,5 +1,6 @@
 """Python's own internals: objects' classes, frames and locks."""
 
+import subprocess
 import sys
 from collections.abc import Callable
 from types import FrameType, GeneratorType
@@ -12,6 +13,18 @@ frame_at: Callable[[int], FrameType] = sys._getframe
 def set_class(instance: object, kind: type) -> None:
     """Works even if the object hides its class behind a property, as Accelerate's loaders do."""
     vars(object)["__class__"].__set__(instance, kind)
+
+
+def subclass_like(model: type, bases: tuple[type, ...], members: dict[str, Any]) -> type[Any]:
+    """A new class with the names of `model`, which libraries write into logs and model cards."""
+    names = {name: getattr(model, name) for name in ("__module__", "__qualname__", "__doc__")}
+    return type(model.__name__, bases, names | members)
+
+
+def interpreter_flags() -> list[str]:
+    """Those that this Python was started with, such as -O or torchrun's -u."""
+    flags: list[str] = subprocess._args_from_interpreter_flags()  # type: ignore[attr-defined]
+    return [*flags, "-u"] if getattr(sys.__stdout__, "write_through", False) else flags
 
 
 def is_on_stack(wanted: FrameType | None) -> bool:

@@ -1,19 +1,44 @@
-"""Lightning's strategy, loops and plug-ins. Importing this module imports and checks Lightning."""
+"""Lightning's strategy, loops and plug-ins, in either of its packages."""
 
 from collections.abc import Callable
 from datetime import timedelta
 from typing import Any
 
-from lightning.fabric.utilities import types
-from lightning.pytorch.strategies.launchers import subprocess_script
 from torch import nn
 
-from .features import require
-
-require("FarstepStrategy")
+from .lightning_packages import FIRST, find
 
 # The launcher that runs the script again for each further rank.
-ScriptLauncher = subprocess_script._SubprocessScriptLauncher
+ScriptLauncher: Any = find(FIRST, "strategies.launchers:_SubprocessScriptLauncher")
+
+
+def set_accelerator(strategy: Any, accelerator: object) -> None:
+    strategy._accelerator = accelerator
+
+
+def given_accelerator(strategy: Any) -> Any:
+    return strategy._accelerator
+
+
+def ddp_arguments(strategy: Any) -> dict[str, Any]:
+    """Those that a DDPStrategy was made with."""
+    return {
+        "accelerator": strategy._accelerator,
+        "parallel_devices": strategy.parallel_devices,
+        "cluster_environment": strategy.cluster_environment,
+        "checkpoint_io": strategy._checkpoint_io,
+        "precision_plugin": strategy._precision_plugin,
+        "ddp_comm_hook": strategy._ddp_comm_hook,
+        "process_group_backend": strategy._process_group_backend,
+        "timeout": strategy._timeout,
+        "start_method": strategy._start_method,
+        **strategy._ddp_kwargs,
+    }
+
+
+def keep_samplers(trainer: Any) -> None:
+    """As `use_distributed_sampler=False`, for a Trainer that has been made already."""
+    trainer._accelerator_connector.use_distributed_sampler = False
 
 
 def launches_scripts(strategy: Any) -> bool:
@@ -71,7 +96,7 @@ def training_loaders(trainer: Any) -> list[Any] | None:
 
 def has_own_state(loader: object) -> bool:
     """Whether Lightning saves and restores the loader's position."""
-    return isinstance(loader, types._Stateful)
+    return hasattr(loader, "state_dict") and hasattr(loader, "load_state_dict")
 
 
 def logged_steps(epoch_loop: Any) -> int:

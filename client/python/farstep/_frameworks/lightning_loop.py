@@ -6,9 +6,8 @@ from copy import deepcopy
 from functools import partial
 from typing import Any
 
-from lightning.pytorch.utilities.model_helpers import is_overridden
-
 from .._compat.lightning import has_own_state, logged_steps, set_logged_steps, training_loaders
+from .._compat.lightning_packages import find, package_of
 from .._errors import warn
 from .order import Order, order_of, set_order
 from .resume_state import random_state, set_random_state
@@ -35,6 +34,7 @@ class Loop:
             run.track_stateful("state of the data module", trainer.datamodule)
         for callback in trainer.callbacks:
             run.track_stateful(f"state of {callback.state_key}", callback)
+        is_overridden = find(package_of(type(trainer)), "utilities.model_helpers:is_overridden")
         for owner in (trainer.lightning_module, *trainer.callbacks):
             if run.optimizer._settings.job and is_overridden("on_save_checkpoint", owner):
                 warn(

@@ -4,22 +4,23 @@ import os
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
-from lightning.pytorch import LightningModule
-from lightning.pytorch.callbacks import (
-    LearningRateFinder,
-    StochasticWeightAveraging,
-    WeightAveraging,
-)
-from lightning.pytorch.plugins import Precision, TorchCheckpointIO
 from torch import Tensor, nn
 
 from .._compat.lightning import ScriptLauncher, averaged_model, run_closure
+from .._compat.lightning_packages import FIRST, find, package_of
 from .._errors import UsageError
 from .cast import Cast
 from .run import Run
+
+if TYPE_CHECKING:
+    from lightning.pytorch import LightningModule
+    from lightning.pytorch.plugins import Precision, TorchCheckpointIO
+else:
+    Precision = find(FIRST, "plugins:Precision")
+    TorchCheckpointIO = find(FIRST, "plugins:TorchCheckpointIO")
 
 DTYPES = {
     "32-true": None,
@@ -45,12 +46,18 @@ def widen_averages(callbacks: list[Any], module: nn.Module) -> None:
 
 
 def _averagers(callbacks: list[Any]) -> list[Any]:
-    return [c for c in callbacks if isinstance(c, WeightAveraging | StochasticWeightAveraging)]
+    return [
+        c for c in callbacks if _is(c, "WeightAveraging") or _is(c, "StochasticWeightAveraging")
+    ]
+
+
+def _is(callback: object, name: str) -> bool:
+    return isinstance(callback, find(package_of(type(callback)), f"callbacks:{name}"))
 
 
 def refuse_rate_finder(callbacks: list[Any], job: str, step: int) -> None:
     """For a live job that has been resumed."""
-    if any(isinstance(callback, LearningRateFinder) for callback in callbacks):
+    if any(_is(callback, "LearningRateFinder") for callback in callbacks):
         raise UsageError(
             f"the rate finder would start from job {job!r}, which is at step {step}; skip the "
             "finder when resuming, or if it was the finder that was cut off, remove the job with "
@@ -87,7 +94,7 @@ class ServedPrecision(Precision):
         return super().pre_backward(self._run.optimizer.scale(tensor), module)
 
     def optimizer_step(  # type: ignore[override]
-        self, optimizer: Any, model: LightningModule, closure: Callable[[], Any], **kwargs: Any
+        self, optimizer: Any, model: "LightningModule", closure: Callable[[], Any], **kwargs: Any
     ) -> Any:
         result = run_closure(self, model, optimizer, closure)
         self._take_step()
@@ -127,7 +134,7 @@ class LeanCheckpointIO(TorchCheckpointIO):
         return checkpoint
 
 
-class CheckingLauncher(ScriptLauncher):
+class CheckingLauncher(ScriptLauncher):  # type: ignore[misc]
     """Each process that it starts runs the script again, and so loads another model."""
 
     def launch(self, function: Any, *args: Any, trainer: Any = None, **kwargs: Any) -> Any:

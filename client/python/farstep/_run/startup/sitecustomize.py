@@ -1,0 +1,8 @@
+"""Every Python under `farstep run` imports this at its start, whatever its version."""
+
+import sys
+
+if sys.version_info >= (3, 10):  # noqa: UP036
+    import _farstep_run
+
+    _farstep_run.start()
