@@ -76,8 +76,8 @@ def test_each_integration_names_all_that_is_too_old_in_one_message(tmp_path):
     modules = ["farstep", "farstep.transformers", "farstep.accelerate", "farstep.lightning"]
     assert messages(tmp_path, old, modules) == [
         (
-            "UsageError Farstep does not work with Transformers 4.57.1 or Accelerate 1.3.0; run `pip "
-            'install "transformers>=5.6,<6" "accelerate>=1.11,<2"`'
+            "UsageError Farstep does not work with Transformers 4.57.1 or Accelerate 1.3.0; run "
+            '`pip install "transformers>=5.6,<6" "accelerate>=1.11,<2"`'
         ),
         (
             "UsageError Farstep does not work with Accelerate 1.3.0; run `pip install "

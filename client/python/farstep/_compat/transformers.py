@@ -25,9 +25,10 @@ def fp32_patterns(module: nn.Module, dtype: torch.dtype | None) -> list[str]:
 
 
 def turn_on_fsdp(args: Any) -> None:
-    """In TrainingArguments that have been made without it."""
-    args.fsdp = True
-    args.fsdp_plugin_args = args._process_fsdp_args()
+    """In TrainingArguments that have been made without it. Transformers 5.6 has other defaults."""
+    args.fsdp, args.fsdp_config = True, {**(args.fsdp_config or {}), "version": 2}
+    defaults = {"auto_wrap_policy": "TRANSFORMER_BASED_WRAP", "state_dict_type": "FULL_STATE_DICT"}
+    args.fsdp_plugin_args = defaults | args._process_fsdp_args()
 
 
 def mark_scheduler_as_created(trainer: Any) -> None:
