@@ -98,6 +98,13 @@ def keeps_its_overrides(folder):
     configured.train()
     assert configured.farstep.param_groups[0]["eps"] == 0.25
 
+    class Bypassing(Theirs):
+        def create_accelerator_and_postprocess(self):
+            transformers.Trainer.create_accelerator_and_postprocess(self)
+
+    with pytest.raises(farstep.UsageError, match="Bypassing makes an accelerator of its own"):
+        adopt(Bypassing)(tiny_gpt(), args).train()
+
 
 def test_its_overrides_and_arguments_hold_through_training_and_resumes(rank_servers, tmp_path):
     spawn(keeps_its_overrides, 1, rank_servers, folder=tmp_path)

@@ -130,6 +130,11 @@ class TrainerBase(_Base):  # type: ignore[misc]
         self, resume_from_checkpoint: Any = None, trial: Any = None, *args: Any, **kwargs: Any
     ) -> Any:
         """From a checkpoint, that rewinds the job. Otherwise `resume=` goes on with a live one."""
+        if type(self.accelerator) is not AcceleratorBase:
+            raise UsageError(
+                f"{type(self).__name__} makes an accelerator of its own, through which Farstep "
+                "cannot step; have its create_accelerator_and_postprocess() call that of super()"
+            )
         command.note_training(self, self.__options)
         checkpoint, output_dir = resume_from_checkpoint or None, Path(self.args.output_dir)
         if self.model_init is not None and self.__latest_run:

@@ -45,7 +45,8 @@ class _ImportWatcher:
         if name not in HOOKS:
             return None
         later = sys.meta_path[sys.meta_path.index(self) + 1 :]
-        spec = next(filter(None, (finder.find_spec(name, path, target) for finder in later)), None)
+        specs = (each.find_spec(name, path, target) for each in later if hasattr(each, "find_spec"))
+        spec = next(filter(None, specs), None)
         if spec and spec.loader:
             loader: Any = copy.copy(spec.loader)
             execute = spec.loader.exec_module
