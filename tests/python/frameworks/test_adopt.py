@@ -76,6 +76,7 @@ def keeps_its_overrides(folder):
         torch.testing.assert_close(ours["exp_avg"], expected, rtol=1e-3, atol=1e-7)
 
     resumed = make()
+    torch.manual_seed(2)
     resumed.train(str(folder / "checkpoint-2"))
     assert resumed.calls == ["optimizer", "load", "step", "step"]
     torch.testing.assert_close(state_of(resumed), state_of(whole), rtol=0, atol=0)
@@ -88,6 +89,7 @@ def keeps_its_overrides(folder):
         stopped.train()
     stopped.farstep.close()
     resumed = make(**live)
+    torch.manual_seed(2)
     resumed.train()
     assert resumed.calls.count("step") == 1
     torch.testing.assert_close(state_of(resumed), state_of(whole), rtol=0, atol=0)

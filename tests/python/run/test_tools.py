@@ -186,6 +186,7 @@ def test_a_tool_trains_is_killed_and_resumes_from_its_own_yaml(case, folder, sta
         "GLOO_SOCKET_IFNAME": "lo",
         "OMP_NUM_THREADS": "1",
     }
+    environment.pop("PYTHONDONTWRITEBYTECODE", None)  # uv has not compiled the packages.
     stock = Training(folder / "stock", [programs / command], settings, environment)
     stock.run()
 
