@@ -65,6 +65,11 @@ class Trainer(TrainerBase):
         self._farstep_begin(kwargs, background_saves)
         super().__init__(*args, **kwargs)
 
+    def create_accelerator_and_postprocess(self) -> None:
+        # Axolotl's resets Accelerate's state, without which the arguments know no ranks.
+        self._farstep_read_arguments()
+        super().create_accelerator_and_postprocess()
+
     def create_optimizer(self, model: nn.Module | None = None) -> Any:
         if self.optimizer is None and getattr(self.args, "farstep_deepspeed", None):
             trainable = [

@@ -55,8 +55,10 @@ def trains_and_resumes(folder, size):
             torch.testing.assert_close(ours[key], theirs[key], **close)
 
     job = {"job": folder.name, "resume": "auto"}
-    half = fit(FarstepStrategy(**job), size, max_steps=3)  # One epoch.
-    half.save_checkpoint(folder / "half.ckpt")
+    saver = pl.callbacks.ModelCheckpoint(folder, "half", every_n_train_steps=2)
+    half = fit(
+        FarstepStrategy(**job), size, max_steps=2, enable_checkpointing=True, callbacks=saver
+    )
     half.strategy.farstep.close()
     for checkpoint in (None, folder / "half.ckpt"):
         resumed = fit(FarstepStrategy(**job), size, checkpoint)

@@ -82,7 +82,7 @@ AXOLOTL = COMMON | {
     "dataloader_num_workers": 0,
     "sequence_len": 256,
     "micro_batch_size": 2,
-    "num_epochs": 10,
+    "num_epochs": 40,
     "optimizer": "adamw_torch",
     "lr_scheduler": "cosine",
     "bf16": False,
@@ -98,7 +98,7 @@ CASES = {
         *(LLAMAFACTORY | {"finetuning_type": "lora"}, TORCHRUN, None),
     ),
     "axolotl": ("axolotl", "axolotl", AXOLOTL, {}, None),
-    "axolotl-lora": ("axolotl", "axolotl", AXOLOTL | LORA, {}, STAGE_3),
+    "axolotl-lora": ("axolotl", "axolotl", AXOLOTL | LORA | {"sample_packing": True}, {}, STAGE_3),
 }
 
 

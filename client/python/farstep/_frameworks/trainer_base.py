@@ -83,7 +83,8 @@ class TrainerBase(_Base):  # type: ignore[misc]
 
     # Setting up
 
-    def create_accelerator_and_postprocess(self) -> None:
+    def _farstep_read_arguments(self) -> None:
+        """Before the accelerator is made."""
         args: Any = self.args
         if args.deepspeed and not getattr(args, "farstep_deepspeed", None):
             raise UsageError(
@@ -97,6 +98,8 @@ class TrainerBase(_Base):  # type: ignore[misc]
             self.__options = {**config.options, **self.__options}
             if config.shard and not args.fsdp and "device_memory" not in self.__options:
                 compat.turn_on_fsdp(args)
+
+    def create_accelerator_and_postprocess(self) -> None:
         earlier = getattr(self, "accelerator", None)  # A search makes one for each trial.
         super().create_accelerator_and_postprocess()
         set_class(self.accelerator, AcceleratorBase)
