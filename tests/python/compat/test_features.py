@@ -39,7 +39,9 @@ def test_the_installed_frameworks_have_what_each_feature_needs(feature):
 
 
 def test_every_private_name_in_use_belongs_to_a_feature():
-    files = set(Path(features.__file__).parent.glob("*.py")) - {Path(features.__file__)}
+    # The second has the names within stored files, which no installed version need have.
+    files = Path(features.__file__).parent.glob("*.py")
+    files = [file for file in files if file.name not in ("features.py", "stored_state.py")]
     source = "".join(file.read_text() for file in files)
     used = set(re.findall(r'(?<=[.:"])(?<!self\.)(?<! \.)(?<! \.\.)_[A-Za-z]\w*', source))
     listed = {word for names in FEATURES.values() for word in re.findall(r"\w+", " ".join(names))}

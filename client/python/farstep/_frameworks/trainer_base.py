@@ -288,8 +288,6 @@ class TrainerBase(_Base):  # type: ignore[misc]
             super()._save_checkpoint(*args, **kwargs)
         finally:
             self.args.save_total_limit = limit
-        if not self.__in_background:
-            self.__background.finish()
 
     def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
         folder, limit = Path(output_dir), self.args.save_total_limit
@@ -308,8 +306,8 @@ class TrainerBase(_Base):  # type: ignore[misc]
             plugin = self.accelerator.state.fsdp_plugin
             save_fsdp_model(plugin, self.accelerator, self.model, output_dir, adapter_only=True)
         save = self.__run.save(folder / STATE)
-        if self.args.push_to_hub:
-            save.wait()
+        if self.args.push_to_hub or not self.__in_background:
+            save.wait()  # So trainer_state.json, which follows, marks a whole checkpoint.
         else:
             self.__background.start(save, rotate)
             self.args.save_total_limit = None  # Until `_save_checkpoint` returns.
