@@ -60,6 +60,7 @@ COMMON = {
     "logging_steps": 1,
     "warmup_steps": 2,
     "output_dir": "out",
+    "seed": 42,
 }
 LLAMAFACTORY = COMMON | {
     "model_name_or_path": "../model",
