@@ -56,9 +56,8 @@ def has_no_names_of_its_own(folder):
         trainer = library.Trainer(Sum(), arguments(folder), train_dataset=DATA)
         trainer.train()
         names.append(set(dir(trainer)))
-    assert {name for name in names[1] - names[0] if not name.startswith("_Trainer__")} == {
-        "farstep"
-    }
+    reserved = ("_TrainerBase__", "_farstep_")
+    assert {name for name in names[1] - names[0] if not name.startswith(reserved)} == {"farstep"}
 
 
 def test_the_trainer_has_no_name_that_another_subclass_could_use(rank_servers, tmp_path):

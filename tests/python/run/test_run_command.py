@@ -68,7 +68,12 @@ def test_a_script_that_trains_nothing_fails_and_loses_no_output(folder):
 
 
 def test_the_script_is_the_commands_own_process_and_dies_of_its_signals(folder):
-    (folder / "stop.py").write_text("import os; print(os.getppid()); os.kill(os.getpid(), 2)")
+    (folder / "stop.py").write_text("""
+import os, signal
+print(os.getppid())
+signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's background jobs ignore it.
+signal.raise_signal(signal.SIGINT)
+""")
     result = run_command("run", "stop.py")
     assert (result.returncode, result.stdout) == (-signal.SIGINT, f"{os.getpid()}\n")
     assert result.stderr.endswith("KeyboardInterrupt\n")
