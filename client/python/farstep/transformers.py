@@ -8,7 +8,7 @@ check_versions("transformers", "accelerate")
 import dataclasses
 import inspect
 from functools import cache, wraps
-from typing import Any
+from typing import Any, cast
 
 import torch
 import transformers
@@ -116,7 +116,7 @@ def adopt(cls: type[Any]) -> type[Any]:
         raise UsageError(f"adopt() takes a subclass of transformers.Trainer, not {cls!r}")
     if issubclass(cls, Trainer):
         return cls
-    return Trainer if cls is transformers.Trainer else _adopted(cls)
+    return Trainer if cls is transformers.Trainer else _adopted(cast(type, cls))
 
 
 @cache

@@ -91,6 +91,12 @@ print("ddp:", taken.strategy_name, taken.process_group_backend)
 os.environ.update(ACCELERATE_USE_DEEPSPEED="true", ACCELERATE_GRADIENT_CLIPPING="0.25")
 attempt("accelerator", accelerate.Accelerator)
 attempt("launcher", train)
+os.environ.update(ACCELERATE_USE_DEEPSPEED="true", ACCELERATE_GRADIENT_CLIPPING="1.0")
+os.environ.update(ACCELERATE_DEEPSPEED_ZERO_STAGE="3")
+os.environ.update(ACCELERATE_DEEPSPEED_OFFLOAD_PARAM_DEVICE="cpu")
+args = transformers.TrainingArguments(sys.argv[2], use_cpu=True, report_to="none")
+config = transformers.Trainer(Network(), args)._farstep_config()
+print("streams:", "device_memory" in config.options)
 """
 
 
@@ -107,6 +113,7 @@ def test_what_the_script_chooses_is_kept_or_refused(start_server, tmp_path):
         "second: the script trains with a second Trainer",
         "strategy: .* cannot take the place of the strategy fsdp",
         "ddp: farstep mpi",
+        "streams: True",
         "accelerator: the script's Accelerator is set up for DeepSpeed",
         r"launcher: .*\s.*gradient_clipping.*max_grad_norm",
     ]:

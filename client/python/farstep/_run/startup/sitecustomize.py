@@ -3,6 +3,4 @@
 import sys
 
 if sys.version_info >= (3, 10):  # noqa: UP036
-    import _farstep_run
-
-    _farstep_run.start()
+    __import__("_farstep_run").start()
