@@ -1,11 +1,17 @@
 """Accelerate, with the optimizer on Farstep's servers. docs/frameworks.md is the manual."""
 
+# ruff: noqa: E402
+from ._compat.versions import check_versions
+
+check_versions("accelerate")
+
 from pathlib import Path
 from typing import Any
 
 import torch
 from accelerate.utils import FullyShardedDataParallelPlugin, parse_flag_from_env
 from torch import Tensor, nn
+from torch.optim import Optimizer
 
 from ._compat.accelerate import (
     loaders_of,
@@ -15,10 +21,12 @@ from ._compat.accelerate import (
     without_optimizers,
 )
 from ._errors import CheckpointError, UsageError
-from ._frameworks.accelerator_base import STATE, AcceleratorBase, agreed_stamp, write_stamp
+from ._frameworks import command
+from ._frameworks.accelerator_base import AcceleratorBase
 from ._frameworks.loader_position import LoaderPosition
 from ._frameworks.run import Run, split_options
 from ._frameworks.saved import check_saved, numbered_folders, saved_names, saved_stamp
+from ._frameworks.stamps import STATE, agreed_stamp, write_stamp
 from ._frameworks.untrained import load_untrained
 
 __all__ = ["Accelerator"]
@@ -51,7 +59,7 @@ class Accelerator(AcceleratorBase):
     """
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
-        options = split_options(kwargs)
+        options = command.with_options(split_options(kwargs))
         if not kwargs.get("fsdp_plugin") and parse_flag_from_env("ACCELERATE_USE_FSDP"):
             kwargs["fsdp_plugin"] = FullyShardedDataParallelPlugin()
         super().__init__(*args, **kwargs)
@@ -84,6 +92,8 @@ class Accelerator(AcceleratorBase):
 
     def prepare(self, *args: Any, device_placement: list[bool] | None = None) -> Any:
         before = self.run
+        if not before and any(isinstance(each, Optimizer) for each in args):
+            command.note_training(self, self.farstep_options)
         prepared = super().prepare(*args, device_placement=device_placement)
         known = len(self._loader_positions)
         self._loader_positions += map(LoaderPosition, loaders_of(self)[known:])
@@ -172,7 +182,7 @@ class Accelerator(AcceleratorBase):
         places = {} if self._in_turns else self._places | places
         torch.save(places, folder / _PLACES_FILE.format(self.process_index))
         if self.is_main_process:
-            write_stamp(folder / _OPTIMIZER_FILE, run.stamp)
+            write_stamp(folder / _OPTIMIZER_FILE, run)
         run.save(folder / STATE).wait()
         return folder
 
