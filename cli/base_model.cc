@@ -98,13 +98,25 @@ absl::Status BaseModel::ReadConfig() {
   FARSTEP_ASSIGN_OR_RETURN(nlohmann::json config,
                            ParseObject(config_, folder_.path() + "/" + kConfig));
   if (const nlohmann::json text = config["text_config"]; text.is_object()) config.update(text);
-  // Tools that keep every number as a double write 2000.0.
-  const double rows = config["vocab_size"].is_number() ? config["vocab_size"].get<double>() : 0;
-  if (config["tie_word_embeddings"] != false && rows >= 1 && rows < 0x1p53 &&
-      rows == std::trunc(rows)) {
-    tied_rows_ = static_cast<int64_t>(rows);
+  for (const auto& [key, value] : config.items()) {
+    // Tools that keep every number as a double write 2000.0.
+    const double number = value.is_number() ? value.get<double>() : 0;
+    if (number >= 1 && number < 0x1p53 && number == std::trunc(number)) {
+      settings_[key] = static_cast<int64_t>(number);
+    }
+  }
+  if (const int64_t rows = Setting({"vocab_size"});
+      rows > 0 && config["tie_word_embeddings"] != false) {
+    tied_rows_ = rows;
   }
   return absl::OkStatus();
+}
+
+int64_t BaseModel::Setting(std::initializer_list<const char*> keys) const {
+  for (const char* key : keys) {
+    if (const auto found = settings_.find(key); found != settings_.end()) return found->second;
+  }
+  return 0;
 }
 
 absl::Status BaseModel::ReadHeaders() {

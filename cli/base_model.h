@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <deque>
+#include <initializer_list>
 #include <map>
 #include <string>
 #include <vector>
@@ -22,6 +23,8 @@ class BaseModel {
   static absl::StatusOr<BaseModel> Open(const std::string& path);
 
   const std::map<std::string, Tensor>& tensors() const { return tensors_; }
+  // The first of these keys that holds a whole number above zero in the config, or else zero.
+  int64_t Setting(std::initializer_list<const char*> keys) const;
   // Whether the two are one embedding, which the files hold twice.
   absl::StatusOr<bool> Tied(const Tensor& a, const Tensor& b) const;
 
@@ -35,6 +38,7 @@ class BaseModel {
 
   checkpoint::Folder folder_;
   std::string config_;
+  std::map<std::string, int64_t> settings_;
   int64_t tied_rows_ = -1;  // The size of the vocabulary, if embeddings may be tied.
   std::deque<checkpoint::Reader> files_;
   std::map<std::string, Tensor> tensors_;

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "cli/activations.h"
 #include "client/device/staging_pool.h"
 #include "common/base/bytes.h"
 #include "common/base/status.h"
@@ -22,10 +23,14 @@ constexpr int64_t kServerProcess = 48 * kMiB;
 constexpr int64_t kRankProcess = 20 * kMiB;
 constexpr int64_t kFrames = 12 * kMiB;
 constexpr int kFramesPerLink = 3;
+// A guess: Python, PyTorch, CUDA and the data loader.
+constexpr int64_t kGpuRankOnHost = 4096 * kMiB;
 // As the client reserves them.
 constexpr int64_t kExchangePerRank = 10 * kMiB;
 constexpr int64_t kGpuWindow = 256 * kMiB;
 constexpr int64_t kHostWindow = 32 * kMiB;
+constexpr int64_t kBuffersOfHostSum = 24 * kMiB;
+constexpr int64_t kBuffersOfGpuSum = 8 * kMiB;
 
 constexpr double kBackwardShare = 2.0 / 3;
 // What headers leave of a link.
@@ -35,13 +40,18 @@ constexpr double kDuplexShare = 0.75;
 
 int64_t DivideUp(int64_t total, int64_t parts) { return (total + parts - 1) / parts; }
 
-int64_t ElementBytes(const Scenario& scenario) { return scenario.fp32 ? 4 : 2; }
-int RanksPerNode(const Scenario& scenario) { return std::max(scenario.gpus, 1); }
 // The nodes that push each gradient and pull each weight.
 int Replicas(const Scenario& scenario) { return scenario.sharded ? 1 : scenario.nodes; }
 // How often a step with overlap pushes each gradient.
 int Pushes(const Scenario& scenario) {
-  return scenario.accumulate_on_trainer ? 1 : scenario.micro_batches;
+  return scenario.accumulate_on == Accumulation::kServers ? scenario.micro_batches : 1;
+}
+bool AddsUpOn(const Scenario& scenario, Accumulation place) {
+  return scenario.accumulate_on == place && scenario.micro_batches > 1;
+}
+// The fp32 sum of the part of the gradient that one rank pushes.
+int64_t SumBytes(const Scenario& scenario, int64_t trainable) {
+  return 4 * DivideUp(trainable, scenario.sharded ? scenario.shards() : scenario.ranks_per_node());
 }
 
 absl::StatusOr<Estimate::Servers> SizeServers(const Scenario& scenario, int64_t trainable) {
@@ -56,7 +66,10 @@ absl::StatusOr<Estimate::Servers> SizeServers(const Scenario& scenario, int64_t 
   memory -= pool;
   // Shares differ by up to a chunk, and a page for each covers the bookkeeping.
   const int64_t chunk_bytes = kChunkElements * servers.bytes_per_parameter + 4096;
-  const int64_t chunks = DivideUp(trainable, kChunkElements);
+  // Streamed weights that are frozen take their own size, and count here as so many chunks.
+  const int64_t frozen = scenario.device_memory > 0 ? scenario.model.parameters - trainable : 0;
+  const int64_t chunks = DivideUp(trainable, kChunkElements) +
+                         DivideUp(frozen * scenario.element_bytes(), layout.Bytes(kChunkElements));
   // Whole pages are spilled, and slots never are.
   const int64_t page = layout.Bytes(kChunkElements);
   const int64_t disk = scenario.server_spill / page * page;
@@ -79,7 +92,7 @@ absl::StatusOr<Estimate::Servers> SizeServers(const Scenario& scenario, int64_t 
   servers.count = scenario.servers.value_or(servers.for_memory);
   servers.state = DivideUp(chunks, servers.count) * chunk_bytes;
   if (disk > 0) servers.spilled = std::max<int64_t>(servers.state - memory, 0);
-  const int64_t frames = kFrames * RanksPerNode(scenario) * scenario.nodes;
+  const int64_t frames = kFrames * scenario.ranks_per_node() * scenario.nodes;
   // Beyond its share of the traffic, a job's calls wait.
   servers.resident = servers.state - servers.spilled + pool + kServerProcess +
                      std::min(frames, kMaxBytesInFlight / 4);
@@ -88,16 +101,15 @@ absl::StatusOr<Estimate::Servers> SizeServers(const Scenario& scenario, int64_t 
 
 // What one rank holds where its model is.
 int64_t DeviceBytes(const Scenario& scenario, int64_t trainable, bool overlap, bool link_keeps_up) {
-  const int ranks = RanksPerNode(scenario);
-  const int64_t shards = scenario.sharded ? int64_t{ranks} * scenario.nodes : 1;
+  const int ranks = scenario.ranks_per_node();
   const auto share = [&](int64_t count) {
-    return DivideUp(count * ElementBytes(scenario), shards);
+    return DivideUp(count * scenario.element_bytes(), scenario.shards());
   };
   const int64_t window = overlap && scenario.gpus > 0 ? kGpuWindow : kHostWindow;
   int64_t gradients = share(trainable);
-  if (scenario.accumulate_on_trainer && scenario.micro_batches > 1) {
+  if (AddsUpOn(scenario, Accumulation::kTrainer)) {
     // All are alive, and under no_sync() FSDP2 does not shard them.
-    gradients = trainable * ElementBytes(scenario);
+    gradients = trainable * scenario.element_bytes();
   } else if (overlap) {
     const int64_t tensor = share(scenario.model.largest_tensor);
     // A GPU's work is queued ahead of time, so its window fills whatever the link.
@@ -106,13 +118,18 @@ int64_t DeviceBytes(const Scenario& scenario, int64_t trainable, bool overlap, b
   }
   const int64_t exchange =
       ranks > 1 && !scenario.sharded ? (ranks + 1) * kExchangePerRank + window : 0;
-  return share(scenario.model.parameters) + gradients + exchange;
+  if (overlap && AddsUpOn(scenario, Accumulation::kGpu)) {
+    gradients += SumBytes(scenario, trainable) + kBuffersOfGpuSum;
+  }
+  const int64_t weights =
+      scenario.device_memory > 0 ? scenario.device_memory : share(scenario.model.parameters);
+  return weights + gradients + exchange;
 }
 
 Estimate::Step TimeStep(const Scenario& scenario, int64_t trainable,
                         const Estimate::Servers& sizes) {
   const int servers = sizes.count;
-  const auto bytes = static_cast<double>(trainable * ElementBytes(scenario) * Replicas(scenario));
+  const auto bytes = static_cast<double>(trainable * scenario.element_bytes() * Replicas(scenario));
   const double trainer_links = scenario.nodes * scenario.link;
   const double server_links = servers * scenario.server_link.value_or(scenario.link);
   Estimate::Step step;
@@ -124,10 +141,21 @@ Estimate::Step TimeStep(const Scenario& scenario, int64_t trainable,
   const double refresh = std::max(step.update, step.pull);
   step.total.plain = scenario.compute + step.push + refresh;
 
+  // Streaming fetches what the budget cannot keep, in every forward and every backward pass.
+  const auto weights = static_cast<double>(scenario.model.parameters * scenario.element_bytes());
+  const double fetched =
+      scenario.device_memory > 0
+          ? std::max(1 - static_cast<double>(scenario.device_memory) / weights, 0.0)
+          : 0;
+  const double stream_disk = fetched * disk / 2;
+  step.stream = std::max(stream_disk, fetched * weights * scenario.nodes /
+                                          (kPayloadShare * std::min(trainer_links, server_links)));
+
   // Only its own backward pass hides a push, and only the first forward pass the pull.
-  const double pass = scenario.compute / scenario.micro_batches;
-  const double backward = kBackwardShare * pass;
-  const double forward = pass - backward;
+  const double computed = scenario.compute / scenario.micro_batches;
+  const double backward = std::max(kBackwardShare * computed, step.stream);
+  const double forward = std::max(computed - kBackwardShare * computed, step.stream);
+  const double pass = forward + backward;
   // Two stages that work on the same tensors in turn: the shorter adds its time for one tensor.
   const double grain = std::min(
       1.0, static_cast<double>(scenario.model.largest_tensor) / static_cast<double>(trainable));
@@ -136,35 +164,42 @@ Estimate::Step TimeStep(const Scenario& scenario, int64_t trainable,
   };
   const int pushes = Pushes(scenario);
   // All passes but the last.
-  const double others =
-      scenario.compute - pass + (pushes - 1) * (pipelined(backward, step.push) - backward);
+  const double others = (scenario.micro_batches - 1) * pass +
+                        (pushes - 1) * (pipelined(backward, step.push) - backward);
   step.total.overlap = others + pipelined(backward, step.push) + pipelined(forward, refresh);
   // A dense pull travels beside the next push, and both have to wait for the update.
   const double both = step.push / kDuplexShare;
   step.delayed = std::max(others + forward + pipelined(backward, both),
                           step.update + (pushes - 1) * step.push + both);
+  // Neither of the other modes goes with streaming.
+  if (scenario.device_memory > 0) step.total.plain = step.delayed = step.total.overlap;
 
   const double push_wait = pushes * (step.push - backward);
   step.waits_for_pushes = push_wait > step.pull - forward;
-  if (step.push > backward || refresh > forward) {
+  const Bottleneck links =
+      server_links < trainer_links ? Bottleneck::kServerLinks : Bottleneck::kTrainerLink;
+  if (step.stream > computed - kBackwardShare * computed) {
+    step.bottleneck = step.stream == stream_disk ? Bottleneck::kDisk : links;
+  } else if (step.push > backward || refresh > forward) {
     const bool updating = step.update > step.pull && step.update - forward > push_wait;
     const Bottleneck update = step.update == disk ? Bottleneck::kDisk : Bottleneck::kUpdate;
-    step.bottleneck = updating                       ? update
-                      : server_links < trainer_links ? Bottleneck::kServerLinks
-                                                     : Bottleneck::kTrainerLink;
+    step.bottleneck = updating ? update : links;
   }
   return step;
 }
 
-}  // namespace
-
-absl::StatusOr<Estimate> EstimateRun(const Scenario& scenario) {
-  Estimate estimate{.trainable = scenario.trainable.value_or(scenario.model.parameters)};
+// The scenario names a place to accumulate.
+absl::StatusOr<Estimate> EstimateWithPlace(const Scenario& scenario) {
+  Estimate estimate{.trainable = scenario.trainable.value_or(scenario.model.parameters),
+                    .accumulate_on = scenario.accumulate_on};
   if (estimate.trainable > scenario.model.parameters) {
     return Invalid("--trainable is {}, but the model has only {} parameters", estimate.trainable,
                    scenario.model.parameters);
   }
-  if (const int ranks = scenario.nodes * RanksPerNode(scenario); ranks > kMaxRanks) {
+  if (scenario.sharded && scenario.device_memory > 0) {
+    return Invalid("streaming does not go with FSDP2; leave out --sharded or --device-memory");
+  }
+  if (const int ranks = scenario.nodes * scenario.ranks_per_node(); ranks > kMaxRanks) {
     return Invalid("--nodes and --gpus come to {} ranks, and a job may have {}", ranks, kMaxRanks);
   }
   FARSTEP_ASSIGN_OR_RETURN(estimate.servers, SizeServers(scenario, estimate.trainable));
@@ -172,7 +207,7 @@ absl::StatusOr<Estimate> EstimateRun(const Scenario& scenario) {
   const bool keeps_up =
       estimate.step.push < kBackwardShare * scenario.compute / scenario.micro_batches;
   const ByMode<int64_t> device{
-      DeviceBytes(scenario, estimate.trainable, /*overlap=*/false, keeps_up),
+      DeviceBytes(scenario, estimate.trainable, /*overlap=*/scenario.device_memory > 0, keeps_up),
       DeviceBytes(scenario, estimate.trainable, /*overlap=*/true, keeps_up)};
   const int64_t rank = kRankProcess + kFrames * estimate.servers.count;
   if (scenario.gpus == 0) {
@@ -183,7 +218,47 @@ absl::StatusOr<Estimate> EstimateRun(const Scenario& scenario) {
     estimate.gpu = {device.plain + staging, device.overlap + staging};
     estimate.host.plain = estimate.host.overlap = scenario.gpus * (rank + staging);
   }
+  if (AddsUpOn(scenario, Accumulation::kHost)) {
+    estimate.host.overlap +=
+        scenario.ranks_per_node() * (SumBytes(scenario, estimate.trainable) + kBuffersOfHostSum);
+  }
+  if (scenario.gpus == 0) {
+    estimate.host_total = WithWorkingMemory(scenario, estimate.host.overlap);
+  } else {
+    estimate.gpu_total = WithWorkingMemory(scenario, estimate.gpu.overlap);
+    estimate.host_total = estimate.host.overlap + scenario.gpus * kGpuRankOnHost;
+  }
   return estimate;
+}
+
+}  // namespace
+
+absl::StatusOr<Estimate> EstimateRun(const Scenario& scenario) {
+  if (scenario.accumulate_on != Accumulation::kAuto) return EstimateWithPlace(scenario);
+  Scenario chosen = scenario;
+  chosen.accumulate_on = Accumulation::kHost;
+  FARSTEP_ASSIGN_OR_RETURN(const Estimate on_host, EstimateWithPlace(chosen));
+  // As the frameworks decide: half of the sum, and 1 GiB, are to spare.
+  const int64_t sum = scenario.ranks_per_node() * SumBytes(scenario, on_host.trainable);
+  if (on_host.host_total + sum / 2 + 1024 * kMiB <= scenario.host_memory) return on_host;
+  chosen.accumulate_on = Accumulation::kServers;
+  return EstimateWithPlace(chosen);
+}
+
+std::vector<std::string> Shortfalls(const Scenario& scenario, const Estimate& estimate) {
+  std::vector<std::string> found;
+  const auto check = [&](const char* place, int64_t needs, int64_t has) {
+    if (needs <= has) return;
+    found.push_back(
+        fmt::format("{} needs about {}, and has {}", place, FormatBytes(needs), FormatBytes(has)));
+  };
+  check("each GPU", estimate.gpu_total, scenario.gpu_memory);
+  check("each trainer host", estimate.host_total, scenario.host_memory);
+  if (scenario.device_memory > 0) {
+    check("the budget for streaming",
+          (scenario.checkpointing ? 2 : 1) * LargestTensorBytes(scenario), scenario.device_memory);
+  }
+  return found;
 }
 
 }  // namespace farstep::cli

@@ -4,18 +4,38 @@
 #ifndef FARSTEP_CLI_ESTIMATE_H_
 #define FARSTEP_CLI_ESTIMATE_H_
 
+#include <array>
 #include <cstdint>
 #include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
 
 #include "absl/status/statusor.h"
 
 namespace farstep::cli {
 
+// Of a transformer. All but the layers are elements for each token.
+struct ModelShape {
+  double layers = 0;
+  double hidden = 0;
+  double vocabulary = 0;
+  double queries = 0;
+  double keys = 0;
+  double feed_forward = 0;  // Of all the experts that a token meets.
+};
+
 struct ModelSize {
   int64_t parameters = 0;
   // In elements. Without the files, the tensors are taken to be small.
   int64_t largest_tensor = 0;
+  std::optional<ModelShape> shape;  // From the config.
 };
+
+// Where the gradients of a step's micro-batches add up.
+enum class Accumulation : uint8_t { kAuto, kHost, kGpu, kServers, kTrainer };
+inline constexpr std::array<std::string_view, 5> kAccumulationNames = {"auto", "host", "gpu",
+                                                                       "servers", "trainer"};
 
 // Rates are in bytes or parameters per second.
 struct Scenario {
@@ -28,15 +48,24 @@ struct Scenario {
   double compute = 0;    // Seconds of all of a step's forward and backward passes.
   int micro_batches = 1;
   // With overlap. Without it, micro-batches always add up on the trainer.
-  bool accumulate_on_trainer = false;
-  double link = 12.5e9;               // Of a trainer's node, in each direction.
-  std::optional<double> server_link;  // Default: the same.
-  double delta_ratio = 1;             // Dense bytes for each byte that is pulled.
+  Accumulation accumulate_on = Accumulation::kServers;
+  int64_t tokens = 4096;       // Of a rank's micro-batch.
+  bool checkpointing = false;  // Of activations.
+  int64_t device_memory = 0;   // The budget for streaming, which is off with zero.
+  int64_t gpu_memory = int64_t{80} << 30;
+  int64_t host_memory = int64_t{512} << 30;  // Of a trainer's node.
+  double link = 12.5e9;                      // Of a trainer's node, in each direction.
+  std::optional<double> server_link;         // Default: the same.
+  double delta_ratio = 1;                    // Dense bytes for each byte that is pulled.
   int64_t server_memory = int64_t{512} << 30;
   int64_t server_spill = 0;
   double disk_rate = 3e9;      // Of reads, and of writes, one after the other.
   double update_rate = 4e9;    // Of one server.
   std::optional<int> servers;  // Default: the fewest that hold the state.
+
+  int64_t element_bytes() const { return fp32 ? 4 : 2; }
+  int ranks_per_node() const { return gpus > 0 ? gpus : 1; }
+  int shards() const { return sharded ? nodes * ranks_per_node() : 1; }
 };
 
 // For a figure that depends on whether farstep.overlap is used.
@@ -64,6 +93,7 @@ struct Estimate {
     double push = 0;
     double update = 0;
     double pull = 0;
+    double stream = 0;  // What one forward or backward pass fetches.
     ByMode<double> total;
     double delayed = 0;
     Bottleneck bottleneck = Bottleneck::kCompute;  // With overlap.
@@ -71,15 +101,22 @@ struct Estimate {
   };
 
   int64_t trainable = 0;
+  Accumulation accumulate_on = Accumulation::kServers;  // Never kAuto.
   Servers servers;
   // Without activations, and without what PyTorch and CUDA take for themselves.
   ByMode<int64_t> gpu;
   ByMode<int64_t> host;
+  // With overlap, and with those.
+  int64_t gpu_total = 0;
+  int64_t host_total = 0;
   Step step;
 };
 
 // The scenario's numbers are positive, apart from those that may be zero above.
 absl::StatusOr<Estimate> EstimateRun(const Scenario& scenario);
+
+// What does not fit on a GPU or a trainer's host, a sentence each. The servers are left out.
+std::vector<std::string> Shortfalls(const Scenario& scenario, const Estimate& estimate);
 
 }  // namespace farstep::cli
 

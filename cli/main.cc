@@ -1,5 +1,4 @@
 #include <CLI/CLI.hpp>
-#include <algorithm>
 #include <cstdio>
 #include <cstdlib>
 #include <map>
@@ -7,15 +6,13 @@
 #include <string>
 #include <string_view>
 
-#include "absl/strings/numbers.h"
 #include "absl/strings/str_join.h"
 #include "cli/commands.h"
-#include "cli/model_size.h"
+#include "cli/flags.h"
 #include "cli/python.h"
 #include "cli/settings.h"
 #include "common/base/status.h"
 #include "common/net/address.h"
-#include "common/protocol/limits.h"
 
 namespace farstep::cli {
 namespace {
@@ -35,8 +32,6 @@ struct Invocation {
   std::string root = "/";
   bool watch = false;
   double interval = 2;
-  std::string model;
-  Scenario scenario;
   MoveFlags move;
   SaveFlags save;
   BenchFlags bench;
@@ -46,67 +41,6 @@ struct Invocation {
   std::string job;
   std::string checkpoint;
 };
-
-// CLI11's own check of a range lets NaN pass.
-CLI::Validator Between(double least, double most) {
-  return {[=](const std::string& text) {
-            double value = 0;
-            const bool fits = absl::SimpleAtod(text, &value) && least <= value && value <= most;
-            return fits ? "" : fmt::format("{} is not from {:g} to {:g}", text, least, most);
-          },
-          ""};
-}
-
-// CLI11 reads the unit, but takes only whole numbers of it.
-std::optional<double> ParseSize(const std::string& size) {
-  double count = 0;
-  if (absl::SimpleAtod(size, &count)) return count;
-  const size_t digits = std::min(size.find_first_not_of("0123456789."), size.size());
-  std::string unit = "1" + size.substr(digits);
-  if (!absl::SimpleAtod(size.substr(0, digits), &count) ||
-      !CLI::AsSizeValue(/*kb_is_1000=*/true)(unit).empty()) {
-    return std::nullopt;
-  }
-  return count * std::stod(unit);
-}
-
-std::string InBytes(const std::string& size, double most, const std::string& range) {
-  const double bytes = ParseSize(size).value_or(0);
-  if (bytes >= 0x1p12 && bytes <= most) return fmt::format("{:.0f}", bytes);
-  throw CLI::ValidationError(size + " is not a size from 4KiB to " + range);
-}
-
-std::string InDiskBytes(const std::string& size) {
-  return InBytes(size, 0x1p60, "1EiB, such as 4TB");
-}
-
-// The unit is needed, and its case tells bits from bytes.
-std::string InBytesPerSecond(const std::string& rate) {
-  static const std::map<std::string, double> kUnits = {
-      {"Mb/s", 1e6 / 8}, {"Mbps", 1e6 / 8}, {"Mbit", 1e6 / 8}, {"MB/s", 1e6},
-      {"Gb/s", 1e9 / 8}, {"Gbps", 1e9 / 8}, {"Gbit", 1e9 / 8}, {"GB/s", 1e9}};
-  for (const auto& [unit, bytes] : kUnits) {
-    double count = 0;
-    if (rate.ends_with(unit) &&
-        absl::SimpleAtod(rate.substr(0, rate.size() - unit.size()), &count) && count >= 1e-3 &&
-        count <= 1e6) {
-      return fmt::format("{}", count * bytes);
-    }
-  }
-  throw CLI::ValidationError(rate + " is not a speed, such as 100Gb/s or 12.5GB/s");
-}
-
-std::string InOnes(const std::string& count) {
-  if (const std::optional<int64_t> ones = ParseCount(count)) return std::to_string(*ones);
-  throw CLI::ValidationError(count + " is not a count, such as 7B, 350M or 7e9");
-}
-
-// An empty value is refused, so that an unset shell variable cannot turn a protection off.
-CLI::Option* AddFile(CLI::App& command, const char* name, std::string& path, const char* help) {
-  return command.add_option(name, path, help)
-      ->type_name("FILE")
-      ->check([](const std::string& given) { return given.empty() ? "the path is empty" : ""; });
-}
 
 std::string CheckAddress(const std::string& text) { return MessageOf(ParseAddress(text).status()); }
 
@@ -232,51 +166,6 @@ void AddStatus(CLI::App& app, Invocation& invocation) {
                             ? WatchStatus(invocation.status, invocation.interval, invocation.json)
                             : ShowStatus(invocation.status, invocation.json);
   });
-}
-
-void AddPlan(CLI::App& app, Invocation& invocation) {
-  Scenario& run = invocation.scenario;
-  CLI::App& plan = *app.add_subcommand("plan", "Estimate a run's memory, servers and step time");
-  plan.add_option("model", invocation.model, "A count such as 7B, a folder or a safetensors file")
-      ->required();
-  const auto add = [&](const char* name, auto& value, const char* help, double least, double most) {
-    return plan.add_option(name, value, help)->check(Between(least, most));
-  };
-  const auto convert = [&](const char* name, auto& value, const char* help, const char* type,
-                           const std::function<std::string(std::string)>& read) {
-    plan.add_option(name, value, help)->transform(read)->type_name(type);
-  };
-  convert("--trainable", run.trainable, "The parameters that train (default: all)", "COUNT",
-          InOnes);
-  plan.add_flag("--fp32", run.fp32, "The trainers' weights have 32 bits, and not 16");
-  add("--nodes", run.nodes, "Trainer hosts", 1, kMaxRanks)->capture_default_str();
-  add("--gpus", run.gpus, "On each of them; 0 trains on the CPU", 0, 128)->capture_default_str();
-  plan.add_flag("--sharded", run.sharded, "FSDP2 over all GPUs, and not a replica on each");
-  add("--step-time", run.compute, "Seconds of a step's forward and backward passes", 1e-6, 1e7);
-  add("--micro-batches", run.micro_batches, "The passes of a step", 1, 1e6)->capture_default_str();
-  plan.add_option_function<std::string>(
-          "--accumulate-on",
-          [&](const std::string& place) { run.accumulate_on_trainer = place == "trainer"; },
-          "Where they add up; on the trainer, under no_sync() (default: servers)")
-      ->check(CLI::IsMember({"servers", "trainer"}));
-  convert("--link", run.link, "Of each trainer host (default: 100Gb/s)", "SPEED", InBytesPerSecond);
-  convert("--server-link", run.server_link, "Of each server (default: the same)", "SPEED",
-          InBytesPerSecond);
-  add("--delta-ratio", run.delta_ratio, "How many times deltas shrink a pull", 1, 1e3)
-      ->capture_default_str();
-  convert("--server-memory", run.server_memory, "Available on each server (default: 512GiB)",
-          "SIZE",
-          [](const std::string& size) { return InBytes(size, 0x1p62, "4EiB, such as 1.5TB"); });
-  convert("--server-spill", run.server_spill, "Disk for --spill on each server (default: none)",
-          "SIZE", InDiskBytes);
-  convert("--disk-rate", run.disk_rate, "Of that disk, for reads and for writes (default: 3GB/s)",
-          "SPEED", InBytesPerSecond);
-  convert("--update-rate", run.update_rate,
-          "A server's parameters per second, from `farstep bench` (default: 4B)", "COUNT", InOnes);
-  add("--server-count", run.servers, "Servers (default: the fewest that hold the state)", 1,
-      kMaxServers);
-  plan.add_flag("--json", invocation.json, "Print JSON");
-  plan.callback([&] { invocation.result = ShowPlan(invocation.model, run, invocation.json); });
 }
 
 void AddDoctor(CLI::App& app, Invocation& invocation) {
@@ -425,7 +314,7 @@ int Main(int argc, char** argv) {
   Invocation invocation;
   AddServe(app, invocation);
   AddStatus(app, invocation);
-  AddPlan(app, invocation);
+  AddPlan(app, invocation.result);
   AddDoctor(app, invocation);
   AddBench(app, invocation);
   AddJob(app, invocation);

@@ -35,12 +35,34 @@ absl::StatusOr<std::vector<Entry>> ReadFile(const std::filesystem::path& path) {
   return checkpoint::ReadHeader(file);
 }
 
-absl::StatusOr<std::vector<Entry>> ReadFolder(const std::string& path) {
+// What a config leaves out is as in a Llama.
+std::optional<ModelShape> ShapeOf(const BaseModel& model) {
+  const auto read = [&](std::initializer_list<const char*> keys, double otherwise) {
+    const int64_t value = model.Setting(keys);
+    return value > 0 ? static_cast<double>(value) : otherwise;
+  };
+  ModelShape shape{.layers = read({"num_hidden_layers", "n_layer", "num_layers"}, 0),
+                   .hidden = read({"hidden_size", "n_embd", "d_model"}, 0),
+                   .vocabulary = read({"vocab_size"}, 0)};
+  if (shape.layers == 0 || shape.hidden == 0) return std::nullopt;
+  const double heads = read({"num_attention_heads", "n_head"}, 1);
+  const double head = read({"head_dim"}, shape.hidden / heads);
+  shape.queries = heads * head;
+  shape.keys = read({"num_key_value_heads"}, heads) * head;
+  shape.feed_forward =
+      read({"moe_intermediate_size", "intermediate_size", "n_inner"}, 4 * shape.hidden) *
+      read({"num_experts_per_tok"}, 1);
+  return shape;
+}
+
+absl::StatusOr<std::vector<Entry>> ReadFolder(const std::string& path,
+                                              std::optional<ModelShape>& shape) {
   const absl::StatusOr<BaseModel> opened = BaseModel::Open(path);
   if (!opened.ok()) {
     return Invalid("{}; or give a count of parameters, such as 7B", MessageOf(opened.status()));
   }
   const BaseModel& model = *opened;
+  shape = ShapeOf(model);
   std::vector<Entry> entries;
   std::map<std::vector<int64_t>, const BaseModel::Tensor*> first_of_shape;
   for (const auto& [name, tensor] : model.tensors()) {
@@ -71,15 +93,16 @@ absl::StatusOr<ModelSize> SizeOfModel(const std::string& model) {
   std::error_code error;
   const std::filesystem::file_status found = std::filesystem::status(model, error);
   if (!exists(found)) {
-    if (const std::optional<int64_t> count = ParseCount(model)) return ModelSize{*count};
+    if (const std::optional<int64_t> count = ParseCount(model))
+      return ModelSize{.parameters = *count};
     return Invalid("{} is neither a count of parameters, such as 7B or 7e9, nor a folder here",
                    Quoted(model));
   }
+  ModelSize size;
   FARSTEP_ASSIGN_OR_RETURN(const std::vector<Entry> entries,
-                           is_directory(found) ? ReadFolder(model) : ReadFile(model));
+                           is_directory(found) ? ReadFolder(model, size.shape) : ReadFile(model));
   static const std::map<std::string, int> kSizes = {
       {"BF16", 2}, {"F16", 2}, {"F32", 4}, {"F64", 8}};
-  ModelSize size;
   for (const Entry& entry : entries) {
     if (IsBuffer(entry)) continue;
     if (!kSizes.contains(entry.dtype)) {

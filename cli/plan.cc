@@ -1,8 +1,11 @@
-// `farstep plan`: prints an estimate.
+// `farstep plan`: prints an estimate, and the advice that follows from it.
 
 #include <array>
 #include <nlohmann/json.hpp>
 
+#include "absl/strings/str_join.h"
+#include "cli/activations.h"
+#include "cli/advice.h"
 #include "cli/commands.h"
 #include "cli/model_size.h"
 #include "cli/table.h"
@@ -30,10 +33,12 @@ const Wording& WordingOf(Bottleneck bottleneck) {
 
 // What would put fewer bytes on the trainers' links, if they are the bottleneck.
 const char* Saving(const Scenario& scenario, const Estimate::Step& step) {
-  if (step.bottleneck != Bottleneck::kTrainerLink) return "";
-  if (!step.waits_for_pushes) return scenario.fp32 ? "" : ", as do delta pulls";
-  const bool repeated = scenario.micro_batches > 1 && !scenario.accumulate_on_trainer;
-  return repeated ? ", as does --accumulate-on trainer" : "";
+  const bool pulls = step.bottleneck == Bottleneck::kTrainerLink && !step.waits_for_pushes;
+  return pulls && !scenario.fp32 && step.stream == 0 ? ", as do delta pulls" : "";
+}
+
+std::string_view PlaceName(Accumulation place) {
+  return kAccumulationNames[static_cast<int>(place)];
 }
 
 std::string Counted(int count, const char* noun) {
@@ -42,13 +47,20 @@ std::string Counted(int count, const char* noun) {
 
 void PrintAssumptions(const Scenario& scenario, const Estimate& estimate) {
   const Estimate::Servers& servers = estimate.servers;
+  const ModelShape shape = ShapeOrGuess(scenario.model);
   const auto gigabits = [](double rate) { return fmt::format("{:g} Gb/s", rate * 8e-9); };
   PrintTable(
       {{"model", fmt::format("{} parameters in {} bits, {} trained", scenario.model.parameters,
                              scenario.fp32 ? 32 : 16, estimate.trainable)},
        {"trainers", fmt::format("{} with {} and {}, {}", Counted(scenario.nodes, "node"),
                                 Counted(scenario.gpus, "GPU"), gigabits(scenario.link),
-                                scenario.sharded ? "sharded" : "replicated")},
+                                scenario.sharded             ? "sharded"
+                                : scenario.device_memory > 0 ? "streamed"
+                                                             : "replicated")},
+       {"activations", fmt::format("{} tokens in {:.0f} layers of width {:.0f}{}, {} checkpointing",
+                                   scenario.tokens, shape.layers, shape.hidden,
+                                   scenario.model.shape ? "" : " (a guess)",
+                                   scenario.checkpointing ? "with" : "without")},
        {"servers", fmt::format("{} with {} and {}, updating {:g} B parameters/s", servers.count,
                                FormatBytes(scenario.server_memory),
                                gigabits(scenario.server_link.value_or(scenario.link)),
@@ -71,16 +83,33 @@ void PrintMemory(const Scenario& scenario, const Estimate& estimate) {
         fmt::format("masters and moments, read and written at {:g} GB/s",
                     scenario.disk_rate / 1e9));
   }
-  const char* model = "weights, gradients and buffers; add activations";
-  add("each trainer host", estimate.host, scenario.gpus > 0 ? "Farstep's buffers" : model);
+  const char* model = "weights, gradients and buffers";
+  const bool sums = estimate.accumulate_on == Accumulation::kHost && scenario.micro_batches > 1;
+  add("each trainer host", estimate.host,
+      fmt::format("{}{}", scenario.gpus > 0 ? "Farstep's buffers" : model,
+                  sums ? ", and the micro-batches' sum" : ""));
   if (scenario.gpus > 0) add("each GPU", estimate.gpu, model);
+  const ByMode<int64_t> own = scenario.gpus > 0 ? estimate.gpu : estimate.host;
+  const int64_t activations = EstimateActivations(scenario).peak;
+  add("  activations", {activations, activations}, "an estimate, from a Llama's");
+  add("  in all",
+      {WithWorkingMemory(scenario, own.plain), WithWorkingMemory(scenario, own.overlap)},
+      "with a guess at what PyTorch takes");
   PrintTable(rows);
 }
 
-void PrintStep(const Scenario& scenario, const Estimate::Step& step) {
+void PrintStep(const Scenario& scenario, const Estimate& estimate) {
+  const Estimate::Step& step = estimate.step;
   fmt::print("push {:.3g} s, update {:.3g} s, pull {:.3g} s\n", step.push, step.update, step.pull);
-  if (scenario.micro_batches > 1 && !scenario.accumulate_on_trainer) {
+  if (scenario.micro_batches > 1 && estimate.accumulate_on == Accumulation::kServers) {
     fmt::print("With overlap, each of the {} micro-batches is pushed.\n", scenario.micro_batches);
+  } else if (scenario.micro_batches > 1) {
+    fmt::print("The {} micro-batches add up on the {}, and are pushed once.\n",
+               scenario.micro_batches, PlaceName(estimate.accumulate_on));
+  }
+  if (scenario.device_memory > 0) {
+    fmt::print("Streaming fetches for {:.3g} s in each forward and each backward pass.\n",
+               step.stream);
   }
   if (scenario.compute == 0) {
     return fmt::print(
@@ -92,6 +121,7 @@ void PrintStep(const Scenario& scenario, const Estimate::Step& step) {
   for (const auto& [mode, seconds] :
        {std::pair("plain", step.total.plain), std::pair("overlap", step.total.overlap),
         std::pair("delayed update", step.delayed)}) {
+    if (scenario.device_memory > 0 && std::string_view(mode) != "overlap") continue;
     rows.push_back({mode, fmt::format("{:.2f} s", seconds),
                     fmt::format("{:.2f}x", seconds / scenario.compute)});
   }
@@ -101,7 +131,101 @@ void PrintStep(const Scenario& scenario, const Estimate::Step& step) {
              Saving(scenario, step));
 }
 
-nlohmann::ordered_json ToJson(const Scenario& scenario, const Estimate& estimate) {
+// Exactly, as a flag or an argument takes it.
+std::string Budget(int64_t bytes) {
+  if (bytes % (1 << 30) == 0) return fmt::format("{}GiB", bytes >> 30);
+  return bytes % (1 << 20) == 0 ? fmt::format("{}MiB", bytes >> 20) : fmt::format("{}B", bytes);
+}
+
+void PrintOptions(const Scenario& given, const RunAdvice& advice) {
+  const Scenario& run = advice.scenario;
+  const Estimate& estimate = advice.estimate;
+  std::string plan = fmt::format("--server-count {}", estimate.servers.count);
+  std::string python = "servers=SERVERS";
+  std::string launch = "--servers SERVERS";
+  const auto add = [&](const char* argument, const char* flag, std::string_view value) {
+    python += fmt::format(", {}=\"{}\"", argument, value);
+    launch += fmt::format(" {} {}", flag, value);
+    plan += fmt::format(" {} {}", flag, value);
+  };
+  if (run.micro_batches > 1) add("accumulate_on", "--accumulate-on", PlaceName(run.accumulate_on));
+  if (run.device_memory > 0) add("device_memory", "--device-memory", Budget(run.device_memory));
+  if (run.sharded) plan += " --sharded";
+  if (run.checkpointing) plan += " --activation-checkpointing";
+
+  const char* layout = given.sharded ? ", do not shard the model" : "";
+  if (run.sharded) layout = ", shard the model with FSDP2";
+  if (run.device_memory > 0) layout = ", stream the weights";
+  fmt::print("Use {}{}{}.\n", Counted(estimate.servers.count, "server"), layout,
+             run.checkpointing ? ", and checkpoint the activations" : "");
+  if (advice.from_files) {
+    fmt::print(
+        "A host has no room for each rank's copy of the model, so build that on the meta "
+        "device.\n");
+    python += ", init_from=FOLDER";
+    launch += " --init-from FOLDER";
+  }
+  const int64_t weights = run.model.parameters * run.element_bytes();
+  if ((run.sharded || run.device_memory > 0) && estimate.host_total + weights > run.host_memory) {
+    fmt::print("Nor is there room to gather it for a framework's own save; use checkpoint=.\n");
+  }
+  const bool gpus = run.gpus > 0;
+  fmt::print("Each {} then needs about {} of its {}", gpus ? "GPU" : "trainer host",
+             FormatBytes(gpus ? estimate.gpu_total : estimate.host_total),
+             FormatBytes(gpus ? run.gpu_memory : run.host_memory));
+  if (run.compute > 0) {
+    fmt::print(", and a step {:.2f} times its compute", estimate.step.total.overlap / run.compute);
+  }
+  fmt::print(".\n");
+  PrintTable({{"  farstep plan", plan}, {"  Python", python}, {"  farstep run", launch}});
+}
+
+void PrintAdvice(const Scenario& given, const Estimate& estimate, const RunAdvice& advice) {
+  if (const std::vector<std::string> found = Shortfalls(given, estimate); !found.empty()) {
+    fmt::print("As given, the run does not fit: {}.\n", absl::StrJoin(found, "; "));
+  }
+  const Scenario& run = advice.scenario;
+  const char* device = run.gpus > 0 ? "GPU" : "trainer host";
+  switch (advice.verdict) {
+    case Verdict::kUse:
+      return PrintOptions(given, advice);
+    case Verdict::kNotNeeded:
+      return fmt::print(
+          "Farstep will not help this run: {}{}PyTorch's own optimizer fits.\nEach {} then needs "
+          "about {}, and no step waits for a server.\n",
+          run.sharded ? "with FSDP2, " : "",
+          run.checkpointing ? "with checkpointed activations, " : "", device,
+          FormatBytes(advice.without_farstep));
+    case Verdict::kNothingFits:
+      return fmt::print(
+          "Farstep will not help this run: it does not fit, even sharded or streamed, and with "
+          "checkpointed activations.\nUse fewer --tokens, or more memory.\n");
+  }
+}
+
+nlohmann::ordered_json ToJson(const RunAdvice& advice) {
+  static constexpr std::array kVerdicts = {"use", "not_needed", "nothing_fits"};
+  nlohmann::ordered_json json = {{"verdict", kVerdicts[static_cast<int>(advice.verdict)]}};
+  if (advice.verdict == Verdict::kNothingFits) return json;
+  const Scenario& run = advice.scenario;
+  json["sharded"] = run.sharded;
+  json["activation_checkpointing"] = run.checkpointing;
+  if (advice.verdict == Verdict::kNotNeeded) {
+    json["memory"] = advice.without_farstep;
+    return json;
+  }
+  json["server_count"] = advice.estimate.servers.count;
+  json["accumulate_on"] = PlaceName(run.accumulate_on);
+  json["device_memory"] =
+      run.device_memory > 0 ? nlohmann::ordered_json(run.device_memory) : nullptr;
+  json["init_from"] = advice.from_files;
+  json["seconds"] = advice.estimate.step.total.overlap;
+  return json;
+}
+
+nlohmann::ordered_json ToJson(const Scenario& scenario, const Estimate& estimate,
+                              const RunAdvice& advice) {
+  const Activations activations = EstimateActivations(scenario);
   const auto both = [](ByMode<int64_t> bytes) {
     return nlohmann::ordered_json{{"plain", bytes.plain}, {"overlap", bytes.overlap}};
   };
@@ -118,16 +242,23 @@ nlohmann::ordered_json ToJson(const Scenario& scenario, const Estimate& estimate
             {"server_state", servers.state},
             {"server_disk", servers.spilled},
             {"trainer_host", both(estimate.host)},
-            {"gpu", both(estimate.gpu)}}},
+            {"gpu", both(estimate.gpu)},
+            {"activations", {{"saved", activations.saved}, {"peak", activations.peak}}},
+            {"trainer_host_total", estimate.host_total},
+            {"gpu_total", estimate.gpu_total}}},
           {"seconds",
            {{"compute", scenario.compute},
             {"push", step.push},
             {"update", step.update},
             {"pull", step.pull},
+            {"stream", step.stream},
             {"plain", step.total.plain},
             {"overlap", step.total.overlap},
             {"delayed", step.delayed}}},
-          {"bottleneck", WordingOf(step.bottleneck).key}};
+          {"bottleneck", WordingOf(step.bottleneck).key},
+          {"accumulate_on", PlaceName(estimate.accumulate_on)},
+          {"fits", Fits(scenario, estimate)},
+          {"advice", ToJson(advice)}};
 }
 
 }  // namespace
@@ -135,14 +266,17 @@ nlohmann::ordered_json ToJson(const Scenario& scenario, const Estimate& estimate
 absl::Status ShowPlan(const std::string& model, Scenario scenario, bool json) {
   FARSTEP_ASSIGN_OR_RETURN(scenario.model, SizeOfModel(model));
   FARSTEP_ASSIGN_OR_RETURN(const Estimate estimate, EstimateRun(scenario));
+  const RunAdvice advice = Advise(scenario, estimate);
   if (json) {
-    fmt::print("{}\n", ToJson(scenario, estimate).dump(2));
+    fmt::print("{}\n", ToJson(scenario, estimate, advice).dump(2));
   } else {
     PrintAssumptions(scenario, estimate);
     fmt::print("\n");
     PrintMemory(scenario, estimate);
     fmt::print("\n");
-    PrintStep(scenario, estimate.step);
+    PrintStep(scenario, estimate);
+    fmt::print("\n");
+    PrintAdvice(scenario, estimate, advice);
   }
   std::fflush(stdout);
   const Estimate::Servers& servers = estimate.servers;

@@ -35,7 +35,10 @@ def test_a_count_may_be_written_in_many_ways(count):
         (["7B", "--step-time=nan"], "--step-time"),
         (["7B", "--nodes=0"], "--nodes"),
         (["7B", "--nodes=513"], "4104 ranks, and a job may have 4096"),
-        (["7B", "--accumulate-on=gpu"], "--accumulate-on"),
+        (["7B", "--accumulate-on=disk"], "--accumulate-on"),
+        (["7B", "--device-memory=9GiB", "--sharded"], "does not go with FSDP2"),
+        (["7B", "--gpu-memory=80"], "such as 80GiB"),
+        (["7B", "--tokens=0"], "--tokens"),
         (["7B", "--trainable=8B"], "only 7000000000 parameters"),
         (["7B", "--server-memory=100MB"], "raise --server-memory"),
         (["70B", "--server-count=1"], "use at least 2 servers"),
@@ -80,6 +83,44 @@ def test_micro_batches_cost_memory_where_they_add_up():
     assert trainer["gpu"]["overlap"] == pytest.approx(28 * GB, rel=0.02)
 
 
+@pytest.mark.parametrize(("layout", "nodes_sharing"), [([], 1), (["--sharded"], 2)])
+def test_a_sum_on_the_host_or_the_gpu_is_of_the_ranks_part_in_fp32(layout, nodes_sharing):
+    common = ("7B", "--nodes=2", "--micro-batches=4", "--step-time=8", *layout)
+    servers, trainer, host, gpu = (
+        plan(*common, f"--accumulate-on={place}") for place in ("servers", "trainer", "host", "gpu")
+    )
+
+    def more(found, place):
+        return found["memory"][place]["overlap"] - servers["memory"][place]["overlap"]
+
+    assert more(host, "trainer_host") == pytest.approx(28 * GB / nodes_sharing, rel=0.02)
+    assert more(gpu, "gpu") == pytest.approx(28 * GB / nodes_sharing / 8, rel=0.02)
+    assert more(host, "gpu") == more(gpu, "trainer_host") == 0
+    assert host["seconds"] == gpu["seconds"] == trainer["seconds"]
+    assert host["memory"]["server_state"] == trainer["memory"]["server_state"]
+
+
+def test_auto_takes_the_host_only_with_room_to_spare():
+    common = ("7B", "--gpus=1", "--micro-batches=4")
+    assert plan(*common, "--accumulate-on=auto", "--host-memory=48GB")["accumulate_on"] == "host"
+    assert plan(*common, "--accumulate-on=auto", "--host-memory=44GB")["accumulate_on"] == "servers"
+    assert plan(*common, "--accumulate-on=host", "--host-memory=44GB")["fits"]
+    assert not plan(*common, "--accumulate-on=host", "--host-memory=28GB")["fits"]
+
+
+def test_streaming_trades_the_gpus_memory_for_traffic():
+    common = ("9.7B", "--gpus=1", "--link=80Gb/s", "--step-time=3", "--micro-batches=3")
+    found = plan(*common, "--trainable=1M", "--device-memory=4.85GB")
+    assert found["memory"]["gpu"]["overlap"] == pytest.approx(4.85 * GB, rel=0.01)
+    # Three quarters of 19.4 GB, at 9.7 GB/s, in each of six passes.
+    assert found["seconds"]["stream"] == pytest.approx(1.5)
+    assert found["seconds"]["overlap"] == pytest.approx(9)
+    assert found["bottleneck"] == "trainer_link"
+    assert 19.4 * GB < found["memory"]["server_state"] < 27 * GB
+    assert plan(*common, "--device-memory=20GB")["seconds"]["stream"] == 0
+    assert not plan(*common, "--device-memory=100MB")["fits"]
+
+
 def test_a_sharded_model_accumulates_whole_gradients_on_the_trainer():
     common = ("70B", "--sharded", "--micro-batches=4")
     whole = plan(*common, "--accumulate-on=trainer")["memory"]["gpu"]
@@ -93,12 +134,12 @@ def test_a_sharded_model_accumulates_whole_gradients_on_the_trainer():
         ("", ", as do delta pulls"),
         ("--delta-ratio=10", ""),
         ("--fp32", ""),
-        ("--micro-batches=4", ", as does --accumulate-on trainer"),
+        ("--micro-batches=4", ""),
     ],
 )
 def test_the_advice_for_a_slow_link_fits_the_transfer_that_waits(flags, advice):
     result = run_command("plan", "7B", "--step-time=3", "--link=10Gb/s", *flags.split())
-    assert result.stdout.endswith(f"faster links or longer passes help{advice}.\n")
+    assert f"faster links or longer passes help{advice}.\n" in result.stdout
 
 
 def test_a_folder_without_safetensors_asks_for_a_count(tmp_path):
