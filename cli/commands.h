@@ -85,7 +85,10 @@ struct ExportFlags {
   std::string dtype;  // Empty: each tensor's own.
   std::string base;
   std::vector<std::string> fresh;  // Patterns for the tensors that the base is expected to lack.
+  bool optimizer = false;
+  bool trained_only = false;
 };
+// May become the Python package's exporter.
 absl::Status ExportCheckpoint(const std::string& path, const ExportFlags& flags);
 
 }  // namespace farstep::cli

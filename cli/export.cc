@@ -15,6 +15,8 @@
 #include "checkpoint/shard.h"
 #include "cli/base_model.h"
 #include "cli/commands.h"
+#include "cli/framework_checkpoint.h"
+#include "cli/python.h"
 #include "common/base/status.h"
 #include "common/protocol/layout.h"
 #include "kernels/cpu/kernels.h"
@@ -97,10 +99,10 @@ absl::Status AddBase(const BaseModel& base, const ExportFlags& flags,
                  return fnmatch(pattern.c_str(), name.c_str(), 0) == 0;
                })) {
       // If the files only call it something else, the result would hold its untrained values too.
-      return Invalid(
+      return Error(
+          absl::StatusCode::kNotFound,
           "the base has no tensor {}. If the model gained it in training, pass --new for it. If "
-          "the "
-          "base stores it under another name, export without --base",
+          "the base stores it under another name, export where Farstep's Python package is",
           Quoted(name));
     }
   }
@@ -187,10 +189,39 @@ absl::Status WriteWeights(const checkpoint::Checkpoint& saved, std::vector<Outpu
   return file.Finish();
 }
 
+absl::Status ExportInPython(const std::string& path, const ExportFlags& flags) {
+  std::vector<std::string> words;
+  if (flags.optimizer) words.emplace_back("--optimizer");
+  if (!flags.dtype.empty()) words.push_back("--dtype=" + flags.dtype);
+  if (!flags.base.empty()) words.push_back("--base=" + flags.base);
+  for (const std::string& pattern : flags.fresh) words.push_back("--new=" + pattern);
+  std::error_code ignored;
+  words.insert(words.end(),
+               {"--", std::filesystem::read_symlink("/proc/self/exe", ignored), path, flags.out});
+  return ExecPython("this export", "farstep._export.command", words);
+}
+
 }  // namespace
 
 absl::Status ExportCheckpoint(const std::string& path, const ExportFlags& flags) {
-  FARSTEP_ASSIGN_OR_RETURN(const checkpoint::Checkpoint saved, checkpoint::OpenCheckpoint(path));
+  if (flags.out.empty()) return Invalid("the path to write to is empty");
+  if (flags.optimizer && (!flags.dtype.empty() || !flags.base.empty() || flags.trained_only)) {
+    return Invalid(
+        "--optimizer keeps the masters in fp32, among the checkpoint's own files; leave out "
+        "--dtype, --base and --trained-only");
+  }
+  const std::optional<FrameworkCheckpoint> framework = FindFrameworkCheckpoint(path);
+  if (framework && !flags.trained_only) {
+    // The state's own folder has always been of use where there is no Python, as on a server.
+    if (framework->state != path || flags.optimizer || HasPythonPackage()) {
+      return ExportInPython(framework->path, flags);
+    }
+    fmt::print(stderr, "Farstep's Python package is not here, so the rest of {} is passed over\n",
+               Quoted(framework->path));
+  }
+  FARSTEP_ASSIGN_OR_RETURN(const checkpoint::Checkpoint saved,
+                           checkpoint::OpenCheckpoint(framework ? framework->state : path));
+  if (flags.optimizer) return ExportInPython(saved.folder.path(), flags);
   FARSTEP_ASSIGN_OR_RETURN(std::vector<Output> outputs, ListTrained(saved.manifest, flags.dtype));
   const size_t trained = outputs.size();
   const auto largest =
@@ -199,17 +230,22 @@ absl::Status ExportCheckpoint(const std::string& path, const ExportFlags& flags)
   std::optional<BaseModel> base;
   if (!flags.base.empty()) {
     FARSTEP_ASSIGN_OR_RETURN(base, BaseModel::Open(flags.base));
-    FARSTEP_RETURN_IF_ERROR(AddBase(*base, flags, outputs));
+    const absl::Status added = AddBase(*base, flags, outputs);
+    // Transformers knows which names it converts.
+    if (absl::IsNotFound(added) && HasPythonPackage())
+      return ExportInPython(saved.folder.path(), flags);
+    FARSTEP_RETURN_IF_ERROR(added);
   }
 
   FARSTEP_ASSIGN_OR_RETURN(const checkpoint::Folder out, checkpoint::Folder::Make(flags.out));
   FARSTEP_RETURN_IF_ERROR(out.Lock());
   constexpr const char* kUnfinished = "model.safetensors.unfinished";
-  out.Remove(kUnfinished);  // Of an export that was interrupted.
+  std::error_code ignored;
+  // Of an export that was interrupted. The Python package's is a folder.
+  std::filesystem::remove_all(out.path() + "/" + kUnfinished, ignored);
   FARSTEP_ASSIGN_OR_RETURN(const std::vector<std::string> present, out.List());
   if (!present.empty()) return Invalid("{} is not empty", Quoted(out.path()));
   absl::Cleanup undo = [&] {
-    std::error_code ignored;
     for (const std::string& name : out.List().value_or(present)) {
       std::filesystem::remove_all(out.path() + "/" + name, ignored);
     }

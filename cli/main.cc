@@ -277,7 +277,11 @@ void AddCheckpoint(CLI::App& app, Invocation& invocation) {
   });
 
   ExportFlags& flags = invocation.exported;
-  CLI::App& command = add("export", "Write the weights as safetensors, for from_pretrained");
+  CLI::App& command =
+      add("export", "Write a model, an adapter, or a checkpoint for PyTorch's Adam");
+  command.footer(
+      "The folder may also be a checkpoint of the Trainer's or Accelerate's, or Lightning's file.\n"
+      "Those, --optimizer, and a base with other names on disk need Farstep's Python package.");
   command.add_option("out", flags.out, "A folder that is new or empty")->required();
   command.add_option("--dtype", flags.dtype, "Of the trained tensors (default: as they trained)")
       ->check(CLI::IsMember({"fp32", "bf16", "fp16"}));
@@ -289,6 +293,10 @@ void AddCheckpoint(CLI::App& app, Invocation& invocation) {
       ->type_name("PATTERN")
       ->allow_extra_args(false)
       ->needs(base);
+  command.add_flag("--optimizer", flags.optimizer,
+                   "Write the framework's own checkpoint, to resume without Farstep");
+  command.add_flag("--trained-only", flags.trained_only,
+                   "Pass over a framework's files, and read the servers' state alone");
   command.callback([&] { invocation.result = ExportCheckpoint(invocation.checkpoint, flags); });
 }
 

@@ -1,6 +1,8 @@
 #include "cli/python.h"
 
+#include <spawn.h>
 #include <sys/auxv.h>
+#include <sys/wait.h>
 #include <unistd.h>
 
 #include <cerrno>
@@ -29,6 +31,12 @@ if find_spec("farstep") is None:
     sys.exit(f"farstep: {task} needs the Python package, which {sys.executable} has not; {fix}")
 sys.exit(import_module(module).main(sys.argv[1:]))
 )";
+constexpr const char* kProbe = R"(
+import sys
+sys.path[:] = filter(None, sys.path)
+from importlib.util import find_spec
+sys.exit(find_spec("farstep") is None)
+)";
 
 // The interpreter beside this command, or beside a link on the way to it, or else on the PATH.
 std::string FindPython() {
@@ -48,20 +56,33 @@ std::string FindPython() {
   return "python3";
 }
 
+std::vector<char*> Pointers(std::vector<std::string>& words) {
+  std::vector<char*> argv;
+  argv.reserve(words.size() + 1);
+  for (std::string& word : words) argv.push_back(word.data());
+  argv.push_back(nullptr);
+  return argv;
+}
+
 }  // namespace
 
 absl::Status ExecPython(const char* task, const char* module,
                         const std::vector<std::string>& arguments) {
   std::vector<std::string> words = {FindPython(), "-c", kProgram, task, kFix, module};
   words.insert(words.end(), arguments.begin(), arguments.end());
-  std::vector<char*> argv;
-  argv.reserve(words.size() + 1);
-  for (std::string& word : words) argv.push_back(word.data());
-  argv.push_back(nullptr);
-  execvp(argv[0], argv.data());
+  execvp(words[0].c_str(), Pointers(words).data());
   const std::string cause = std::generic_category().message(errno);
   return Invalid("{} needs the Python package, but {} does not start ({}); {}", task,
                  Quoted(words[0]), cause, kFix);
+}
+
+bool HasPythonPackage() {
+  std::vector<std::string> words = {FindPython(), "-c", kProbe};
+  pid_t child = 0;
+  int status = 0;
+  return posix_spawnp(&child, words[0].c_str(), nullptr, nullptr, Pointers(words).data(),
+                      environ) == 0 &&
+         waitpid(child, &status, 0) == child && status == 0;
 }
 
 }  // namespace farstep::cli

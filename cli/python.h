@@ -15,6 +15,9 @@ namespace farstep::cli {
 absl::Status ExecPython(const char* task, const char* module,
                         const std::vector<std::string>& arguments);
 
+// Whether that Python starts, and has the package.
+bool HasPythonPackage();
+
 }  // namespace farstep::cli
 
 #endif  // FARSTEP_CLI_PYTHON_H_

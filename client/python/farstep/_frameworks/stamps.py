@@ -4,6 +4,7 @@ That is the stamp of the step, which ties it to the job's half of the checkpoint
 for an export, and a state that PyTorch's optimizers refuse with a message of ours.
 """
 
+import io
 import zipfile
 from pathlib import Path
 from typing import Any
@@ -51,24 +52,25 @@ def write_stamp(path: Path, run: Run) -> None:
 def read_stand_in(path: Path) -> dict[str, Any]:
     """What `write_stamp` has written. Empty if the file is missing, or has an optimizer's state."""
 
-    def read(file: Path) -> dict[str, Any]:
-        with file.open("rb") as stream:
-            try:
-                if file.stat().st_size > 1 << 16 and not _is_without_tensors(file):
-                    return {}
-                saved: dict[str, Any] = torch.load(stream, "cpu", weights_only=True)
-                return saved if saved.get(STAMP) is not None else {}
-            except Exception as error:  # A file that is cut short may raise anything.
-                raise CheckpointError(f"{path} is damaged: {error}") from None
+    def read_small(file: Path) -> bytes | None:
+        is_small = file.stat().st_size <= 1 << 16 or _is_without_tensors(file)
+        return file.read_bytes() if is_small else None
 
-    return read_if_present(path, read) or {}
+    if (data := read_if_present(path, read_small)) is None:
+        return {}
+    try:
+        saved: dict[str, Any] = torch.load(io.BytesIO(data), weights_only=True)
+        return saved if saved.get(STAMP) is not None else {}
+    except Exception as error:  # A file that is cut short may raise anything.
+        raise CheckpointError(f"{path} is damaged: {error}") from None
 
 
 def _is_without_tensors(file: Path) -> bool:
-    if not zipfile.is_zipfile(file):
+    try:
+        with zipfile.ZipFile(file) as archive:
+            return not any("/data/" in name for name in archive.namelist())
+    except zipfile.BadZipFile:
         return False
-    with zipfile.ZipFile(file) as archive:
-        return not any("/data/" in name for name in archive.namelist())
 
 
 def read_stamp(path: Path) -> str | None:

@@ -95,7 +95,7 @@ def _read_zipped(file: IO[bytes], path: Path) -> object:
 
     def locate(storage: Storage, entry: zipfile.ZipInfo) -> None:
         if entry.compress_type != zipfile.ZIP_STORED:
-            raise CheckpointError(f"'{path}' has been compressed; import it as DeepSpeed wrote it")
+            raise CheckpointError(f"'{path}' has been compressed; use it as torch.save wrote it")
         if entry.file_size != storage.elements * storage.width:
             raise ValueError(f"{entry.file_size:,} bytes hold {storage.elements:,} elements")
         file.seek(entry.header_offset)
@@ -135,6 +135,13 @@ def _read_unzipped(file: IO[bytes], path: Path) -> object:
     return contents
 
 
+def memo_index(pickled: bytes, key: str) -> int:
+    """The number by which a pickled dict's own opcodes can refer to its value for `key`."""
+    unpickler = _Unpickler(io.BytesIO(pickled), Path())
+    value = unpickler.load()[key]
+    return next(index for index, each in unpickler.memo.copy().items() if each is value)
+
+
 def load(path: Path) -> Any:
     with path.open("rb") as file:
         opening = file.read(32)
@@ -153,5 +160,5 @@ def load(path: Path) -> Any:
         except Exception as error:
             raise CheckpointError(
                 f"'{path}' is truncated or damaged: it has {path.stat().st_size:,} bytes, and "
-                f"reading them gave {error!r}; copy it again, or import an earlier checkpoint"
+                f"reading them gave {error!r}; copy it again, or use an earlier checkpoint"
             ) from None

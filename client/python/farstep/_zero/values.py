@@ -76,7 +76,7 @@ class Storage:
         if crc != self.crc:
             raise CheckpointError(
                 f"'{self.path}' is damaged: bytes {self.start:,} to {self.start + total:,} fail "
-                "their checksum; copy it again, or import an earlier checkpoint"
+                "their checksum; copy it again, or use an earlier checkpoint"
             )
 
 

@@ -1,0 +1,22 @@
+#ifndef FARSTEP_CLI_FRAMEWORK_CHECKPOINT_H_
+#define FARSTEP_CLI_FRAMEWORK_CHECKPOINT_H_
+
+#include <optional>
+#include <string>
+
+namespace farstep::cli {
+
+// The Trainer's or Accelerate's folder, with farstep/ in it, or Lightning's file, with a folder
+// NAME.farstep/STEP/ beside it.
+struct FrameworkCheckpoint {
+  std::string path;
+  std::string state;  // The job's half.
+};
+
+// `given` is either half, and `state` is `given` itself if it is the job's. It goes by the names of
+// the files alone.
+std::optional<FrameworkCheckpoint> FindFrameworkCheckpoint(const std::string& given);
+
+}  // namespace farstep::cli
+
+#endif  // FARSTEP_CLI_FRAMEWORK_CHECKPOINT_H_
