@@ -7,7 +7,7 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal, TypeAlias, get_args
 
 from torch.distributed import ProcessGroup
 
@@ -16,6 +16,9 @@ from ._errors import UsageError
 
 # The fields of the client's AdamOptions.
 GroupOptions: TypeAlias = tuple[float, float, float, float, float, bool, bool]
+# Where micro-batches add up, and those places where a rank keeps an fp32 sum of its partition.
+Place: TypeAlias = Literal["host", "gpu", "servers", "trainer"]
+SUMMED_PLACES = ("host", "gpu")
 
 _UNSUPPORTED = {
     "amsgrad": "the servers keep no maximum of the second moment",
@@ -211,6 +214,13 @@ def parse_delta(delta: bool | Literal["auto"]) -> _native.Deltas:
     if delta == "auto":
         return _native.Deltas.AUTO
     return _native.Deltas.ON if delta else _native.Deltas.OFF
+
+
+def check_accumulate_on(place: object, *others: str) -> None:
+    *most, last = choices = (*others, *get_args(Place))
+    if not isinstance(place, str) or place not in choices:
+        names = ", ".join(f'"{choice}"' for choice in most)
+        raise UsageError(f'accumulate_on must be {names} or "{last}", not {place!r}')
 
 
 def parse_folder(folder: object, name: str = "a checkpoint's folder") -> bytes:

@@ -130,7 +130,7 @@ def moves_and_holds_little(plan):
         return model
 
     size = 2 * sum(p.numel() for p in tiny_gpt().parameters() if p.requires_grad)
-    for place, pushes, gradient in (("servers", PASSES, 0), ("trainer", 1, size)):
+    for place, pushes, gradient in (("servers", PASSES, 0), ("trainer", 1, size), ("auto", 1, 0)):
         held.clear()
         options = {"accumulate_on": place, "delta": False}
         record = train(replace(plan, precision="bf16", build=build, options=options))

@@ -146,6 +146,27 @@ def offloaded_gradient():
     assert optimizer.last_step.grad_norm == pytest.approx((4 * CHUNK) ** 0.5)
 
 
+def sum_behind_backward(place):
+    model, optimizer, one = trained([2 * CHUNK])
+    with optimizer.no_sync(accumulate_on=place):
+        loss = model(one)
+        keep_busy(BUSY)
+        loss.backward()
+    # A push is ordered after the current stream, which must not happen to be late enough.
+    with torch.cuda.stream(torch.cuda.Stream()):
+        optimizer.step()
+    optimizer.synchronize()
+    assert_state(optimizer, model.weights[0], master=0.8, exp_avg=0.19)
+
+
+def sum_on_the_host():
+    sum_behind_backward("host")
+
+
+def sum_on_the_gpu():
+    sum_behind_backward("gpu")
+
+
 # By function, and the method that the statement calls.
 CASES = {
     "_job.node_reducer.wait_for_trainer.wait_stream": reduce_behind_backward,
@@ -165,6 +186,9 @@ CASES = {
     "_job.collectives.all_to_all.wait": reduce_behind_backward,
     "_job.collectives.all_gather.wait": gather_in_forward,
     "_overlap.borrowing.safe_to_borrow.synchronize": offloaded_gradient,
+    "_job.sums.add.wait_event": sum_on_the_host,
+    "_job.sums._arrived.synchronize": sum_on_the_host,
+    "_job.sums.add.synchronize": sum_on_the_gpu,
 }
 
 
@@ -173,7 +197,8 @@ def orders_streams(call):
     collective = name == "wait" and "_group(" in text and "_CPU" not in text
     if name == "follow" and "device" not in text:  # The streaming has a method of that name too.
         return False
-    return name in ORDERING or collective or (name == "synchronize" and "cuda" in text)
+    blocks = name == "synchronize" and ("cuda" in text or "event" in text)
+    return name in ORDERING or collective or blocks
 
 
 def waits_in(path):

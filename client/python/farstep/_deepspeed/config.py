@@ -14,6 +14,8 @@ from .keys import ZERO
 from .reader import Reader, flag, number, numbers, one_of, whole
 from .schedule import KINDS, Schedule
 
+# Among the options: what accumulate_on was by default, for runs that have no record of their own.
+EARLIER_PLACE = "earlier default of accumulate_on"
 _log = logging.getLogger("farstep")
 _PLACE = one_of("cpu", "nvme", "none")
 
@@ -112,7 +114,9 @@ class Config:
         stage = reader.take(f"{ZERO}stage", partial(whole, least=0), oldest, auto=2)
         if stage > 3:
             reader.refuse(f"{ZERO}stage", "it must be 0, 1, 2 or 3")
-        self.options["accumulate_on"] = "servers" if stage >= 2 else "trainer"
+        self.stage = stage
+        if stage < 2:
+            self.options[EARLIER_PLACE] = "trainer"
         streams = reader.take(f"{ZERO}offload_param.device", _PLACE, "none") != "none"
         streams = (reader.take(f"{ZERO}cpu_offload_param", flag, False) or streams) and stage == 3
         if streams:

@@ -241,16 +241,18 @@ class AcceleratorBase(accelerate.Accelerator):  # type: ignore[misc]
 
     @contextmanager
     def no_sync(self, model: nn.Module) -> Iterator[None]:
-        if self.is_fsdp2 and self.farstep_options.get("accumulate_on") == "trainer":
-            with super().no_sync(model):
-                yield
-        else:
-            with self._needed_run().accumulating():
-                yield
+        run = self._needed_run()
+        unsharded = self.is_fsdp2 and run.accumulation.place == "trainer"
+        with super().no_sync(model) if unsharded else run.accumulating():
+            yield
 
     def backward(self, loss: Tensor, **kwargs: Any) -> None:
-        self._needed_run().before_backward()  # Without a run, nothing would average the gradients.
-        super().backward(loss, **kwargs)
+        run = self._needed_run()  # Without one, nothing would average the gradients.
+        run.before_backward()
+        # With sync_each_batch, no pass is under no_sync. That is to spare p.grad, as a sum does.
+        early = not self.sync_gradients and run.accumulation.place != "trainer"
+        with run.accumulating() if early else nullcontext():
+            super().backward(loss, **kwargs)
 
     def unscale_gradients(self, optimizer: Any = None) -> None:
         """The servers do that."""

@@ -235,11 +235,19 @@ class Engine(nn.Module):
         self._passes, self._backed = 0 if due else self._passes + 1, False
         if due:
             self._take_step()
-        elif self._config.options["accumulate_on"] == "servers":
+        elif self._config.stage >= 2:
+            self._end_pass()
             self._sent = [(p, p.grad) for p in self.module.parameters() if p.grad is not None]
             for param, _ in self._sent:
                 param.grad = None
             self._pushes_then = self._pushes()
+
+    def _end_pass(self) -> None:
+        """One whose gradients all come from reentrant checkpoints is still open."""
+        session = self.optimizer._open_session()
+        if isinstance(session.schedule, Overlap) and session.schedule.pusher.open:
+            with session.handle.guard():
+                session.schedule.pusher.end()
 
     def _pushes(self) -> int:
         schedule = self.optimizer._open_session().schedule
@@ -378,6 +386,7 @@ class Engine(nn.Module):
         if fresh is not None:
             self.optimizer.user_state = b""
             self.optimizer.load_state_dict(fresh)
+            self._run.accumulation.follow(None)
             if scheduler:
                 for group, rate in zip(
                     self.optimizer.param_groups, scheduler.get_last_lr(), strict=True

@@ -10,7 +10,7 @@ import math
 import secrets
 import weakref
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractContextManager, nullcontext, suppress
+from contextlib import AbstractContextManager, suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -23,6 +23,7 @@ from torch.optim import Optimizer
 
 from .._compat.features import require
 from .._compat.modules import is_persistent, parameter_table, plain_name
+from .._deepspeed.config import EARLIER_PLACE
 from .._errors import Error, UsageError, warn
 from .._gates import Hook
 from .._job.bootstrap import world
@@ -34,13 +35,14 @@ from .._optim.optimizer import Adam
 from .._optim.scaler import GradScaler
 from .._overlap.overlap import DELAY_REFUSED, overlap
 from .._overlap.weight_wait_hooks import roots_of
-from .._settings import LossScale, parse_size
+from .._settings import LossScale, check_accumulate_on, parse_size
 from .._streaming import start as streaming
 from .._streaming.arena import check_budget
 from .._streaming.weight_offloader import WeightOffloader
 from .._tensors.param_registry import listed
 from .._tensors.shards import is_dtensor
 from . import earlier_runs
+from .accumulation import KEY, Accumulation, check_place
 from .cast import Cast, fp32_parameters, is_rounded
 from .convert_optimizer import convert_optimizer, is_decoupled, parameter_names
 from .moving_averages import AverageWatch
@@ -70,8 +72,7 @@ def split_options(arguments: dict[str, Any]) -> dict[str, Any]:
     """Takes Farstep's options out of a framework's keyword arguments."""
     names = (*_JOB_OPTIONS, *_LINK_OPTIONS, *_OWN_OPTIONS, "init_from", "timeline", "spill")
     options = {name: arguments.pop(name) for name in names if name in arguments}
-    if (place := options.get("accumulate_on", "servers")) not in ("servers", "trainer"):
-        raise UsageError(f'accumulate_on must be "servers" or "trainer", not {place!r}')
+    check_accumulate_on(options.get("accumulate_on", "auto"), "auto")
     if not isinstance(overlapped := options.get("overlap", True), bool):
         raise UsageError(f"overlap must be True or False, not {overlapped!r}")
     return options
@@ -137,10 +138,11 @@ class Run:
         require("a framework's training")
         is_decoupled(optimizer)
         self.model, self._framework = model, framework
-        self._local = options.get("accumulate_on") == "trainer"
+        check_place(options)
         restored_from = options.pop(_RESTORED_FROM, None)
-        own = {key: options[key] for key in _OWN_OPTIONS if options.get(key) is not None}
-        options = {key: value for key, value in options.items() if key not in _OWN_OPTIONS}
+        names = (*_OWN_OPTIONS, EARLIER_PLACE)
+        own = {key: options[key] for key in names if options.get(key) is not None}
+        options = {key: value for key, value in options.items() if key not in names}
         if cast.dtype is torch.float16:
             options.setdefault("loss_scale", FP16_SCALE)
         if rewinding and options.get("job") and options.get("resume") is not False:
@@ -207,6 +209,7 @@ class Run:
         self.replay: ResumeState | None = None
         if self.optimizer.resumed and not rewinding:
             self.replay = _own_resume_state(framework, self.optimizer)
+        self.accumulation = Accumulation(self.optimizer, own, self.replay)
         afresh = not (rewinding or self.optimizer.resumed or files)
         if coarse is not None and afresh and self._rank == 0:
             warn(
@@ -244,7 +247,7 @@ class Run:
 
     def accumulating(self) -> AbstractContextManager[None]:
         """For the backward passes of a step but the last."""
-        return self.optimizer.no_sync() if self._local else nullcontext()
+        return self.accumulation.early_pass()
 
     def clip(self, params: Iterable[Tensor], limit: float) -> None:
         """Has the next step clip the gradients, which `params` must all have."""
@@ -288,9 +291,10 @@ class Run:
             self._repeat(self.replay, number)
         else:
             self._averages.note_step()
+            self.accumulation.before_step()
             parts = {name: part.get() for name, part in self._parts.items() if self._fits(name)}
             stamp = f"step {number} of run {self._name}"
-            body = pack({**parts, "position": position()})
+            body = pack({**parts, "position": position(), KEY: self.accumulation.place})
             resume_state = ResumeState(self._framework, stamp, number, self._rank, body)
             self.optimizer.user_state = resume_state.encode()
             self.optimizer.step()
@@ -327,6 +331,7 @@ class Run:
     def load(self, folder: Path) -> None:
         """Collective. Rewinds the job, whatever it was."""
         self.optimizer.load(folder)
+        self.accumulation.follow(self.resume_state)
         # The files have filled the buffers since the framework loaded them.
         if (
             self._from_files

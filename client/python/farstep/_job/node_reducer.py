@@ -4,7 +4,6 @@ from collections import deque
 from collections.abc import Collection, Iterable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
-from functools import partial
 from itertools import accumulate
 
 import torch
@@ -12,6 +11,7 @@ from torch import Tensor
 
 from .. import _native
 from .._tensors.managed_param import ManagedParam, Span
+from .accumulator import Accumulator, Reader
 from .collectives import Collectives
 from .job_group import JobGroup
 from .job_handle import JobHandle
@@ -47,8 +47,8 @@ class _Workspace:
         self.followed: torch.cuda.Stream | None = None  # The last of the trainer's to come by.
         self.outgoing, self.incoming = reserve(ranks * _SLOT), reserve(ranks * _SLOT)
         self.total = reserve(2 * _SLOT).view(torch.float32)
-        # Reduced partitions, each with the push that last read it.
-        self.ring: deque[tuple[Tensor, _native.Transfer | None]] = deque(
+        # Reduced partitions, each with the push or the addition that last read it.
+        self.ring: deque[tuple[Tensor, Reader | None]] = deque(
             (reserve(_SLOT), None) for _ in range(max(2, window // _SLOT))
         )
 
@@ -67,8 +67,8 @@ class _Workspace:
 class NodeReducer:
     """The neighbours must make the same calls in the same order."""
 
-    def __init__(self, ranks: Ranks, handle: JobHandle) -> None:
-        self._ranks, self._handle = ranks, handle
+    def __init__(self, ranks: Ranks, handle: JobHandle, accumulator: Accumulator) -> None:
+        self._ranks, self._handle, self._accumulator = ranks, handle, accumulator
         self._collectives = Collectives(ranks)
         self.size, self._index = self._collectives.size, self._collectives.index
         # A power of two keeps the sum within fp16's range at no cost in precision.
@@ -78,6 +78,8 @@ class NodeReducer:
         self.buckets: list[Bucket] = []  # In the order in which forward needs them.
         self.bucket_of: dict[ManagedParam, Bucket] = {}
         handle.on_abort = self._collectives.leave
+        # If it is a neighbour that holds an addition up, only this can say which.
+        accumulator.on_slow = self._collectives.finish
 
     def append(self, tensors: list[ManagedParam]) -> None:
         filling: dict[tuple[torch.dtype, torch.device], Bucket] = {}
@@ -220,8 +222,8 @@ class NodeReducer:
         if reader:
             reader.wait()
         reduced = slot.view(first.dtype)[: len(total)].copy_(total.div_(self._divisor))
-        push = partial(self._handle.job.push, first.summed)
-        workspace.ring[0] = slot, self._handle.send(push, _places(slab[self._index], reduced))
+        pieces = _places(slab[self._index], reduced)
+        workspace.ring[0] = slot, self._accumulator.push(first.summed, pieces)
         workspace.ring.rotate(-1)
 
     def finish(self) -> None:

@@ -16,9 +16,10 @@ from torch import Tensor
 
 from .._errors import UsageError
 from .._native import UNSAVED_PREFIX
-from .._settings import GroupOptions, Settings
+from .._settings import GroupOptions, Place, Settings
 from .._tensors.managed_param import DTYPES, ManagedParam
 from .._tensors.param_registry import ParamRegistry, is_positional
+from .accumulator import Accumulator
 from .connect import open_job
 from .job_group import JobGroup
 from .job_handle import JobHandle, Piece
@@ -33,7 +34,7 @@ _log = logging.getLogger("farstep")
 
 
 class Schedule(Protocol):
-    """Moves transfers out of `step()`. Its methods are called under the handle's guard."""
+    """Moves transfers out of `step()`. All but `accumulate_on` are called under the guard."""
 
     def rejoin(self) -> None:
         """Finishes the gathers and reductions that neighbours may be in before their `step()`."""
@@ -47,8 +48,8 @@ class Schedule(Protocol):
     def reveal(self) -> None:
         """Says that no weight is on its way any more."""
 
-    def local(self, enabled: bool) -> bool:
-        """Keeps gradients on the trainer, or stops that. Returns the previous setting."""
+    def accumulate_on(self, place: Place) -> Place:
+        """Sets where the coming passes add up, and returns the previous setting."""
 
     def detach(self) -> None:
         """Leaves the model as it was found."""
@@ -71,9 +72,11 @@ class Session:
         self.handle = JobHandle(job, timeline)
         self.everyone = JobGroup(self.handle, self.ranks, self.ranks.members)
         self.stage = JobGroup(self.handle, self.ranks, self.ranks.stage)
-        self.node = NodeReducer(self.ranks, self.handle) if self.ranks.widest_node > 1 else None
-        self.weights = WeightSync(self.handle, self.node)
         self.registry = ParamRegistry()
+        self.accumulator = Accumulator(self.handle, settings, self.registry.tensors)
+        shared = self.ranks.widest_node > 1
+        self.node = NodeReducer(self.ranks, self.handle, self.accumulator) if shared else None
+        self.weights = WeightSync(self.handle, self.node)
         self.last_step = LastStep(self.handle)
         self.schedule: Schedule | None = None
         self.at_close = ExitStack()  # For what else hangs on the model while the job is open.
@@ -225,7 +228,7 @@ class Session:
                 kinds[tensor.summed].append((tensor.whole, gradient))
         for summed, pieces in kinds.items():
             if pieces:
-                self.handle.send(partial(self.handle.job.push, summed), pieces)
+                self.accumulator.push(summed, pieces)
 
     def _push_the_rest(self, gradients: dict[ManagedParam, Tensor]) -> None:
         node = self.node
@@ -258,6 +261,7 @@ class Session:
             }
             factors = dict.fromkeys(gradients, 1.0)
         self._push_the_rest(gradients)
+        self.accumulator.flush()
         weights.wait_for_all(together=True)
         if self._pulled_twice:
             # A replica that is still pulling would get this rank's edits, and then repeat them.
@@ -360,6 +364,7 @@ class Session:
                 self.handle.close(delete)
             finally:
                 del embedded  # Only now may it stop.
+                self.accumulator.close()
                 streamer, self.weights.streamer = self.weights.streamer, None
                 if streamer:
                     streamer.close()

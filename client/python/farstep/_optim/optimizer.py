@@ -35,10 +35,13 @@ from .._loading.pretrained import (
     parse_init_from,
 )
 from .._settings import (
+    SUMMED_PLACES,
     Checkpoints,
     LossScale,
+    Place,
     Settings,
     Spill,
+    check_accumulate_on,
     count,
     group_options,
     number,
@@ -300,15 +303,32 @@ class Adam(Optimizer):
         return loss.to(torch.promote_types(loss.dtype, torch.float32)) * self.loss_scale
 
     @contextmanager
-    def no_sync(self) -> Iterator[None]:
-        """Backward passes within it accumulate on the trainer, as all do without `overlap`."""
+    def no_sync(self, *, accumulate_on: Place = "trainer") -> Iterator[None]:
+        """Backward passes within it accumulate on the trainer, as all do without `overlap`.
+
+        accumulate_on: "trainer" adds them up in `p.grad`. "host" and "gpu" need `overlap`, free
+            each gradient at once, and keep an fp32 sum of this rank's part. "servers" pushes each.
+
+        Notes:
+
+        A sum takes 4 bytes for each parameter of that part, from its first use until `close()`.
+        "gpu" keeps it on the parameter's own device, with the same bits as "host". The next pass
+        outside the context, or else `step()`, rounds it once to the gradient's dtype and pushes it.
+        An fp16 sum does not overflow unless one of its gradients has.
+        """
+        check_accumulate_on(accumulate_on)
         schedule = self._session.schedule if self._session else None
-        before = schedule.local(True) if schedule else False
+        if accumulate_on in SUMMED_PLACES and not schedule:
+            self._open_session()
+            raise UsageError(
+                f'accumulate_on="{accumulate_on}" needs the overlap; call farstep.overlap() first'
+            )
+        before = schedule.accumulate_on(accumulate_on) if schedule else accumulate_on
         try:
             yield
         finally:
             if schedule:
-                schedule.local(before)
+                schedule.accumulate_on(before)
 
     def synchronize(self) -> None:
         """Waits until the model holds the newest weights. One rank may call it alone."""

@@ -27,6 +27,7 @@ class GradientPusher:
     ) -> None:
         """`left` hears of tensors that the pass has finished with."""
         self._session, self._window, self._left = session, window, left
+        session.accumulator.window = window
         watch_cuda_graphs()
         self._aborts = session.handle.aborts
         # Each with what is in p.grad.
@@ -67,13 +68,16 @@ class GradientPusher:
     def may_repeat(self) -> bool:
         return self._repeated is not False
 
-    def begin(self, predicted: Counter[ManagedParam]) -> None:
-        """`predicted` is how often each gradient will come, in forward's order, if known."""
+    def begin(self, predicted: Counter[ManagedParam], holding: bool) -> None:
+        """`predicted` is how often each gradient will come, in forward's order, if known.
+
+        With `holding`, the pass goes only as far as this rank's sums.
+        """
         refuse_capture()
         self.deliveries |= predicted
         self._drop_cleared()
         self._keep_order(self._records)
-        self._open = True
+        self._open, self._session.accumulator.holding = True, holding
         self._session.handle.timeline.begin("backward")
         before, self.arrived = self.arrived, {}
         node = self._session.node
@@ -107,8 +111,11 @@ class GradientPusher:
         self._repeated = self._repeated or bool(self.deliveries)
         self._flush()
         self.reduce_buckets(len(self._buckets))
-        self._open = False
         session = self._session
+        if not session.accumulator.holding:
+            # Only a call from this thread starts the pushes, and the next may be long in coming.
+            session.accumulator.drain()
+        self._open = session.accumulator.holding = False
         session.handle.timeline.end("backward")
         shared = session.node.bucket_of if session.node else {}
         if shared:
@@ -175,13 +182,13 @@ class GradientPusher:
         for tensor, (record, placeholder) in list(self._records.items()):
             replaced = tensor.param.grad is not placeholder
             if record.on_servers and (replaced or record.cleared):
-                dropped.append(tensor.id)
+                dropped.append(tensor)
                 record.on_servers = False
             record.cleared = False
             if replaced:
                 del self._records[tensor]
         if dropped:
-            self._session.handle.job.drop_gradients(dropped)
+            self._session.accumulator.drop(dropped)
 
     def _take(self, tensor: ManagedParam) -> GradientRecord | None:
         """Moves a real gradient from p.grad into a record."""
@@ -193,7 +200,7 @@ class GradientPusher:
             return record
         self._records.pop(tensor, None)
         if record and record.on_servers:
-            self._session.handle.job.drop_gradients([tensor.id])
+            self._session.accumulator.drop([tensor])
         if gradient is None:
             return None
         held = safe_to_borrow(tensor.local_gradient(gradient), tensor.shard is not None)

@@ -20,7 +20,7 @@ from .._gates import Hook
 from .._job.node_reducer import Bucket
 from .._job.session import Session
 from .._optim.optimizer import Adam
-from .._settings import count
+from .._settings import SUMMED_PLACES, Place, count
 from .._tensors.managed_param import ManagedParam
 from .gradient_counter import GradientCounter
 from .gradient_pusher import BATCH_BYTES, GradientPusher
@@ -108,11 +108,11 @@ class Overlap:
         self.pusher = GradientPusher(session, window, self._fetch_behind_backward)
         self._undo = ExitStack()
         self._hooked: set[ManagedParam] = set()
-        self._local = False
+        self._place: Place = "servers"
         self._end_queued = False
         self._together = False  # In a training forward, which all the node's ranks are sure to run.
         self._delayed = False  # The weights that are owed wait for the last backward pass.
-        self.passes = 0  # Backward passes since the last step.
+        self.passes = 0  # Backward passes that were pushed since the last step.
         self._passes_before = deque([0], _STEPS_REMEMBERED)
         self._fetched_in_backward = False
         self._exposed = False  # Compiled code reads weights with no hook before it.
@@ -215,28 +215,32 @@ class Overlap:
                 f"forward read tensor {tensor.name!r} in a way that overlap() cannot see, perhaps "
                 "before its new weights were there; pass p.view_as(p) to extensions and scripts"
             )
-        if not self._local and tensor.group is not None:
+        if self._place != "trainer" and tensor.group is not None:
             self._session.handle.guarded(self._receive, tensor)
 
     def _receive(self, tensor: ManagedParam) -> None:
+        holding = self._place in SUMMED_PLACES
+        # The pass before may have ended unseen, with a gradient from a nested one.
+        if holding != self._session.accumulator.holding and self.pusher.open:
+            self.pusher.end()
         if not self.pusher.open:
-            self._begin_pass()
+            self._begin_pass(holding)
         if not self._end_queued and in_backward():
             self._end_queued = True
             call_after_backward(self._after_backward)
         self.pusher.arrive(tensor)
 
-    def _begin_pass(self) -> None:
+    def _begin_pass(self, holding: bool) -> None:
         if self._fetched_in_backward:
             raise UsageError(
                 f"this step has more backward passes than the usual {max(self._passes_before)}, "
                 "and the delayed update has already begun to change the weights; run all but the "
                 "last under opt.no_sync()"
             )
-        self.passes += 1
+        self.passes += not holding
         self._end_queued = False
         self._finish_gathers()
-        self.pusher.begin(self._counter.take())
+        self.pusher.begin(self._counter.take(), holding)
 
     def _after_backward(self) -> None:
         self._end_queued = False
@@ -251,7 +255,8 @@ class Overlap:
             self._session.weights.wait_for_all(together=True)
 
     def _fetch_behind_backward(self, tensors: list[ManagedParam]) -> None:
-        if self._delayed and self.passes == max(self._passes_before):
+        last = self._delayed and self.passes == max(self._passes_before)
+        if last and not self._session.accumulator.holding:
             owed = [tensor for tensor in tensors if tensor in self._session.weights.owed]
             self._fetched_in_backward |= bool(owed)
             # So that autograd refuses a graph that still needs the old weights.
@@ -320,8 +325,11 @@ class Overlap:
         for tensor in self._order if intercept.any_pending() else ():
             intercept.reveal(tensor.param)
 
-    def local(self, enabled: bool) -> bool:
-        before, self._local = self._local, enabled
+    def accumulate_on(self, place: Place) -> Place:
+        if place in SUMMED_PLACES:
+            with self._session.handle.guard():
+                self._session.accumulator.reserve(on_host=place == "host")
+        before, self._place = self._place, place
         return before
 
     def detach(self) -> None:

@@ -32,7 +32,7 @@ class GradientRecord:
         self.held = held
         self.exists = held is not None  # Without overlap, p.grad would not be None.
         self.sent = False
-        self.on_servers = False  # They may hold some of it, from this rank or from a replica.
+        self.on_servers = False  # They, or a rank's sum, may hold some of it, also a replica's.
         self.cleared = False  # What they hold must be dropped.
         self.factor = 1.0
         self.spent = ""  # Why it can no longer be used.
