@@ -236,18 +236,12 @@ class Engine(nn.Module):
         if due:
             self._take_step()
         elif self._config.stage >= 2:
-            self._end_pass()
+            if schedule := self.optimizer._open_session().schedule:
+                schedule.end_pass()  # Later it would take the missing p.grad for a zero_grad().
             self._sent = [(p, p.grad) for p in self.module.parameters() if p.grad is not None]
             for param, _ in self._sent:
                 param.grad = None
             self._pushes_then = self._pushes()
-
-    def _end_pass(self) -> None:
-        """One whose gradients all come from reentrant checkpoints is still open."""
-        session = self.optimizer._open_session()
-        if isinstance(session.schedule, Overlap) and session.schedule.pusher.open:
-            with session.handle.guard():
-                session.schedule.pusher.end()
 
     def _pushes(self) -> int:
         schedule = self.optimizer._open_session().schedule

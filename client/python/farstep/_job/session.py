@@ -34,7 +34,7 @@ _log = logging.getLogger("farstep")
 
 
 class Schedule(Protocol):
-    """Moves transfers out of `step()`. All but `accumulate_on` are called under the guard."""
+    """Moves transfers out of `step()`. Unless they take it, its methods need the handle's guard."""
 
     def rejoin(self) -> None:
         """Finishes the gathers and reductions that neighbours may be in before their `step()`."""
@@ -48,8 +48,11 @@ class Schedule(Protocol):
     def reveal(self) -> None:
         """Says that no weight is on its way any more."""
 
+    def end_pass(self) -> None:
+        """Sends what the last backward pass has left, if that ended unseen. Takes the guard."""
+
     def accumulate_on(self, place: Place) -> Place:
-        """Sets where the coming passes add up, and returns the previous setting."""
+        """Sets where the coming passes add up, and returns the old setting. Takes the guard."""
 
     def detach(self) -> None:
         """Leaves the model as it was found."""

@@ -326,6 +326,8 @@ class Adam(Optimizer):
         before = schedule.accumulate_on(accumulate_on) if schedule else accumulate_on
         try:
             yield
+            if schedule and accumulate_on in SUMMED_PLACES:
+                schedule.end_pass()
         finally:
             if schedule:
                 schedule.accumulate_on(before)

@@ -144,9 +144,7 @@ class Overlap:
         if wrapper := running_ddp():
             self._bypass(wrapper)
         session = self._session
-        if self.pusher.open:  # Its last gradient came from a nested pass, or it failed.
-            with session.handle.guard():
-                self.pusher.end()
+        self.end_pass()
         # Forward must not see a mixture of two versions, nor miss a step that was cut short.
         if self._fetched_in_backward or session.weights.interrupted:
             with session.handle.guard():
@@ -219,12 +217,8 @@ class Overlap:
             self._session.handle.guarded(self._receive, tensor)
 
     def _receive(self, tensor: ManagedParam) -> None:
-        holding = self._place in SUMMED_PLACES
-        # The pass before may have ended unseen, with a gradient from a nested one.
-        if holding != self._session.accumulator.holding and self.pusher.open:
-            self.pusher.end()
         if not self.pusher.open:
-            self._begin_pass(holding)
+            self._begin_pass(holding=self._place in SUMMED_PLACES)
         if not self._end_queued and in_backward():
             self._end_queued = True
             call_after_backward(self._after_backward)
@@ -325,8 +319,14 @@ class Overlap:
         for tensor in self._order if intercept.any_pending() else ():
             intercept.reveal(tensor.param)
 
+    def end_pass(self) -> None:
+        if self.pusher.open:  # Its last gradient came from a nested pass, or it failed.
+            with self._session.handle.guard():
+                self.pusher.end()
+
     def accumulate_on(self, place: Place) -> Place:
         if place in SUMMED_PLACES:
+            self.end_pass()
             with self._session.handle.guard():
                 self._session.accumulator.reserve(on_host=place == "host")
         before, self._place = self._place, place
