@@ -106,9 +106,9 @@ def keeps_its_choice(plan):
         job, folder = uuid.uuid4().hex, plan.folder / uuid.uuid4().hex
         named = replace(plan, folder=folder, options={"job": job, "resume": "auto"})
         with first:
-            start = replace(named, steps=1, save_every=1, options=named.options | given)
+            start = replace(named, steps=2, save_every=2, options=named.options | given)
             train(start).optimizer.close()
-        saved = replace(plan, checkpoint=checkpoint_of(plan.framework, folder, 1))
+        saved = replace(plan, checkpoint=checkpoint_of(plan.framework, folder, 2))
         for resume in (named, saved):
             with then, listening() as lines:
                 record = train(resume)

@@ -107,7 +107,7 @@ def test_a_rank_sums_only_its_partition_and_in_fp32(rank):
         with early(optimizer, micro, 3):
             model(gradient).backward()
     optimizer.step()
-    assert torch.all(optimizer.read_state(model.weights[0])["exp_avg"] == torch.tensor(25.8))
+    assert_state(optimizer, model.weights[0], exp_avg=25.8)
     assert optimizer.last_step.bytes_pushed == 2 * 20 * CHUNK
     assert sum(map(len, optimizer._session.accumulator._sums._totals.values())) == 20 * CHUNK
 
