@@ -89,7 +89,9 @@ def test_the_default_pushes_once(framework, variant, ranks, options, rank_server
 
 
 def keeps_its_choice(plan):
-    plan = replace(plan, precision="bf16", steps=3)
+    # The Trainer's default schedule depends on the number of steps, of which the start has fewer.
+    arguments = {"lr_scheduler_type": "constant"} if plan.framework == "trainer" else {}
+    plan = replace(plan, precision="bf16", steps=3, arguments=arguments)
     oracles = {
         place: train(replace(plan, options={"accumulate_on": place}))
         for place in ("host", "servers")

@@ -372,3 +372,18 @@ def test_gradients_reach_the_host_through_a_little_pinned_memory(overlapped, dev
     assert counts["runtime.pageable_copies"] == counts["driver.bytes_down"] == 0
     opt.step()
     assert opt.last_step.grad_norm == pytest.approx(2 * math.sqrt(8 * MIB))
+
+
+@only_on_gpu
+@only_simulated
+@pytest.mark.parametrize("pin_memory", [False, True])
+def test_the_sum_needs_no_pinned_memory(overlapped, device, monkeypatch, pin_memory):
+    import simulated_gpu
+
+    monkeypatch.setattr(sums, "_SLAB", 8 * MIB)  # More than PyTorch has in its cache.
+    model, opt = overlapped(pin_memory=pin_memory)
+    warning = pytest.warns(farstep.FarstepWarning, match="pinning has failed")
+    with simulated_gpu.setting("pin_limit", 0), warning if pin_memory else nullcontext():
+        accumulate(opt, model, [256, 1, 1])
+    opt.step()
+    assert_state(opt, model.weight, exp_avg=25.8)

@@ -134,11 +134,10 @@ class Accumulator:
             self._waiting -= additions.popleft().nbytes
 
     def close(self) -> None:
-        """After the handle's. An addition that is under way keeps its memory until it ends."""
-        if not self._handle.forked:
-            self._worker.shutdown(wait=False, cancel_futures=True)
-            self._sums, self._reserved = None, 0
-            self._additions.clear()
+        """An addition or a push that is under way keeps its memory until it ends."""
+        self._worker.shutdown(wait=False, cancel_futures=True)
+        self._sums, self._reserved = None, 0
+        self._additions.clear()
 
     def _with_all_tensors(self) -> Sums:
         assert self._sums

@@ -359,15 +359,16 @@ class Session:
                 with self.handle.guard():
                     self.weights.wait_for_all(together=False)
         finally:
-            if self.node and self.handle.idle:
-                self.node.close()
+            if self.handle.idle:
+                self.accumulator.close()
+                if self.node:
+                    self.node.close()
             schedule, embedded = self.schedule, self.embedded
             self.schedule = self.embedded = None
             try:
                 self.handle.close(delete)
             finally:
                 del embedded  # Only now may it stop.
-                self.accumulator.close()
                 streamer, self.weights.streamer = self.weights.streamer, None
                 if streamer:
                     streamer.close()

@@ -32,7 +32,7 @@ class Term(NamedTuple):
 
     span: Span
     gradient: Tensor | None  # Exactly the span's elements. None adds nothing.
-    count: int  # The gradients in the sum, this one included.
+    passes: int  # The gradients in the sum, this one included.
 
 
 class Rounded(NamedTuple):
@@ -132,7 +132,7 @@ class Sums:
         return rounded
 
     def _parts(self, terms: list[Term]) -> Iterator[_Part]:
-        for span, gradient, count in terms:
+        for span, gradient, passes in terms:
             if gradient is None:
                 continue
             total = self._totals[span]
@@ -144,7 +144,7 @@ class Sums:
                 done = start
                 for box in covering(source.shape, start, min(start + step, span.size)):
                     view = source[box]
-                    yield _Part(view, _like(view, total[done:]), count == 1)
+                    yield _Part(view, _like(view, total[done:]), passes == 1)
                     done += view.numel()
 
     def _staged(self, parts: Iterable[_Part]) -> Iterator[_Part]:
@@ -175,7 +175,7 @@ class Sums:
         dtype = span.tensor.dtype
         if dtype is torch.float32:
             return Rounded(span, total, [])
-        repeats = fit_into_fp16(total, term.count) if dtype is torch.float16 else []
+        repeats = fit_into_fp16(total, term.passes) if dtype is torch.float16 else []
         values, scratch = total.view(dtype)[: span.size], self._scratch[total.device].view(dtype)
         # Each slab lands on sums that have been rounded by then.
         for wide, narrow in zip(total.split(_SLAB), values.split(_SLAB), strict=True):
