@@ -235,7 +235,9 @@ class Engine(nn.Module):
         self._passes, self._backed = 0 if due else self._passes + 1, False
         if due:
             self._take_step()
-        elif self._config.options["accumulate_on"] == "servers":
+        elif self._config.stage >= 2:
+            if schedule := self.optimizer._open_session().schedule:
+                schedule.end_pass()  # Later it would take the missing p.grad for a zero_grad().
             self._sent = [(p, p.grad) for p in self.module.parameters() if p.grad is not None]
             for param, _ in self._sent:
                 param.grad = None
@@ -378,6 +380,7 @@ class Engine(nn.Module):
         if fresh is not None:
             self.optimizer.user_state = b""
             self.optimizer.load_state_dict(fresh)
+            self._run.accumulation.follow(None)
             if scheduler:
                 for group, rate in zip(
                     self.optimizer.param_groups, scheduler.get_last_lr(), strict=True
