@@ -1,9 +1,11 @@
-"""Trains with the installed package, embedded and through its command. See `./dev test-install`.
+"""Trains with the installed package, embedded and through its command.
 
-The order of imports is under test, so every third-party one is inside a function.
+`./dev test-install` and `./dev test-wheel` run it. The order of imports is under test, so every
+third-party one is inside a function.
 """
 
 import argparse
+import ctypes
 import importlib
 import re
 import shutil
@@ -34,13 +36,26 @@ def check_bare_system() -> None:
     require(not libraries, f"this system has {libraries}")
 
 
-def check_own_libraries(process: str) -> None:
+def loaded_by(process: str) -> set[Path]:
     maps = Path("/proc", process, "maps").read_text().splitlines()
-    paths = {Path(line.split()[-1]) for line in maps}
-    paths = {path for path in paths if BUNDLED.match(path.name)}
+    return {Path(line.split()[-1]) for line in maps}
+
+
+def check_own_libraries(process: str) -> None:
+    paths = {path for path in loaded_by(process) if BUNDLED.match(path.name)}
     require(any("grpc" in path.name for path in paths), f"process {process} has loaded no gRPC")
     foreign = [str(path) for path in paths if not path.is_relative_to(sys.prefix)]
     require(not foreign, f"process {process} has loaded {foreign}")
+
+
+def check_own_symbols() -> None:
+    """The module must neither offer nor take these by the names that other libraries have."""
+    module = next(p for p in loaded_by("self") if p.match("farstep/_native*.so"))
+    # This searches the module and all that it needs.
+    library = ctypes.CDLL(str(module))
+    for name in ("__cxa_throw", "_ZSt4cout", "grpc_init", "SSL_new", "hwloc_topology_init"):
+        require(not hasattr(library, name), f"the wheel has {name} under its usual name")
+        require(hasattr(library, f"{name}.farstep"), f"the wheel has no {name} of its own")
 
 
 def check_handover() -> None:
@@ -127,6 +142,9 @@ def main() -> None:
         default="never",
         help="when grpcio, protobuf and pyarrow are imported",
     )
+    parser.add_argument(
+        "--loads", type=Path, action="append", default=[], help="a file that the trainer must load"
+    )
     arguments = parser.parse_args()
     if arguments.bare:
         check_bare_system()
@@ -134,6 +152,8 @@ def main() -> None:
 
     with serve() as (address, server):
         if arguments.neighbours == "first":
+            # As PyTorch does. Its symbols then come before those of anything that is loaded later.
+            ctypes.CDLL("libstdc++.so.6", ctypes.RTLD_GLOBAL)
             use_neighbours(address)
         elif arguments.neighbours == "last":
             importlib.import_module("farstep")
@@ -146,6 +166,9 @@ def main() -> None:
         if arguments.bare:
             check_own_libraries("self")
             check_own_libraries(str(server))
+            check_own_symbols()
+    unused = set(arguments.loads) - loaded_by("self")
+    require(not unused, f"the trainer has not loaded {unused}")
     print(
         f"Steps match torch.optim.AdamW, embedded and served (neighbours: {arguments.neighbours})"
     )

@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
-# check_wheel.sh WHEEL SYSTEM PACKAGES: installs the wheel in SYSTEM, the archive of a root file
-# system, and runs check_install.py there. Of this host it sees only PACKAGES, a folder that holds
-# PyTorch, grpcio, protobuf and pyarrow.
+# check_wheel.sh WHEEL SYSTEM PACKAGES [FLAG...]: installs the wheel in SYSTEM, the archive of a root
+# file system, and runs check_install.py there with the FLAGs. Of this host it sees only PACKAGES, a
+# folder that holds PyTorch, grpcio, protobuf and pyarrow.
 set -euo pipefail
 
 wheel=$1
@@ -24,5 +24,5 @@ for site in "$system"/opt/env/lib/python3*/site-packages; do
 done
 inside /opt/env/bin/python -m pip install --quiet --no-index "/opt/$(basename "$wheel")"
 for order in first last; do
-  inside /opt/env/bin/python -I /opt/check_install.py --bare --neighbours "$order"
+  inside /opt/env/bin/python -I /opt/check_install.py --bare --neighbours "$order" "${@:4}"
 done

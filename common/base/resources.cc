@@ -1,10 +1,10 @@
 #include "common/base/resources.h"
 
 #include <fcntl.h>
+#include <sys/syscall.h>
 #include <unistd.h>
 
 #include <chrono>
-#include <csignal>
 #include <future>
 #include <system_error>
 #include <thread>
@@ -34,7 +34,8 @@ absl::Status CheckSpareThreads(int count) {
   absl::Status status = StartThreads([&] {
     for (pid_t& id : ids) {
       threads.emplace_back([&id, released] {
-        id = gettid();
+        // glibc 2.28 has neither gettid() nor tgkill().
+        id = static_cast<pid_t>(syscall(SYS_gettid));
         released.wait();
       });
     }
@@ -44,7 +45,8 @@ absl::Status CheckSpareThreads(int count) {
   // A thread counts against the limits for a moment after it has been joined.
   const auto end = std::chrono::steady_clock::now() + std::chrono::seconds(1);
   for (const pid_t id : ids) {
-    while (id != 0 && tgkill(getpid(), id, 0) == 0 && std::chrono::steady_clock::now() < end) {
+    while (id != 0 && syscall(SYS_tgkill, getpid(), id, 0) == 0 &&
+           std::chrono::steady_clock::now() < end) {
       std::this_thread::yield();
     }
   }

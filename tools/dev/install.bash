@@ -54,16 +54,17 @@ need_requirements() {
   done
 }
 
-# need_conda NAME PACKAGE...: installs programs that the distribution lacks into $cache/NAME/bin.
+# need_conda NAME PACKAGE...: installs what the distribution lacks into $cache/NAME.
 need_conda() {
   local folder=$cache/$1
   if cmp -s "$folder/packages" <<<"${*:2}"; then return; fi
   command -v micromamba >/dev/null ||
-    die "this needs ${*:2} from conda-forge; install micromamba, which fetches from there"
-  say "Installing ${*:2} into $folder"
+    die "this needs packages from conda-forge; install micromamba, which fetches from there"
+  say "Installing packages from conda-forge into $folder"
   rm -rf "$folder"
-  micromamba create --yes --quiet --prefix "$folder" --override-channels --channel conda-forge \
-    "${@:2}"
+  # The wheel takes licences from the unpacked packages, so they have to last as long as the folder.
+  CONDA_PKGS_DIRS=$cache/conda micromamba create --yes --quiet --prefix "$folder" \
+    --override-channels --channel conda-forge "${@:2}"
   echo "${*:2}" >"$folder/packages"
 }
 

@@ -1,0 +1,115 @@
+"""Makes a manylinux_2_28 wheel of one that links conda-forge's libraries. Run by `./dev wheel`.
+
+auditwheel copies libraries into a wheel, but leaves out libstdc++, and renames only their files.
+gRPC needs a newer libstdc++ than RHEL 8 has, and PyTorch has loaded the host's before Farstep is
+imported. The loader binds a symbol to the first definition in the process, so it would mix the two.
+The same holds for a second Abseil, Protobuf or OpenSSL. So every symbol that the Python module
+brings into a process first gets a name of its own.
+"""
+
+import argparse
+import os
+import re
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterable
+from pathlib import Path
+
+from licenses import CondaPackage, conda_packages, write_licenses
+
+PLATFORM = "manylinux_2_28_x86_64"
+# The platform promises these two. A process must also have only one unwinder, which is libgcc's.
+FROM_THE_HOST = ("libgcc_s.so.1", "libz.so.1")
+RUNTIME = "libstdc++.so.6"
+OWN_RUNTIME = "libstdc++-farstep.so.6"
+SYMBOL_SUFFIX = ".farstep"
+# auditwheel takes every GLIBCXX_* and CXXABI_* version for a demand on the host's libstdc++. "DHX"
+# in place of "CXX" leaves a name's ELF hash as it is, so nothing else in the file has to change.
+RUNTIME_VERSIONS = re.compile(rb"(?<=\0GLIB)CXX(?=_3\.4)|(?<=\0)CXX(?=ABI_)")
+
+
+def run(*command: str | Path, **environment: str) -> str:
+    return subprocess.check_output(command, env=os.environ | environment, text=True)
+
+
+def libraries_of(binary: Path, conda: Path) -> dict[str, Path]:
+    """All that the loader needs for it, by the names that it asks for."""
+    listing = run("ldd", binary, LD_LIBRARY_PATH=str(conda / "lib"))
+    if missing := re.findall(r"(\S+) => not found", listing):
+        sys.exit(f"{binary.name} needs {min(missing)}; add its package to conda-packages.txt")
+    return {name: Path(path).resolve() for name, path in re.findall(r"(\S+) => (.+) \(0x", listing)}
+
+
+def symbols_of(binaries: Iterable[Path], *flags: str) -> set[str]:
+    listing = run("nm", "--dynamic", "--portability", *flags, *binaries)
+    # Those of type A are the names of versions.
+    return set(re.findall(r"^([^\s@]+)\S* [^A] ", listing, re.MULTILINE))
+
+
+def isolate(binary: Path, conda: Path, new_names: Path) -> None:
+    # OpenSSL, for one, would read its settings and load plug-ins from the builder's folder.
+    folder = os.fsencode(conda)
+    data = binary.read_bytes().replace(folder, b"/nonexistent".ljust(len(folder), b"/"))
+    binary.write_bytes(RUNTIME_VERSIONS.sub(b"DHX", data))
+    run("patchelf", "--rename-dynamic-symbols", new_names, binary)
+    run("patchelf", "--remove-rpath", "--replace-needed", RUNTIME, OWN_RUNTIME, binary)
+
+
+def prepare(tree: Path, conda: Path, staging: Path) -> None:
+    """Changes the unpacked wheel in `tree`, and puts the libraries that it needs in `staging`."""
+    (module,) = tree.glob("farstep/_native*.so")
+    (command,) = tree.glob("*.data/scripts/farstep")
+    of_module = libraries_of(module, conda)
+    needed = of_module | libraries_of(command, conda)
+    packages = conda_packages(conda)
+    owners = {path: package for package in packages for path in package.files}
+
+    copies: dict[Path, CondaPackage] = {}
+    renamed, of_host = [module], []
+    for name, path in needed.items():
+        if name in FROM_THE_HOST or path not in owners:
+            of_host.append(path)
+            continue
+        copy = staging / (OWN_RUNTIME if name == RUNTIME else name)
+        run("strip", "--strip-unneeded", "-o", copy, path)
+        copies[copy] = owners[path]
+        # Users may replace a library that is under the LGPL, so its symbols keep their names.
+        if name in of_module and "LGPL" not in owners[path].license:
+            renamed.append(copy)
+
+    names = symbols_of(renamed, "--defined-only") - symbols_of(of_host) - {"PyInit__native"}
+    new_names = staging / "new-names.txt"
+    new_names.write_text("".join(f"{name} {name}{SYMBOL_SUFFIX}\n" for name in sorted(names)))
+    for binary in (module, command, *copies):
+        isolate(binary, conda, new_names)
+    (info,) = tree.glob("*.dist-info")
+    write_licenses(info / "licenses", set(copies.values()), packages)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("wheel", type=Path)
+    parser.add_argument("--conda", type=Path, required=True, help="where it was built")
+    parser.add_argument("--out", type=Path, required=True, help="the folder for the new wheel")
+    args = parser.parse_args()
+
+    with tempfile.TemporaryDirectory() as folder:
+        scratch = Path(folder)
+        staging = scratch / "libraries"
+        staging.mkdir()
+        run(sys.executable, "-m", "wheel", "unpack", "--dest", scratch, args.wheel)
+        (tree,) = scratch.glob("farstep-*")
+        prepare(tree, args.conda.resolve(), staging)
+        run(sys.executable, "-m", "wheel", "pack", "--dest-dir", scratch, tree)
+        repair = [sys.executable, "-m", "auditwheel", "repair", f"--plat={PLATFORM}", "--only-plat"]
+        run(
+            *repair,
+            f"--wheel-dir={args.out}",
+            scratch / args.wheel.name,
+            AUDITWHEEL_LD_LIBRARY_PATH=str(staging),
+        )
+
+
+if __name__ == "__main__":
+    main()
