@@ -54,6 +54,18 @@ need_requirements() {
   done
 }
 
+# need_stack NAME: makes $cache/stacks/NAME, an environment with requirements-NAME.txt alone.
+need_stack() {
+  local folder=$cache/stacks/$1 file=$root/requirements-$1.txt
+  if cmp -s "$file" "$folder/requirements.txt"; then return; fi
+  say "Installing requirements-$1.txt into $folder"
+  # uv unpacks PyTorch far faster than pip, and once for all environments that share it.
+  "$venv/bin/uv" venv --quiet --clear --python /usr/bin/python3 "$folder"
+  "$venv/bin/uv" pip install --quiet --cache-dir "$cache/uv" --python "$folder/bin/python" \
+    --requirement "$file"
+  cp "$file" "$folder/requirements.txt"
+}
+
 # need_conda NAME PACKAGE...: installs what the distribution lacks into $cache/NAME.
 need_conda() {
   local folder=$cache/$1

@@ -73,6 +73,22 @@ command_test_large() {
   in_venv pytest -m large "$@"
 }
 
+command_test_oldest() {
+  command_build
+  need_stack oldest
+  cd "$root"
+  PATH=$cache/stacks/oldest/bin:$root/build/bin:$PATH PYTHONPATH=$root/client/python \
+    pytest @tests/python/oldest.txt "$@"
+}
+
+command_test_tools() {
+  command_build
+  need_stack llamafactory
+  need_stack axolotl
+  cd "$root"
+  FARSTEP_TEST_STACKS=$cache/stacks in_venv pytest -m tools tests/python/run/test_tools.py "$@"
+}
+
 command_test_rdma() {
   [[ $HOSTTYPE == x86_64 ]] || die "the guest is x86-64, and runs this host's programs"
   command_build
