@@ -210,7 +210,10 @@ void PrintJson(const std::vector<Surveyed>& servers, int indent) {
 
 void PrintScreen(const std::vector<Surveyed>& servers, const Paces& paces) {
   const char* clear = isatty(STDOUT_FILENO) != 0 ? "\x1b[H\x1b[2J" : "\n";
-  fmt::print("{}{:%F %T}\n\n", clear, fmt::localtime(std::time(nullptr)));
+  const std::time_t now = std::time(nullptr);
+  std::tm local{};
+  localtime_r(&now, &local);
+  fmt::print("{}{:%F %T}\n\n", clear, local);
   PrintServers(servers);
   PrintJobs(servers, &paces);
   for (const Surveyed& server : servers) {
