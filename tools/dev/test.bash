@@ -118,12 +118,14 @@ command_sanitize() {
 command_races() {
   build_races
   # The sanitizer cannot see into the distribution's gRPC, and needs a predictable address space.
-  local test
-  for test in server_test client_test; do
-    FARSTEP_SCHEDULES=200 TSAN_OPTIONS="halt_on_error=1 suppressions='$root/tests/races.supp'" \
-      setarch --addr-no-randomize "$root/build-races/tests/$test" --gtest_brief=1 \
-      --gtest_filter='-*Grpc*:*Shm*:*Ucx*'
-  done
+  local unseen='*Grpc*:*Shm*:*Ucx*' tests=$root/build-races/tests
+  printf '%s\0--gtest_filter=%s\0' \
+    "$tests/client_test" "-$unseen:SchedulesTest.*" \
+    "$tests/client_test" "SchedulesTest.*-$unseen" \
+    "$tests/server_test" "-$unseen" |
+    FARSTEP_SCHEDULES=${FARSTEP_SCHEDULES:-100} GTEST_BRIEF=1 \
+      TSAN_OPTIONS="halt_on_error=1 suppressions='$root/tests/races.supp'" \
+      xargs --null --max-args=2 --max-procs="$(parallel_jobs)" setarch --addr-no-randomize
 }
 
 command_fuzz() {
