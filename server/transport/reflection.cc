@@ -3,6 +3,8 @@
 #include <google/protobuf/descriptor.pb.h>
 #include <google/protobuf/unknown_field_set.h>
 
+#include <tuple>
+
 #include "common/base/status.h"
 
 namespace farstep::server {
@@ -22,7 +24,8 @@ std::string Field(int number, const std::string& value) {
   UnknownFieldSet fields;
   fields.AddLengthDelimited(number, value);
   std::string bytes;
-  fields.SerializeToString(&bytes);
+  // It fails only for more than 2 GiB.
+  std::ignore = fields.SerializeToString(&bytes);
   return bytes;
 }
 
