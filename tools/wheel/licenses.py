@@ -48,9 +48,10 @@ def write_licenses(
     lines = []
     for package in carried | {by_name[name] for name in HEADERS}:
         target = folder / package.name
-        if package.name == "libstdcxx":
-            # It comes with the text of the exception alone, and not that of the GPL.
-            shutil.copytree(package.unpacked / "share/licenses/libstdc++", target)
+        if "GCC-exception" in package.license:
+            # These come with the text of the exception alone, and not that of the GPL.
+            (exception,) = package.unpacked.glob("share/licenses/*")
+            shutil.copytree(exception, target)
             shutil.copy(by_name["ld_impl_linux-64"].unpacked / "info/licenses/COPYING3", target)
         else:
             shutil.copytree(package.unpacked / "info/licenses", target)

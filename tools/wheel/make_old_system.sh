@@ -12,9 +12,10 @@ mkdir -p "$system"/{opt,tmp,usr/bin}
 cp -a "$libraries"/x86_64-conda-linux-gnu/sysroot/{etc,lib64} "$system/"
 cp -a "$libraries"/lib/lib{gcc_s,stdc++,z}.so.* "$system/lib64/"
 
-cp -a "$python" "$system/opt/python"
-ln -s /opt/python/bin/python3 "$system/usr/bin/"
+# A conda environment works only in the folder that it was made in.
+cp -a --parents "$python" "$system"
+ln -s "$python/bin/python3" "$system/usr/bin/"
 # This Python's own, newer runtime would hide the system's.
-rm -f "$system"/opt/python/lib/lib{gcc_s,stdc++}.so*
+rm -f "$system$python"/lib/lib{gcc_s,stdc++}.so*
 
 tar --create --file "$3" --directory "$system" .

@@ -15,18 +15,35 @@ import sys
 import tempfile
 from collections.abc import Iterable
 from pathlib import Path
+from typing import NamedTuple
 
 from licenses import CondaPackage, conda_packages, write_licenses
 
 PLATFORM = "manylinux_2_28_x86_64"
-# The platform promises these two. A process must also have only one unwinder, which is libgcc's.
+# The platform promises these two. A process must also use only one unwinder, which is libgcc's.
 FROM_THE_HOST = ("libgcc_s.so.1", "libz.so.1")
-RUNTIME = "libstdc++.so.6"
-OWN_RUNTIME = "libstdc++-farstep.so.6"
+HIGHWAY = "libhwy.so.1"
 SYMBOL_SUFFIX = ".farstep"
-# auditwheel takes every GLIBCXX_* and CXXABI_* version for a demand on the host's libstdc++. "DHX"
-# in place of "CXX" leaves a name's ELF hash as it is, so nothing else in the file has to change.
-RUNTIME_VERSIONS = re.compile(rb"(?<=\0GLIB)CXX(?=_3\.4)|(?<=\0)CXX(?=ABI_)")
+
+
+class Runtime(NamedTuple):
+    """A library of GCC's that hosts have too, but in an older version."""
+
+    name: str
+    own_name: str
+    # auditwheel takes each use of its symbols' versions for a demand on the host, so they get other
+    # letters. These leave a name's ELF hash as it is, and nothing else in the file has to change.
+    letters: bytes
+    own_letters: bytes
+
+
+LIBSTDCXX = Runtime(
+    "libstdc++.so.6",
+    "libstdc++-farstep.so.6",
+    rb"(?<=\0GLIB)CX(?=X_3\.4)|(?<=\0)CX(?=XABI_)",
+    b"DH",
+)
+LIBGCC = Runtime("libgcc_s.so.1", "libgcc_s-farstep.so.1", rb"(?<=\0)GC(?=C_\d)", b"FS")
 
 
 def run(*command: str | Path, **environment: str) -> str:
@@ -47,13 +64,23 @@ def symbols_of(binaries: Iterable[Path], *flags: str) -> set[str]:
     return set(re.findall(r"^([^\s@]+)\S* [^A] ", listing, re.MULTILINE))
 
 
-def isolate(binary: Path, conda: Path, new_names: Path) -> None:
-    # OpenSSL, for one, would read its settings and load plug-ins from the builder's folder.
+def isolate(binaries: Iterable[Path], symbols: set[str], runtime: Runtime) -> None:
+    """Makes them define and use `symbols` under new names, and load their own `runtime`."""
+    with tempfile.NamedTemporaryFile("w") as names:
+        names.writelines(f"{name} {name}{SYMBOL_SUFFIX}\n" for name in sorted(symbols))
+        names.flush()
+        for binary in binaries:
+            binary.write_bytes(re.sub(runtime.letters, runtime.own_letters, binary.read_bytes()))
+            run("patchelf", "--rename-dynamic-symbols", names.name, binary)
+            run("patchelf", "--replace-needed", runtime.name, runtime.own_name, binary)
+
+
+def remove_paths(binary: Path, conda: Path) -> None:
+    """OpenSSL, for one, would read its settings and load plug-ins from the builder's folder."""
+    run("patchelf", "--remove-rpath", binary)
     folder = os.fsencode(conda)
-    data = binary.read_bytes().replace(folder, b"/nonexistent".ljust(len(folder), b"/"))
-    binary.write_bytes(RUNTIME_VERSIONS.sub(b"DHX", data))
-    run("patchelf", "--rename-dynamic-symbols", new_names, binary)
-    run("patchelf", "--remove-rpath", "--replace-needed", RUNTIME, OWN_RUNTIME, binary)
+    nowhere = b"/nonexistent".ljust(len(folder), b"/")
+    binary.write_bytes(binary.read_bytes().replace(folder, nowhere))
 
 
 def prepare(tree: Path, conda: Path, staging: Path) -> None:
@@ -71,7 +98,7 @@ def prepare(tree: Path, conda: Path, staging: Path) -> None:
         if name in FROM_THE_HOST or path not in owners:
             of_host.append(path)
             continue
-        copy = staging / (OWN_RUNTIME if name == RUNTIME else name)
+        copy = staging / (LIBSTDCXX.own_name if name == LIBSTDCXX.name else name)
         run("strip", "--strip-unneeded", "-o", copy, path)
         copies[copy] = owners[path]
         # Users may replace a library that is under the LGPL, so its symbols keep their names.
@@ -79,10 +106,17 @@ def prepare(tree: Path, conda: Path, staging: Path) -> None:
             renamed.append(copy)
 
     names = symbols_of(renamed, "--defined-only") - symbols_of(of_host) - {"PyInit__native"}
-    new_names = staging / "new-names.txt"
-    new_names.write_text("".join(f"{name} {name}{SYMBOL_SUFFIX}\n" for name in sorted(names)))
+    isolate([module, command, *copies], names, LIBSTDCXX)
+
+    # Highway converts fp16 with a function of GCC 12's libgcc. It alone gets a copy of that
+    # library, which is safe since it never calls the unwinder.
+    libgcc = staging / LIBGCC.own_name
+    run("strip", "--strip-unneeded", "-o", libgcc, needed[LIBGCC.name])
+    copies[libgcc] = owners[needed[LIBGCC.name]]
+    isolate([libgcc, staging / HIGHWAY], symbols_of([libgcc], "--defined-only"), LIBGCC)
+
     for binary in (module, command, *copies):
-        isolate(binary, conda, new_names)
+        remove_paths(binary, conda)
     (info,) = tree.glob("*.dist-info")
     write_licenses(info / "licenses", set(copies.values()), packages)
 
