@@ -13,7 +13,8 @@ cp -a "$libraries"/x86_64-conda-linux-gnu/sysroot/{etc,lib64} "$system/"
 cp -a "$libraries"/lib/lib{gcc_s,stdc++,z}.so.* "$system/lib64/"
 
 # A conda environment works only in the folder that it was made in.
-cp -a --parents "$python" "$system"
+mkdir -p "$system$python"
+cp -a "$python/." "$system$python"
 ln -s "$python/bin/python3" "$system/usr/bin/"
 # This Python's own, newer runtime would hide the system's.
 rm -f "$system$python"/lib/lib{gcc_s,stdc++}.so*
