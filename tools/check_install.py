@@ -114,7 +114,7 @@ def use_neighbours(address: str) -> None:
 
 
 def steps(**options: Any) -> Iterator[None]:
-    """Pauses after each step, which must match PyTorch's."""
+    """Pauses after each step, which must match PyTorch's. Ends with a checkpoint."""
     import torch
 
     import farstep
@@ -131,6 +131,10 @@ def steps(**options: Any) -> Iterator[None]:
                 stepper.step()
             torch.testing.assert_close(ours, theirs)
             yield
+        with tempfile.TemporaryDirectory() as folder:
+            optimizer.save(Path(folder, "saved"))
+            optimizer.load(Path(folder, "saved"))
+        torch.testing.assert_close(ours, theirs)
 
 
 def main() -> None:

@@ -3,8 +3,9 @@
 readonly manylinux=$cache/manylinux
 # What depends on the versions of gRPC, OpenSSL and the other libraries.
 readonly wheel_tests=(
-  server/test_{access,floods,grpc}.py job/test_{failures,interrupts,shortages,transports}.py
-  cli/test_{command,doctor,monitoring}.py released/test_released_client.py
+  cli/test_{command,doctor,monitoring}.py server/test_{access,floods,grpc,spill}.py
+  job/test_{checkpoints,failures,interrupts,moves,shortages,transports}.py
+  released/test_released_{client,files}.py
 )
 
 # build_wheel PYTHON: takes an interpreter or a version such as 3.12. Sets `wheel` to the file,

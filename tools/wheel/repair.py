@@ -23,6 +23,7 @@ PLATFORM = "manylinux_2_28_x86_64"
 # The platform promises these two. A process must also use only one unwinder, which is libgcc's.
 FROM_THE_HOST = ("libgcc_s.so.1", "libz.so.1")
 HIGHWAY = "libhwy.so.1"
+JEMALLOC = "libjemalloc.so.2"
 SYMBOL_SUFFIX = ".farstep"
 
 
@@ -64,15 +65,20 @@ def symbols_of(binaries: Iterable[Path], *flags: str) -> set[str]:
     return set(re.findall(r"^([^\s@]+)\S* [^A] ", listing, re.MULTILINE))
 
 
-def isolate(binaries: Iterable[Path], symbols: set[str], runtime: Runtime) -> None:
-    """Makes them define and use `symbols` under new names, and load their own `runtime`."""
-    with tempfile.NamedTemporaryFile("w") as names:
-        names.writelines(f"{name} {name}{SYMBOL_SUFFIX}\n" for name in sorted(symbols))
-        names.flush()
+def rename_symbols(binaries: Iterable[Path], new_names: dict[str, str]) -> None:
+    with tempfile.NamedTemporaryFile("w") as table:
+        table.writelines(f"{old} {new}\n" for old, new in new_names.items())
+        table.flush()
         for binary in binaries:
-            binary.write_bytes(re.sub(runtime.letters, runtime.own_letters, binary.read_bytes()))
-            run("patchelf", "--rename-dynamic-symbols", names.name, binary)
-            run("patchelf", "--replace-needed", runtime.name, runtime.own_name, binary)
+            run("patchelf", "--rename-dynamic-symbols", table.name, binary)
+
+
+def isolate(binaries: list[Path], symbols: set[str], runtime: Runtime) -> None:
+    """Makes them define and use `symbols` under new names, and load their own `runtime`."""
+    for binary in binaries:
+        binary.write_bytes(re.sub(runtime.letters, runtime.own_letters, binary.read_bytes()))
+        run("patchelf", "--replace-needed", runtime.name, runtime.own_name, binary)
+    rename_symbols(binaries, {name: name + SYMBOL_SUFFIX for name in symbols})
 
 
 def remove_paths(binary: Path, conda: Path) -> None:
@@ -114,6 +120,9 @@ def prepare(tree: Path, conda: Path, staging: Path) -> None:
     run("strip", "--strip-unneeded", "-o", libgcc, needed[LIBGCC.name])
     copies[libgcc] = owners[needed[LIBGCC.name]]
     isolate([libgcc, staging / HIGHWAY], symbols_of([libgcc], "--defined-only"), LIBGCC)
+
+    # conda-forge's jemalloc hides this function, and its free() would crash on a block of glibc's.
+    rename_symbols([staging / JEMALLOC], {"__aligned_alloc": "aligned_alloc"})
 
     for binary in (module, command, *copies):
         remove_paths(binary, conda)
