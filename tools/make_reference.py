@@ -26,6 +26,7 @@ SECTIONS = {
     "Integrations": [
         "GradScaler",
         "transformers.Trainer",
+        "transformers.adopt",
         "transformers.TrainingArguments",
         "accelerate.Accelerator",
         "lightning.FarstepStrategy",
