@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 #include <bit>
+#include <cstdlib>
 #include <cstring>
 #include <filesystem>
 #include <optional>
@@ -198,6 +199,8 @@ absl::Status ExportInPython(const std::string& path, const ExportFlags& flags) {
   std::error_code ignored;
   words.insert(words.end(),
                {"--", std::filesystem::read_symlink("/proc/self/exe", ignored), path, flags.out});
+  // Otherwise glibc keeps freed tensors of up to 32 MiB, and the memory grows with the model.
+  setenv("MALLOC_MMAP_THRESHOLD_", "1048576", /*replace=*/0);
   return ExecPython("this export", "farstep._export.command", words);
 }
 

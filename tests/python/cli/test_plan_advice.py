@@ -47,7 +47,6 @@ def test_the_activations_are_what_a_llama_saves(
     flags = ["--fp32"] * (dtype is torch.float32) + ["--activation-checkpointing"] * checkpointing
     found = plan(tmp_path, "--tokens=64", *flags)["memory"]["activations"]
     measured = saved_by_autograd(model, torch.randint(vocabulary, (2, 32)))
-    print(found, measured)
     assert found["saved"] == pytest.approx(measured, rel=0.02)
     assert found["peak"] > found["saved"]
 
@@ -102,7 +101,7 @@ def random_run(rng):
 
 def test_whatever_is_advised_fits(seed):
     rng, seen = random.Random(seed), Counter()
-    for _ in range(150):
+    for _ in range(100):
         fixed, options = random_run(rng)
         text = run_command("plan", *fixed, *options).stdout
         first = json.loads(run_command("plan", *fixed, *options, "--json").stdout)

@@ -10,7 +10,6 @@ from loops import Plan
 from farstep._export.command import main
 from farstep._frameworks.stamps import DESCRIPTION
 
-
 # The Trainer's FSDP2 otherwise saves whole tensors, and Accelerate's does not.
 SHARDED_FILES = {"fsdp_config": {"state_dict_type": "SHARDED_STATE_DICT"}}
 

@@ -36,6 +36,7 @@ def assert_loads(folder, expected, dtype=torch.float32):
 def mixtral(_):
     """Half of the experts' tensors are frozen, and so come from the framework's files."""
     model = pretrained.save("mixtral", os.environ["BASE"])
+    model.set_experts_implementation("eager")  # PyTorch 2.8 has no other on the CPU.
     for name, p in model.named_parameters():
         p.requires_grad_("down_proj" not in name)
     return model

@@ -54,6 +54,8 @@ def write_resumable(saved: Checkpoint, out: Path) -> Iterator[str]:
             write_json(out / "config.json", with_dtype(config, torch.float32))
     yield f"the masters and moments of {len(saved.job.tensors)} tensors"
     yield f"To resume without Farstep, {_HOW[saved.framework]}."
+    if sharded and sharded.is_dir():
+        yield "Accelerate 1.11 passes over the moments in any sharded checkpoint; use a newer one."
     yield from caveats(saved)
 
 
