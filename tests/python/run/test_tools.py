@@ -91,6 +91,7 @@ AXOLOTL = COMMON | {
 }
 LORA = {"adapter": "lora", "lora_r": 4, "lora_alpha": 8, "lora_target_linear": True}
 LORA |= {f"lora_{part}_kernel": False for part in ("mlp", "qkv", "o")}  # They need a GPU.
+LORA |= {"peft_init_lora_weights": "olora"}  # Axolotl does not seed a random start.
 TORCHRUN = {"FORCE_TORCHRUN": "1", "NPROC_PER_NODE": "2"}
 # The environment, its command, the YAML, variables, and the config's ZeRO block if it is another.
 CASES = {
