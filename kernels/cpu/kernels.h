@@ -44,6 +44,17 @@ struct AdamSpans {
 // in one pass. The gradient's dtype is the weight's or fp32. fp32 subnormals count as zero, since
 // decaying moments would otherwise slow every later step; the caller's floating-point mode is kept.
 // All stores are complete on return.
+//
+//   g = gradient * grad_scale
+//   g = g + weight_decay * w           Adam only
+//   w = w * (1 - lr * weight_decay)    AdamW only
+//   m = lerp(m, g, 1 - beta1)
+//   v = beta2 * v + (1 - beta2) * g * g
+//   w = w - lr / (1 - beta1^step) * m / (sqrt(v) / sqrt(1 - beta2^step) + eps)
+//
+// The division by sqrt(1 - beta2^step) is a multiplication, so the last bit can differ from
+// PyTorch's. It can also differ between instruction sets: sse4 and scalar have no fused
+// multiply-add. With eps = 0, a subnormal v divides by zero.
 void AdamUpdate(const AdamStep& step, const AdamSpans& spans);
 
 // The sum of squares, within 1e-6 relative for any finite input, and independent of alignment.
