@@ -22,7 +22,7 @@ install -Dm644 "$files/farstep.service" -t $tree/lib/systemd/system
 install -Dm644 "$files/server.toml" -t $tree/etc/farstep
 install -Dm644 "$files/needrestart.conf" $tree/etc/needrestart/conf.d/farstep.conf
 install -Dm644 "$root"/docs/*.md -t $docs
-install -Dm644 "$root/deploy/README.md" $docs/deploy.md
+install -Dm644 "$root/deploy/README.md" "${docs}/deploy.md"
 install -D "$files"/{postinst,prerm,postrm} -t $tree/DEBIAN
 find $tree/etc -type f -printf '/etc/%P\n' | sort >$tree/DEBIAN/conffiles
 

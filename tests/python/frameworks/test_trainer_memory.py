@@ -54,7 +54,9 @@ def stays_within_the_limit(plan):
 @pytest.mark.parametrize(("framework", "ranks"), [*zip(FRAMEWORKS, (2, 1, 1), strict=True)])
 def test_set_up_save_and_resume_take_under_256_mb(framework, ranks, start_server, tmp_path):
     server = start_server(memory="3GiB")
-    plan = Plan(framework, tmp_path / "run", precision="bf16", save_every=1)
+    # A sum of micro-batches on the host would count against the limit.
+    options = {"accumulate_on": "servers"}
+    plan = Plan(framework, tmp_path / "run", precision="bf16", save_every=1, options=options)
     try:
         spawn(stays_within_the_limit, ranks, [server.address], plan=plan)
     finally:
