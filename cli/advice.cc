@@ -114,7 +114,11 @@ bool Fits(const Scenario& scenario, const Estimate& estimate) {
 RunAdvice Advise(const Scenario& given, const Estimate& estimate) {
   std::optional<RunAdvice> best;
   if (given.servers) best = BestWith(given, *given.servers, /*may_grow=*/false);
-  if (!best) best = BestWith(given, estimate.servers.count, /*may_grow=*/true);
+  // Sums on the servers, which the advice may do without, can take a server more.
+  Scenario usual = given;
+  usual.accumulate_on = Accumulation::kAuto;
+  const int servers = EstimateRun(usual).value_or(estimate).servers.count;
+  if (!best) best = BestWith(given, servers, /*may_grow=*/true);
   // Farstep does help if it saves the run from computing its activations twice.
   for (const Scenario& run : Layouts(given)) {
     if (run.device_memory != 0 || (best && run.checkpointing && !best->scenario.checkpointing)) {

@@ -103,6 +103,8 @@ void PrintStep(const Scenario& scenario, const Estimate& estimate) {
   fmt::print("push {:.3g} s, update {:.3g} s, pull {:.3g} s\n", step.push, step.update, step.pull);
   if (scenario.micro_batches > 1 && estimate.accumulate_on == Accumulation::kServers) {
     fmt::print("With overlap, each of the {} micro-batches is pushed.\n", scenario.micro_batches);
+    fmt::print("For the Trainer, Accelerate or Lightning, pass their default: {}.\n",
+               "--accumulate-on auto");
   } else if (scenario.micro_batches > 1) {
     fmt::print("The {} micro-batches add up on the {}, and are pushed once.\n",
                scenario.micro_batches, PlaceName(estimate.accumulate_on));

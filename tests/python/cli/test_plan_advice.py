@@ -72,6 +72,14 @@ def test_it_ends_with_the_options_or_says_that_there_are_none(run, ending):
     assert ("As given, the run does not fit" in result.stdout) != plan(*run.split())["fits"]
 
 
+def test_the_advice_counts_servers_for_the_place_that_it_chooses():
+    run = ("36B", "--gpus=1", "--gpu-memory=141GiB", "--micro-batches=8")
+    found = plan(*run)
+    assert (found["accumulate_on"], found["servers"]["count"]) == ("servers", 2)
+    assert (found["advice"]["accumulate_on"], found["advice"]["server_count"]) == ("host", 1)
+    assert "their default: --accumulate-on auto" in run_command("plan", *run).stdout
+
+
 def random_run(rng):
     """The hardware and the work, which advice cannot change, and the options, which it can."""
     parameters = int(10 ** rng.uniform(8, 11.5))
