@@ -75,6 +75,38 @@ def test_experts_get_the_names_that_they_have_on_disk(framework, rank_servers, t
     spawn(exports_a_mixtral, 1, rank_servers, plan=Plan(framework, tmp_path))
 
 
+def llama(_):
+    """Its files have the queries and the frozen keys in another order, as some models' do."""
+    from transformers import conversion_mapping
+    from transformers import core_model_loading as loading
+
+    rules = [
+        loading.WeightConverter(f"w{part}.weight", f"{part}_proj.weight", [loading.Interleave()])
+        for part in "qk"
+    ]
+    conversion_mapping.register_checkpoint_conversion_mapping("llama", rules, overwrite=True)
+    model = pretrained.save("llama", os.environ["BASE"])
+    for name, p in model.named_parameters():
+        p.requires_grad_("k_proj" not in name)
+    return model
+
+
+def converts_values_too(plan):
+    os.environ["BASE"] = str(plan.folder / "base")
+    plan = replace(plan, build=llama)
+    expected, checkpoint = saved_run(plan)
+    export(checkpoint, plan.folder / "out", "--dtype=fp32")
+    assert "model.layers.1.self_attn.wk.weight" in load_file(plan.folder / "out/model.safetensors")
+    assert_loads(plan.folder / "out", expected)
+    resumed = train(replace(plan, precision="bf16", steps=1, checkpoint=checkpoint))
+    for name, value in resumed.model.state_dict().items():
+        assert torch.equal(value, expected[name].bfloat16()), name
+
+
+def test_files_with_values_in_another_order_export_and_resume(rank_servers, tmp_path):
+    spawn(converts_values_too, 1, rank_servers, plan=Plan("trainer", tmp_path))
+
+
 def exports_ties_and_buffers(plan):
     expected, checkpoint = saved_run(plan)
     if world()[0] == 0:
@@ -202,6 +234,13 @@ def test_a_damaged_checkpoint_leaves_nothing(checkpoint, tmp_path, damage, words
     damage(checkpoint)
     assert words in refusal(checkpoint, tmp_path / "new/out", *flags)
     assert not (tmp_path / "new").exists()
+
+
+def test_a_transformers_that_is_too_old_is_named(checkpoint, tmp_path, monkeypatch):
+    pretrained.save("llama", base := tmp_path / "base")
+    monkeypatch.setattr("transformers.__version__", "4.57.1")
+    said = refusal(checkpoint, tmp_path / "out", "--base", base)
+    assert 'Transformers 4.57.1; run `pip install "transformers>=5.6,<6"`' in said
 
 
 def test_the_result_may_lie_in_the_checkpoint_but_replaces_nothing(checkpoint):

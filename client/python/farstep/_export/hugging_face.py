@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._compat.versions import check_versions
 from .._errors import CheckpointError
 from .._loading.sources import Source
 from .._loading.transformers import as_in_memory
@@ -69,6 +70,7 @@ class Network:
         """None if its code is not Transformers' own, which is the only code that is run."""
         if not find_spec("transformers"):
             return None
+        check_versions("transformers")
         import transformers
 
         name = str((config.get("architectures") or [""])[0]).removeprefix("FSDP")
@@ -88,7 +90,7 @@ class Network:
         return network if is_same or "auto_map" not in config else None
 
     def in_memory(self, on_disk: dict[str, Source]) -> dict[str, Source]:
-        return as_in_memory(self._model, on_disk, self.tensors)
+        return as_in_memory(self._model, on_disk, self.tensors, whole=True)
 
     def on_disk(self, in_memory: dict[str, Source]) -> dict[str, Source]:
         """As `save_pretrained` names, splits and joins them, one layer at a time."""

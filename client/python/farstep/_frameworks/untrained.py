@@ -46,7 +46,7 @@ def save_untrained(model: nn.Module, path: Path, trained: set[str]) -> None:
 def load_untrained(model: nn.Module, path: Path, saved: set[str]) -> None:
     """Reads from safetensors, piece by piece, all but the `saved`, which the job will provide."""
     targets = tensors_of(model)
-    sources = as_in_memory(model, open_sources(path), targets)
+    sources = as_in_memory(model, open_sources(path), targets, whole=True)
     sources = {plain_name(name): source for name, source in sources.items()}
     aliases: dict[int, list[str]] = defaultdict(list)
     for name, target in targets.items():

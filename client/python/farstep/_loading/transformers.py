@@ -1,16 +1,24 @@
 """What loading a Hugging Face model takes: its files' keys, and its way to rebuild buffers."""
 
+import copy
 import sys
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
+from functools import lru_cache, partial
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from .._compat.transformers import weight_initializer
 from .._errors import UsageError
+from .._tensors.boxes import Box, whole_box
 from .peft import base_key, base_of
 from .sources import Source, concatenate, narrow, transpose, unsqueeze
+
+# The steps of a conversion whose results can be read box by box.
+_STREAMED = {"MergeModulelist", "Concatenate", "Transpose", "Chunk", "Split"}
 
 
 def _is_pretrained(module: nn.Module) -> bool:
@@ -32,19 +40,22 @@ def initializers(
 
 
 def as_in_memory(
-    model: Any, sources: dict[str, Source], targets: Mapping[str, Tensor]
+    model: Any, sources: dict[str, Source], targets: Mapping[str, Tensor], whole: bool = False
 ) -> dict[str, Source]:
-    """Renames, joins and splits the files' tensors as `from_pretrained` would, reading none."""
+    """Renames, joins and splits the files' tensors as `from_pretrained` would, reading none.
+
+    whole: A conversion that cannot be streamed is not refused, but reads its tensors whole.
+    """
     if (base := base_of(model)) and not any(base_key(key) != key for key in sources):
         keys = {name: base_key(name) for name in targets}
-        plain = _converted(base, sources, {keys[name]: targets[name] for name in targets})
+        plain = _converted(base, sources, {keys[name]: targets[name] for name in targets}, whole)
         unused = {key: plain[key] for key in plain.keys() - keys.values()}
         return unused | {name: plain[key] for name, key in keys.items() if key in plain}
-    return _converted(model, sources, targets)
+    return _converted(model, sources, targets, whole)
 
 
 def _converted(
-    model: Any, sources: dict[str, Source], targets: Mapping[str, Tensor]
+    model: Any, sources: dict[str, Source], targets: Mapping[str, Tensor], whole: bool
 ) -> dict[str, Source]:
     if not _is_pretrained(model):
         return sources
@@ -70,8 +81,28 @@ def _converted(
             result[name] = sources[key]
         elif name in targets:
             groups[name][pattern].append(sources[key])
+
+    def run(name: str, read: Callable[[Source], Tensor]) -> dict[str, Tensor]:
+        rule = copy.deepcopy(converter_of[next(iter(groups[name]))])
+        for pattern, parts in groups[name].items():
+            for part in parts:
+                rule.add_tensor(name, part.key, pattern, read(part))
+        made = rule.convert(name, model=model, config=model.config)
+        return {key: each[0] if isinstance(each, list) else each for key, each in made.items()}
+
+    values_of = lru_cache(1)(partial(run, read=lambda part: part.read(whole_box(part.shape))))
+
+    def read(name: str, key: str, box: Box) -> Tensor:
+        return values_of(name)[key][box]
+
     for name, group in groups.items():
-        result |= _convert(name, converter_of[next(iter(group))], group, targets)
+        first, (part, *_) = next(iter(group.items()))
+        rule = converter_of[first]
+        if whole and not {type(step).__name__ for step in rule.operations} <= _STREAMED:
+            for key, empty in run(name, lambda p: torch.empty(p.shape, device="meta")).items():
+                result[key] = replace(part, shape=tuple(empty.shape), read=partial(read, name, key))
+        else:
+            result |= _convert(name, rule, group, targets)
     return result
 
 
