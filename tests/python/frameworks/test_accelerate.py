@@ -143,5 +143,21 @@ def has_parameters_outside_the_optimizer():
     assert torch.equal(first, second)
 
 
+def steps_an_optimizer_that_was_not_prepared():
+    model = Accelerator(cpu=True).prepare(nn.Linear(2, 1))
+    before = model.weight.clone()
+    model(torch.ones(2)).sum().backward()
+    torch.optim.SGD(nn.Linear(2, 1).parameters()).step()
+    with pytest.raises(farstep.UsageError, match="this AdamW has not been prepared"):
+        torch.optim.AdamW(model.parameters()).step()
+    assert torch.equal(model.weight, before)
+    with farstep.AdamW(model.named_parameters()) as averaging:
+        averaging.step()
+
+
+def test_replicas_cannot_drift_without_a_prepared_optimizer(rank_servers):
+    spawn(steps_an_optimizer_that_was_not_prepared, 2, rank_servers)
+
+
 def test_replicas_cannot_drift_outside_the_optimizer(rank_servers):
     spawn(has_parameters_outside_the_optimizer, 2, rank_servers)

@@ -3,7 +3,7 @@
 import io
 import weakref
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -30,6 +30,7 @@ from .cast import Cast
 from .convert_optimizer import is_decoupled
 from .run import FP16_SCALE, Run
 from .saved import read_if_present, read_on_first_rank
+from .unmanaged_params import refuse_other_optimizers
 from .weight_caster import broadcast
 
 # Within a checkpoint, the folder with the job's state.
@@ -111,6 +112,7 @@ class AcceleratorBase(accelerate.Accelerator):  # type: ignore[misc]
         self.rewinding = False  # A checkpoint will be loaded before the next step.
         self._placed_later = False
         self._unwrapped: list[nn.Module] = []  # Prepared models that DDP would have wrapped.
+        self._until_served = ExitStack()  # What watches over those while there is no run.
         self._called: dict[nn.Module, nn.Module] = {}  # What the loop calls in a model's place.
         # Every model that was prepared. The Trainer has Accelerate forget them before `train()`.
         self.prepared_models: weakref.WeakSet[nn.Module] = weakref.WeakSet()
@@ -174,6 +176,7 @@ class AcceleratorBase(accelerate.Accelerator):  # type: ignore[misc]
         if fresh:
             self._adopt(optimizers_of(self)[0], placed_later)
         if self.run:
+            self._until_served.close()
             self._called.clear()
             self._round_copies(self.run)
         while self.run and self._unwrapped:
@@ -197,6 +200,7 @@ class AcceleratorBase(accelerate.Accelerator):  # type: ignore[misc]
             self._called[given] = model
         if not evaluation_mode and any(param.requires_grad for param in model.parameters()):
             self._unwrapped.append(model)
+            refuse_other_optimizers(model, self._until_served)
         return model
 
     def _round_copies(self, run: Run) -> None:
