@@ -91,9 +91,20 @@ def test_options_are_those_of_the_integrations(folder):
     )
 
 
-def test_a_command_of_the_environment_is_found():
-    (found,) = parse(["pytest"]).words
-    assert Path(found) == Path(sys.executable).with_name("pytest")
+def test_a_command_of_the_environment_is_found_unless_a_script_has_its_name(folder):
+    command = [str(Path(sys.executable).with_name("pytest"))]
+    assert parse(["pytest"]).words == command
+    (folder / "pytest").mkdir()
+    assert parse(["pytest"]).words == command
+    (folder / "pytest/__main__.py").touch()
+    assert parse(["pytest"]).words == ["pytest"]
+
+
+@pytest.mark.parametrize("rank", ["--local_rank=1", "--local-rank=1"])
+@pytest.mark.parametrize("script", [["-m", "train"], [__file__]])
+def test_the_rank_that_a_launcher_puts_first_is_the_scripts(rank, script):
+    found = parse([rank, "--timeout", "5", *script, "-x"])
+    assert found == ({"timeout": 5}, False, [*script, rank, "-x"])
 
 
 @pytest.mark.parametrize(

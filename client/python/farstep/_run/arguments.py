@@ -2,6 +2,7 @@
 
 import argparse
 import os
+import re
 import shutil
 import sysconfig
 from collections.abc import Callable, Sequence
@@ -107,7 +108,9 @@ class Command(NamedTuple):
 def parse(argv: Sequence[str]) -> Command:
     """Like argparse, it exits for --help and for a mistake."""
     parser = _parser()
-    own, words = _split(list(argv))
+    # The launcher `deepspeed` puts this first, and means it for the script.
+    rank = [word for word in argv[:1] if re.fullmatch(r"--local[-_]rank=\d+", word)]
+    own, words = _split(list(argv[len(rank) :]))
     given = vars(parser.parse_args(own))
     background_saves = given.pop("background_saves")
     options = {name: value for name, value in given.items() if value is not None}
@@ -117,11 +120,17 @@ def parse(argv: Sequence[str]) -> Command:
         parser.error("--resume needs the name of a job; pass --job")
     if "job" in options and not parse_servers(options.get("servers")):
         parser.error("--job needs servers; start `farstep serve`, and pass --servers")
-    if words[0] != "-m" and not os.path.exists(words[0]):  # noqa: PTH110
+    if words[0] != "-m" and not _is_script(Path(words[0])):
         words[0] = _python_command(words[0]) or parser.error(
             f"{words[0]!r} is neither a file nor a command that is written in Python"
         )
-    return Command(options, background_saves, words)
+    named = 2 if words[0] == "-m" else 1
+    return Command(options, background_saves, [*words[:named], *rank, *words[named:]])
+
+
+def _is_script(path: Path) -> bool:
+    """A folder of configs, or a tool's checkout, often has the name of the tool's command."""
+    return (path / "__main__.py" if path.is_dir() else path).exists()
 
 
 def _split(argv: list[str]) -> tuple[list[str], list[str]]:
