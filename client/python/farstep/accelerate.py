@@ -93,6 +93,8 @@ class Accelerator(AcceleratorBase):
     def prepare(self, *args: Any, device_placement: list[bool] | None = None) -> Any:
         before = self.run
         if not before and any(isinstance(each, Optimizer) for each in args):
+            if command.settings().get("deepspeed"):
+                raise UsageError(command.DEEPSPEED_REFUSED)
             command.note_training(self, self.farstep_options)
         prepared = super().prepare(*args, device_placement=device_placement)
         known = len(self._loader_positions)

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import torch.distributed as dist
+from torch import Tensor
 
 from ._compat import lightning as compat
 from ._compat.distributed import default_store
@@ -64,6 +65,8 @@ class FarstepStrategy(DDPStrategy):
     """
 
     strategy_name = "farstep"
+    # Set where Lightning would have chosen its SingleDeviceStrategy, which the script then expects.
+    _as_single_device = False
 
     def __init__(
         self, *, timeout: float | timedelta = 300, model_size: int | None = None, **kwargs: Any
@@ -121,7 +124,8 @@ class FarstepStrategy(DDPStrategy):
         check_room(module, self.num_processes if later else starting, later, embedded)
 
     def setup_distributed(self) -> None:
-        find(package_of(type(self)), "strategies.ddp:reset_seed")()
+        if not self._as_single_device:
+            find(package_of(type(self)), "strategies.ddp:reset_seed")()
         self.set_world_ranks()
         backend = compat.choose_backend(self)
         cluster, rank, ranks = self.cluster_environment, self.global_rank, self.world_size
@@ -150,6 +154,9 @@ class FarstepStrategy(DDPStrategy):
     def barrier(self, name: str | None = None, *_: Any, **__: Any) -> None:
         purpose = f"the barrier at {name}" if name else "a barrier"
         wait_for_all(world(self._seconds), purpose, self.num_processes)
+
+    def all_gather(self, tensor: Tensor, group: Any = None, sync_grads: bool = False) -> Tensor:
+        return tensor if self._as_single_device else super().all_gather(tensor, group, sync_grads)
 
     def setup(self, trainer: "Trainer") -> None:
         module, chosen = self.lightning_module, self.precision_plugin

@@ -1,6 +1,5 @@
 """`farstep run`, and `python -m farstep.run` under a launcher. See docs/frameworks.md."""
 
-import json
 import os
 import sys
 import tempfile
@@ -32,8 +31,9 @@ def main(argv: Sequence[str]) -> int:
         background_saves |= outer["background_saves"]
     descriptor, marker = tempfile.mkstemp(prefix="farstep-run-")
     os.close(descriptor)
-    settings = {"options": options, "background_saves": background_saves, "marker": marker}
-    os.environ[command.VARIABLE] = json.dumps({**settings, "pid": os.getpid()})
+    command.amend(
+        options=options, background_saves=background_saves, marker=marker, pid=os.getpid()
+    )
     earlier = os.environ.get("PYTHONPATH")
     os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(_STARTUP), earlier]))
     # A fresh Python, since a script may set variables that PyTorch reads when it is imported.

@@ -89,8 +89,11 @@ given = pytorch_lightning.strategies.DDPStrategy(process_group_backend="mpi")
 taken = pytorch_lightning.Trainer(strategy=given, accelerator="cpu", logger=False).strategy
 print("ddp:", taken.strategy_name, taken.process_group_backend)
 os.environ.update(ACCELERATE_USE_DEEPSPEED="true", ACCELERATE_GRADIENT_CLIPPING="0.25")
-attempt("accelerator", accelerate.Accelerator)
+print("rank:", accelerate.Accelerator().process_index)
 attempt("launcher", train)
+net = Network()
+attempt("loop", lambda: accelerate.Accelerator().prepare(net, torch.optim.Adam(net.parameters())))
+attempt("plugin", lambda: accelerate.Accelerator(deepspeed_plugin=accelerate.DeepSpeedPlugin()))
 os.environ.update(ACCELERATE_USE_DEEPSPEED="true", ACCELERATE_GRADIENT_CLIPPING="1.0")
 os.environ.update(ACCELERATE_DEEPSPEED_ZERO_STAGE="3")
 os.environ.update(ACCELERATE_DEEPSPEED_OFFLOAD_PARAM_DEVICE="cpu")
@@ -114,7 +117,9 @@ def test_what_the_script_chooses_is_kept_or_refused(start_server, tmp_path):
         "strategy: .* cannot take the place of the strategy fsdp",
         "ddp: farstep mpi",
         "streams: True",
-        "accelerator: the script's Accelerator is set up for DeepSpeed",
+        "rank: 0",
+        "loop: the script's Accelerator is set up for DeepSpeed",
+        "plugin: the script's Accelerator is set up for DeepSpeed",
         r"launcher: .*\s.*gradient_clipping.*max_grad_norm",
     ]:
         assert re.search(f"^{pattern}", result.stdout, re.MULTILINE), (pattern, result.stdout)

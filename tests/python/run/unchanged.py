@@ -104,7 +104,8 @@ def with_lightning(path):
             return torch.optim.AdamW(self.parameters(), lr=0.05)
 
         def on_train_end(self):
-            write(path, self.trainer.optimizers[0], self.network)
+            gathered = self.all_gather(torch.ones(3))
+            write(path, self.trainer.optimizers[0], self.network, gathered=gathered)
 
     off = ("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary")
     trainer = lightning.Trainer(
@@ -115,6 +116,7 @@ def with_lightning(path):
         gradient_clip_val=0.5,
         **dict.fromkeys(off, False),
     )
+    lightning.seed_everything(3)  # Only a strategy for several devices goes back to this seed.
     trainer.fit(Module(), DataLoader(samples(), 2, shuffle=True))
 
 

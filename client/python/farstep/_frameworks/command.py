@@ -16,8 +16,14 @@ from .._errors import UsageError
 from .._settings import parse_servers
 
 # A JSON object: "options" for the integrations, "background_saves", "pid" of the script's first
-# process, and "marker", a file that exists until some process has taken something over.
+# process, "marker", a file that exists until some process has taken something over, and perhaps
+# "deepspeed", the config with which a launcher would have started DeepSpeed.
 VARIABLE = "FARSTEP_RUN"
+# A loop of the script's own leaves the optimizer, clipping or scheduler to DeepSpeed.
+DEEPSPEED_REFUSED = (
+    "the script's Accelerator is set up for DeepSpeed, whose config Farstep reads only for a "
+    "Trainer; launch it without DeepSpeed"
+)
 
 _training: weakref.WeakSet[Any] = weakref.WeakSet()
 _job_is_used = False
@@ -26,6 +32,10 @@ _job_is_used = False
 def settings() -> dict[str, Any]:
     found: dict[str, Any] = json.loads(os.environ.get(VARIABLE, "{}"))
     return found
+
+
+def amend(**changes: Any) -> None:
+    os.environ[VARIABLE] = json.dumps(settings() | changes)
 
 
 def flag_of(option: str) -> str:

@@ -6,12 +6,9 @@ from contextlib import contextmanager
 from typing import Any
 
 from .._deepspeed.file import Source
-from .._errors import UsageError
+from .._frameworks import command
 
 _SWITCH = "ACCELERATE_USE_DEEPSPEED"
-
-# For arguments that name no config.
-_default: Source | None = None
 
 
 class _HiddenText(str):
@@ -36,17 +33,17 @@ class _HiddenDict(dict[str, Any]):
         return dict, (dict(self),)
 
 
-def set_default(config: Source) -> None:
-    global _default  # noqa: PLW0603
-    _default = config
+def set_launchers_aside() -> None:
+    """With the switch on, even an Accelerator that only tells the rank would start DeepSpeed."""
+    if os.environ.get(_SWITCH, "").lower() == "true":
+        del os.environ[_SWITCH]
+        command.amend(deepspeed=_launchers_config())
 
 
 @contextmanager
 def kept_out(args: Any) -> Iterator[None]:
     """For the time in which TrainingArguments would start DeepSpeed."""
-    if _launcher_asks():
-        del os.environ[_SWITCH]
-        set_default(_launchers_config())
+    set_launchers_aside()
     given, args.deepspeed = args.deepspeed, None
     yield
     if isinstance(given, Mapping) and len(given):
@@ -54,20 +51,7 @@ def kept_out(args: Any) -> Iterator[None]:
     elif isinstance(given, str | os.PathLike) and (text := os.fspath(given)[:]) != "":
         args.deepspeed, args.farstep_deepspeed = _HiddenText(text), text
     elif not getattr(args, "farstep_deepspeed", None):
-        args.farstep_deepspeed = given or _default
-
-
-def refuse_for_accelerator(arguments: dict[str, Any]) -> None:
-    """A loop of the script's own leaves the optimizer, clipping or scheduler to DeepSpeed."""
-    if _launcher_asks() or arguments.get("deepspeed_plugin") or arguments.get("deepspeed_plugins"):
-        raise UsageError(
-            "the script's Accelerator is set up for DeepSpeed, whose config Farstep reads only for "
-            "a Trainer; launch it without DeepSpeed"
-        )
-
-
-def _launcher_asks() -> bool:
-    return os.environ.get(_SWITCH, "").lower() == "true"
+        args.farstep_deepspeed = given or command.settings().get("deepspeed")
 
 
 def _launchers_config() -> Source:

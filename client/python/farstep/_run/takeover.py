@@ -53,7 +53,7 @@ def axolotl(module: Any) -> None:
 
     def set_aside(cfg: Any, stage: int | None = None) -> None:
         config, cfg.deepspeed = cfg.deepspeed, None
-        deepspeed.set_default(config if isinstance(config, str) else config.to_dict())
+        command.amend(deepspeed=config if isinstance(config, str) else config.to_dict())
 
     module.setup_deepspeed_env = set_aside
 
@@ -61,15 +61,18 @@ def axolotl(module: Any) -> None:
 def accelerator(module: Any) -> None:
     """A Trainer gives its own accelerator another class again, and steps it by itself."""
     base, stock = module.Accelerator, module.Accelerator.__init__
+    deepspeed.set_launchers_aside()
 
     @wraps(stock)
     def initialize(self: Any, *args: Any, **kwargs: Any) -> None:
         from ..accelerate import Accelerator
 
+        deepspeed.set_launchers_aside()
         if isinstance(self, Accelerator):
             stock(self, *args, **kwargs)
             return
-        deepspeed.refuse_for_accelerator(kwargs)
+        if kwargs.get("deepspeed_plugin") or kwargs.get("deepspeed_plugins"):
+            raise UsageError(command.DEEPSPEED_REFUSED)
         kind = type(self)
         set_class(
             self, Accelerator if kind is base else subclass_like(kind, (kind, Accelerator), {})
@@ -95,6 +98,7 @@ def lightning_trainer(module: Any) -> None:
         stock(self, *args, strategy=strategy, **kwargs)
         if asked == "auto" and self.world_size == 1:  # Lightning would not have chosen DDP.
             compat.keep_samplers(self)
+            strategy._as_single_device = True
 
     module.Trainer.__init__ = initialize
 
