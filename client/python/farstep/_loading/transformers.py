@@ -83,7 +83,7 @@ def _converted(
             groups[name][pattern].append(sources[key])
 
     def run(name: str, read: Callable[[Source], Tensor]) -> dict[str, Tensor]:
-        rule = copy.deepcopy(converter_of[next(iter(groups[name]))])
+        rule: Any = copy.deepcopy(converter_of[next(iter(groups[name]))])
         for pattern, parts in groups[name].items():
             for part in parts:
                 rule.add_tensor(name, part.key, pattern, read(part))
