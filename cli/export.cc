@@ -222,8 +222,15 @@ absl::Status ExportCheckpoint(const std::string& path, const ExportFlags& flags)
     fmt::print(stderr, "Farstep's Python package is not here, so the rest of {} is passed over\n",
                Quoted(framework->path));
   }
-  FARSTEP_ASSIGN_OR_RETURN(const checkpoint::Checkpoint saved,
-                           checkpoint::OpenCheckpoint(framework ? framework->state : path));
+  absl::StatusOr<checkpoint::Checkpoint> opened =
+      checkpoint::OpenCheckpoint(framework ? framework->state : path);
+  if (!opened.ok() && !framework) {
+    if (const std::optional<FrameworkCheckpoint> within = AnyFrameworkCheckpointIn(path)) {
+      return Invalid("{} is a folder of checkpoints; name one of them, such as {}", Quoted(path),
+                     Quoted(within->path));
+    }
+  }
+  FARSTEP_ASSIGN_OR_RETURN(const checkpoint::Checkpoint saved, std::move(opened));
   if (flags.optimizer) return ExportInPython(saved.folder.path(), flags);
   FARSTEP_ASSIGN_OR_RETURN(std::vector<Output> outputs, ListTrained(saved.manifest, flags.dtype));
   const size_t trained = outputs.size();

@@ -60,4 +60,12 @@ std::optional<FrameworkCheckpoint> FindFrameworkCheckpoint(const std::string& gi
   return std::nullopt;
 }
 
+std::optional<FrameworkCheckpoint> AnyFrameworkCheckpointIn(const std::string& folder) {
+  std::error_code error;
+  for (fs::directory_iterator it(folder, error), end; !error && it != end; it.increment(error)) {
+    if (auto found = FindFrameworkCheckpoint(it->path())) return found;
+  }
+  return std::nullopt;
+}
+
 }  // namespace farstep::cli

@@ -17,6 +17,9 @@ struct FrameworkCheckpoint {
 // the files alone.
 std::optional<FrameworkCheckpoint> FindFrameworkCheckpoint(const std::string& given);
 
+// One of those that lie in `folder`, as they do in the Trainer's output_dir.
+std::optional<FrameworkCheckpoint> AnyFrameworkCheckpointIn(const std::string& folder);
+
 }  // namespace farstep::cli
 
 #endif  // FARSTEP_CLI_FRAMEWORK_CHECKPOINT_H_

@@ -279,6 +279,11 @@ def test_the_command_takes_either_half(checkpoint, tmp_path, stand_in_package):
         shutil.rmtree(out)
 
 
+def test_a_folder_of_checkpoints_is_not_called_unfinished(checkpoint, tmp_path):
+    said = run_command("checkpoint", "export", tmp_path, tmp_path / "out").stderr
+    assert f"name one of them, such as '{checkpoint}'" in said
+
+
 def test_a_checkpoint_to_resume_has_no_other_dtype(checkpoint, tmp_path):
     flags = ("--optimizer", "--dtype", "bf16")
     said = run_command("checkpoint", "export", checkpoint, tmp_path / "out", *flags).stderr
