@@ -15,10 +15,13 @@ from harness import Row
 from processes import OWN_DEVICES
 
 # These make links of their own, in a network namespace that ends with them.
-NETWORKED = ("overlap", "accumulation", "many_servers", "slow_link", "plan", "streaming")
+NETWORKED = (
+    *("overlap", "accumulation", "many_servers", "slow_link", "plan", "streaming"),
+    "smaller_pushes",
+)
 BENCHMARKS = (
     *("kernel", "embedded_step", "push", "many_tensors", "peak_memory", "scaling", "start_up"),
-    *("phases", "deltas", "checkpoints", "resume", "spill", *NETWORKED),
+    *("phases", "deltas", "checkpoints", "resume", "spill", *NETWORKED, "held_out_loss"),
 )
 
 

@@ -7,10 +7,12 @@
 #include "client/device/staging_pool.h"
 #include "common/base/bytes.h"
 #include "common/base/status.h"
+#include "common/protocol/coding.h"
 #include "common/protocol/limits.h"
 #include "common/protocol/spill.h"
 #include "common/protocol/state_layout.h"
 #include "farstep/types.h"
+#include "kernels/quantize.h"
 #include "server/host/memory_budget.h"
 
 namespace farstep::cli {
@@ -45,6 +47,10 @@ int Replicas(const Scenario& scenario) { return scenario.sharded ? 1 : scenario.
 // How often a step with overlap pushes each gradient.
 int Pushes(const Scenario& scenario) {
   return scenario.accumulate_on == Accumulation::kServers ? scenario.micro_batches : 1;
+}
+int64_t GradientBytes(const Scenario& scenario, int64_t trainable) {
+  if (scenario.gradients == Gradients::kExact) return trainable * scenario.element_bytes();
+  return kernels::QuantizedBytes(trainable, CodeBits(CodingOf(scenario.gradients)));
 }
 bool AddsUpOn(const Scenario& scenario, Accumulation place) {
   return scenario.accumulate_on == place && scenario.micro_batches > 1;
@@ -129,12 +135,13 @@ int64_t DeviceBytes(const Scenario& scenario, int64_t trainable, bool overlap, b
 Estimate::Step TimeStep(const Scenario& scenario, int64_t trainable,
                         const Estimate::Servers& sizes) {
   const int servers = sizes.count;
-  const auto bytes = static_cast<double>(trainable * scenario.element_bytes() * Replicas(scenario));
   const double trainer_links = scenario.nodes * scenario.link;
   const double server_links = servers * scenario.server_link.value_or(scenario.link);
   Estimate::Step step;
-  step.push = bytes / (kPayloadShare * std::min(trainer_links, server_links));
-  step.pull = step.push / (scenario.fp32 ? 1 : scenario.delta_ratio);
+  const double rate = kPayloadShare * std::min(trainer_links, server_links) / Replicas(scenario);
+  const double dense = static_cast<double>(trainable * scenario.element_bytes()) / rate;
+  step.push = static_cast<double>(GradientBytes(scenario, trainable)) / rate;
+  step.pull = dense / (scenario.fp32 ? 1 : scenario.delta_ratio);
   const double disk = 2 * static_cast<double>(sizes.spilled) / scenario.disk_rate;
   step.update = std::max(static_cast<double>(trainable) / (servers * scenario.update_rate), disk);
   // Each chunk is pulled as soon as it is updated.
@@ -168,7 +175,7 @@ Estimate::Step TimeStep(const Scenario& scenario, int64_t trainable,
                         (pushes - 1) * (pipelined(backward, step.push) - backward);
   step.total.overlap = others + pipelined(backward, step.push) + pipelined(forward, refresh);
   // A dense pull travels beside the next push, and both have to wait for the update.
-  const double both = step.push / kDuplexShare;
+  const double both = dense - step.push + step.push / kDuplexShare;
   step.delayed = std::max(others + forward + pipelined(backward, both),
                           step.update + (pushes - 1) * step.push + both);
   // Neither of the other modes goes with streaming.
@@ -203,6 +210,7 @@ absl::StatusOr<Estimate> EstimateWithPlace(const Scenario& scenario) {
     return Invalid("--nodes and --gpus come to {} ranks, and a job may have {}", ranks, kMaxRanks);
   }
   FARSTEP_ASSIGN_OR_RETURN(estimate.servers, SizeServers(scenario, estimate.trainable));
+  estimate.gradient_bytes = GradientBytes(scenario, estimate.trainable);
   estimate.step = TimeStep(scenario, estimate.trainable, estimate.servers);
   const bool keeps_up =
       estimate.step.push < kBackwardShare * scenario.compute / scenario.micro_batches;

@@ -12,6 +12,7 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
+#include "farstep/types.h"
 
 namespace farstep::cli {
 
@@ -57,6 +58,7 @@ struct Scenario {
   double link = 12.5e9;                      // Of a trainer's node, in each direction.
   std::optional<double> server_link;         // Default: the same.
   double delta_ratio = 1;                    // Dense bytes for each byte that is pulled.
+  Gradients gradients = Gradients::kExact;
   int64_t server_memory = int64_t{512} << 30;
   int64_t server_spill = 0;
   double disk_rate = 3e9;      // Of reads, and of writes, one after the other.
@@ -101,6 +103,7 @@ struct Estimate {
   };
 
   int64_t trainable = 0;
+  int64_t gradient_bytes = 0;                           // Of one push of the whole gradient.
   Accumulation accumulate_on = Accumulation::kServers;  // Never kAuto.
   Servers servers;
   // Without activations, and without what PyTorch and CUDA take for themselves.

@@ -101,6 +101,11 @@ void PrintMemory(const Scenario& scenario, const Estimate& estimate) {
 void PrintStep(const Scenario& scenario, const Estimate& estimate) {
   const Estimate::Step& step = estimate.step;
   fmt::print("push {:.3g} s, update {:.3g} s, pull {:.3g} s\n", step.push, step.update, step.pull);
+  if (scenario.gradients != Gradients::kExact) {
+    fmt::print("In {}, a gradient takes {} in place of {}.\n", NameOf(scenario.gradients),
+               FormatBytes(estimate.gradient_bytes),
+               FormatBytes(estimate.trainable * scenario.element_bytes()));
+  }
   if (scenario.micro_batches > 1 && estimate.accumulate_on == Accumulation::kServers) {
     fmt::print("With overlap, each of the {} micro-batches is pushed.\n", scenario.micro_batches);
   } else if (scenario.micro_batches > 1) {
@@ -129,6 +134,11 @@ void PrintStep(const Scenario& scenario, const Estimate& estimate) {
   PrintTable(rows);
   fmt::print("\nWith overlap, the bottleneck is {}{}.\n", WordingOf(step.bottleneck).advice,
              Saving(scenario, step));
+  const bool links =
+      step.bottleneck == Bottleneck::kTrainerLink || step.bottleneck == Bottleneck::kServerLinks;
+  if (links && step.waits_for_pushes && scenario.gradients == Gradients::kExact) {
+    fmt::print("Pushes are smaller with --gradients int8 or int4, which round them.\n");
+  }
 }
 
 // Exactly, as a flag or an argument takes it.
@@ -150,6 +160,7 @@ void PrintOptions(const Scenario& given, const RunAdvice& advice) {
   };
   if (run.micro_batches > 1) add("accumulate_on", "--accumulate-on", PlaceName(run.accumulate_on));
   if (run.device_memory > 0) add("device_memory", "--device-memory", Budget(run.device_memory));
+  if (run.gradients != Gradients::kExact) add("gradients", "--gradients", NameOf(run.gradients));
   if (run.sharded) plan += " --sharded";
   if (run.checkpointing) plan += " --activation-checkpointing";
 
@@ -233,6 +244,8 @@ nlohmann::ordered_json ToJson(const Scenario& scenario, const Estimate& estimate
   const Estimate::Step& step = estimate.step;
   return {{"parameters", scenario.model.parameters},
           {"trainable", estimate.trainable},
+          {"gradients", NameOf(scenario.gradients)},
+          {"gradient_bytes", estimate.gradient_bytes},
           {"servers",
            {{"count", servers.count},
             {"for_memory", servers.for_memory},

@@ -65,6 +65,15 @@ void AddPlan(CLI::App& app, absl::Status& result) {
           InBytesPerSecond);
   add("--delta-ratio", run.delta_ratio, "How many times deltas shrink a pull", 1, 1e3)
       ->capture_default_str();
+  plan.add_option_function<std::string>(
+          "--gradients",
+          [&](const std::string& name) {
+            for (const Gradients form : {Gradients::kExact, Gradients::kInt8, Gradients::kInt4}) {
+              if (name == NameOf(form)) run.gradients = form;
+            }
+          },
+          "The form of a push, as with gradients= (default: exact)")
+      ->check(CLI::IsMember({"exact", "int8", "int4"}));
   convert("--server-memory", run.server_memory, "Available on each server (default: 512GiB)",
           "SIZE",
           [](const std::string& size) { return InBytes(size, 0x1p62, "4EiB, such as 1.5TB"); });

@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "client/base/proto_convert.h"
+#include "client/cluster/check_coding.h"
 #include "client/cluster/discovery.h"
 #include "client/coordinated_job.h"
 #include "client/lifecycle/leader_tasks.h"
@@ -29,6 +30,7 @@ class JobImpl final : public CoordinatedJob {
                              Connect(*welcome.mutable_joined()));
     context_.Take(std::move(server_group), welcome.joined().rank_states());
     FARSTEP_RETURN_IF_ERROR(context_.server_group->Hold());
+    FARSTEP_RETURN_IF_ERROR(CheckRanksCodeAlike(*context_.server_group));
 
     v1::Proposal proposal;
     proposal.set_join(true);
@@ -113,6 +115,12 @@ class JobImpl final : public CoordinatedJob {
     FARSTEP_RETURN_IF_ERROR(Settle());
     for (const int tensor : tensors) FARSTEP_RETURN_IF_ERROR(context_.catalog.CheckId(tensor));
     for (const int tensor : tensors) context_.transfers->DropGradient(tensor);
+    return absl::OkStatus();
+  }
+
+  absl::Status SetContributor(std::span<const int> tensors, int contributor) override {
+    for (const int tensor : tensors) FARSTEP_RETURN_IF_ERROR(context_.catalog.CheckId(tensor));
+    for (const int tensor : tensors) context_.catalog[tensor].contributor = contributor;
     return absl::OkStatus();
   }
 

@@ -6,7 +6,8 @@
 set(FARSTEP_CUDA AUTO CACHE STRING "Build the CUDA path: ON, OFF, or AUTO where nvcc works")
 set(FARSTEP_CUDA_ARCH all-major CACHE STRING "Value for nvcc's -arch, such as sm_90")
 
-set(farstep_nvcc_flags -std=c++17 --expt-relaxed-constexpr -I${PROJECT_SOURCE_DIR})
+set(farstep_nvcc_flags -std=c++17 --expt-relaxed-constexpr -I${PROJECT_SOURCE_DIR}
+                       -I${PROJECT_SOURCE_DIR}/include)
 
 # farstep_nvcc(OUTPUT SOURCE FLAG...): compiles a file of the current folder.
 function(farstep_nvcc output source)

@@ -200,6 +200,7 @@ absl::Status Server::Describe(const v1::DescribeRequest&, v1::DescribeReply& rep
   reply.set_incarnation(incarnation_);
   reply.set_version(FARSTEP_VERSION);
   reply.set_rank_sets(true);
+  for (const v1::Coding coding : {v1::CODING_INT8, v1::CODING_INT4}) reply.add_codings(coding);
   reply.set_instruction_set(std::string(kernels::InstructionSet()));
   reply.set_threads(workers_->threads());
   reply.set_memory_budget(memory_.budget());

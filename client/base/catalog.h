@@ -33,6 +33,7 @@ class Catalog {
     int64_t elements = 0;
     std::vector<Known> chunks;
     std::unique_ptr<bool[]> claimed;  // By chunk. client/transfer/chunk_locks.h guards them.
+    std::optional<int> contributor;   // As given to Job::SetContributor.
   };
 
   absl::Status Add(const v1::Tensor& spec) {

@@ -17,6 +17,10 @@ absl::Status CheckOptions(const JobOptions& options) {
   if (!(options.timeout > 0 && options.timeout <= 1e7)) {
     return Invalid("timeout must be above 0 and at most 1e7 seconds, not {}", options.timeout);
   }
+  if (options.gradients > Gradients::kInt4) {
+    return Invalid("gradients must be exact, int8 or int4, not number {}",
+                   static_cast<int>(options.gradients));
+  }
   if (options.max_skips < 1) return Invalid("max_skips must be at least 1");
   if (options.ranks < 1 || options.ranks > kMaxRanks || options.rank < 0 ||
       options.rank >= options.ranks) {

@@ -11,6 +11,7 @@
 #include "common/base/random.h"
 #include "common/base/resources.h"
 #include "common/base/status.h"
+#include "common/protocol/coding.h"
 
 namespace farstep::client {
 namespace {
@@ -94,6 +95,7 @@ absl::StatusOr<Descriptions> ServerGroup::Describe() {
 void ServerGroup::Address(const Descriptions& descriptions, uint64_t job, uint64_t epoch) {
   join_info_.Clear();
   join_info_.set_job(job);
+  join_info_.set_coding(CodingOf(options_.gradients));
   join_info_.mutable_epoch()->set_number(epoch);
   join_info_.mutable_epoch()->set_id(RandomId());
   for (int server = 0; server < size(); ++server) {

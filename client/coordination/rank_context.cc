@@ -7,7 +7,8 @@ namespace farstep::client {
 std::unique_ptr<ServerGroup> RankContext::Take(std::unique_ptr<ServerGroup> next,
                                                Leader::States states) {
   server_group.swap(next);
-  transfers.emplace(*server_group, catalog, gpus, transfers ? transfers->traffic() : Traffic());
+  transfers.emplace(*server_group, catalog, gpus, progress,
+                    transfers ? transfers->traffic() : Traffic());
   coordinator.emplace(*server_group);
   if (options.rank == 0) leader.emplace(*server_group, catalog, std::move(states));
   return next;

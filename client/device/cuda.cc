@@ -23,7 +23,7 @@ namespace {
 
 // In the order of Device::Kernel.
 constexpr std::array kKernelNames = {"FarstepPack", "FarstepUnpack", "FarstepChecksum",
-                                     "FarstepPatch"};
+                                     "FarstepPatch", "FarstepQuantize"};
 
 CUdeviceptr Address(const void* pointer) { return reinterpret_cast<CUdeviceptr>(pointer); }
 

@@ -19,7 +19,7 @@ namespace farstep::client {
 // the GPU, and a lack of memory is RESOURCE_EXHAUSTED.
 class Device {
  public:
-  enum class Kernel : uint8_t { kPack, kUnpack, kChecksum, kPatch };
+  enum class Kernel : uint8_t { kPack, kUnpack, kChecksum, kPatch, kQuantize };
   using Memory = std::unique_ptr<std::byte, std::function<void(std::byte*)>>;
 
   struct Copy {
@@ -43,7 +43,7 @@ class Device {
     // The copies of one call do not overlap, and run in any order.
     virtual absl::Status Upload(std::span<const Copy> copies) = 0;
     virtual absl::Status Download(std::span<const Copy> copies) = 0;
-    // Both arrays are on the device, and `count` is not zero.
+    // Both arrays are on the device, and `count` is not zero. kQuantize's `sums` hold its specs.
     virtual absl::Status Launch(Kernel kernel, const kernels::Tile* tiles, int count,
                                 uint64_t* sums) = 0;
     virtual absl::Status Synchronize() = 0;

@@ -13,8 +13,9 @@ namespace farstep::client {
 // A frame's spans on a GPU, which leave it through one of its staging pool's buffers.
 class StagedPayload final : public GpuPayload {
  public:
-  // Borrows the staging pool and the buffer. The spans are as for StagingBuffer::Fetch.
-  StagedPayload(StagingPool& pool, StagingBuffer& staging, StagingBuffer::Spans spans);
+  // Borrows the staging pool and the buffer. The spans and specs are as for StagingBuffer::Fetch.
+  StagedPayload(StagingPool& pool, StagingBuffer& staging, StagingBuffer::Spans spans,
+                StagingBuffer::Specs specs = {});
 
   int64_t size() const override { return size_; }
   absl::StatusOr<bool> CopyTo(const std::vector<std::span<std::byte>>& places) override;
@@ -29,6 +30,7 @@ class StagedPayload final : public GpuPayload {
   StagingPool& pool_;
   StagingBuffer& staging_;
   const StagingBuffer::Spans spans_;
+  const StagingBuffer::Specs specs_;
   int64_t size_ = 0;
   bool staged_ = false;
   absl::Status status_;

@@ -1,9 +1,11 @@
 #include "client/device/staging_buffer.h"
 
 #include <algorithm>
+#include <cstring>
 
 #include "common/base/status.h"
 #include "kernels/cpu/delta.h"
+#include "kernels/cuda/quantize_tile.h"
 
 namespace farstep::client {
 namespace {
@@ -19,6 +21,13 @@ constexpr int64_t kMaxTiles =
     2 * (StagingBuffer::kMaxSpans + kMaxDeltas + StagingBuffer::kMaxBytes / kTileBytes) +
     StagingBuffer::kMaxBytes / (2 * kDeltaBlock);
 static_assert(2 * StagingBuffer::kMaxSpans * sizeof(uint64_t) + kMaxTiles * sizeof(Tile) <=
+              StagingBuffer::kTableBytes);
+
+// A span's spec takes the place of so many sums.
+constexpr size_t kSumsPerSpec = sizeof(kernels::QuantizeSpec) / sizeof(uint64_t);
+static_assert(StagingBuffer::kMaxSpans * (sizeof(kernels::QuantizeSpec) + sizeof(Tile)) +
+                  StagingBuffer::kMaxBytes /
+                      kernels::QuantizedBytes(kernels::kQuantizeTileElements, 4) * sizeof(Tile) <=
               StagingBuffer::kTableBytes);
 
 // What kernels are given: sums, and then each launch's tiles. It is filled on the host.
@@ -60,6 +69,23 @@ class Table {
       rest.delta = rest.delta.subspan(block);
       packed += block;
     }
+  }
+
+  // `packed` is the quantized span's place on the GPU. Returns its bytes.
+  int64_t AddQuantized(std::span<std::byte> span, std::byte* packed, size_t index,
+                       const kernels::QuantizeSpec& spec) {
+    std::memcpy(&sums_[index * kSumsPerSpec], &spec, sizeof(spec));
+    const int64_t width = SizeOf(spec.dtype);
+    const int64_t size = std::ssize(span) / width;
+    for (int64_t done = 0; done < size; done += kernels::kQuantizeTileElements) {
+      const int64_t length = std::min<int64_t>(kernels::kQuantizeTileElements, size - done);
+      tiles_[count_++] = {.tensor = span.data() + done * width,
+                          .packed = packed + kernels::QuantizedBytes(done, spec.bits),
+                          .bytes = static_cast<uint32_t>(length * width),
+                          .first = static_cast<uint32_t>(done),
+                          .sum = static_cast<uint32_t>(index)};
+    }
+    return kernels::QuantizedBytes(size, spec.bits);
   }
 
   // Gives the kernel the tiles that were added since the last call.
@@ -127,32 +153,40 @@ absl::Status StagingBuffer::Finish(absl::Status started) {
   return started;
 }
 
-absl::StatusOr<std::span<std::byte>> StagingBuffer::StartGather(const Spans& spans) {
-  Table table(host_, device_, /*sums=*/0);
+absl::StatusOr<std::span<std::byte>> StagingBuffer::StartGather(const Spans& spans,
+                                                                const Specs& specs) {
+  Table table(host_, device_, specs.size() * kSumsPerSpec);
   std::byte* packed = room_on_gpu();
-  for (const std::span<std::byte> span : spans) {
-    table.AddSpan(span, packed, /*sum=*/0);
-    packed += span.size();
+  for (size_t i = 0; i < spans.size(); ++i) {
+    if (specs.empty()) {
+      table.AddSpan(spans[i], packed, /*sum=*/0);
+      packed += spans[i].size();
+    } else {
+      packed += table.AddQuantized(spans[i], packed, i, specs[i]);
+    }
   }
-  table.EndLaunch(Device::Kernel::kPack);
+  table.EndLaunch(specs.empty() ? Device::Kernel::kPack : Device::Kernel::kQuantize);
   FARSTEP_RETURN_IF_ERROR(table.Start(*stream_));
   return std::span(room_on_gpu(), packed);
 }
 
-absl::StatusOr<std::span<std::byte>> StagingBuffer::Gather(const Spans& spans) {
-  absl::StatusOr<std::span<std::byte>> gathered = StartGather(spans);
+absl::StatusOr<std::span<std::byte>> StagingBuffer::Gather(const Spans& spans, const Specs& specs) {
+  absl::StatusOr<std::span<std::byte>> gathered = StartGather(spans, specs);
   FARSTEP_RETURN_IF_ERROR(Finish(gathered.status()));
   return gathered;
 }
 
-absl::Status StagingBuffer::StartFetch(const Spans& spans, const ByteSpans& to) {
-  if (std::ssize(spans) <= kMaxDirectCopies) return stream_->Download(Downloads(spans, to));
-  FARSTEP_ASSIGN_OR_RETURN(const std::span<std::byte> gathered, StartGather(spans));
+absl::Status StagingBuffer::StartFetch(const Spans& spans, const ByteSpans& to,
+                                       const Specs& specs) {
+  if (specs.empty() && std::ssize(spans) <= kMaxDirectCopies) {
+    return stream_->Download(Downloads(spans, to));
+  }
+  FARSTEP_ASSIGN_OR_RETURN(const std::span<std::byte> gathered, StartGather(spans, specs));
   return stream_->Download(Downloads({gathered}, to));
 }
 
-absl::Status StagingBuffer::Fetch(const Spans& spans, const ByteSpans& to) {
-  return Finish(StartFetch(spans, to));
+absl::Status StagingBuffer::Fetch(const Spans& spans, const ByteSpans& to, const Specs& specs) {
+  return Finish(StartFetch(spans, to, specs));
 }
 
 absl::Status StagingBuffer::Store(const Spans& spans, const ByteSpans& from) {

@@ -12,6 +12,7 @@
 #include "client/device/device.h"
 #include "common/base/byte_spans.h"
 #include "common/protocol/limits.h"
+#include "kernels/quantize.h"
 
 namespace farstep::client {
 
@@ -23,6 +24,8 @@ namespace farstep::client {
 class StagingBuffer {
  public:
   using Spans = std::vector<std::span<std::byte>>;
+  // None, or one for each span. Its quantized form then takes its place, also in the limits below.
+  using Specs = std::vector<kernels::QuantizeSpec>;
 
   // A span of the GPU's that Apply changes.
   struct Target {
@@ -59,10 +62,10 @@ class StagingBuffer {
 
   std::span<std::byte> room() const { return {host_ + kTableBytes, kMaxBytes}; }
 
-  absl::Status Fetch(const Spans& spans, const ByteSpans& to);
+  absl::Status Fetch(const Spans& spans, const ByteSpans& to, const Specs& specs = {});
   absl::Status Store(const Spans& spans, const ByteSpans& from);
   // Lays the spans end to end on the GPU, and returns that memory.
-  absl::StatusOr<std::span<std::byte>> Gather(const Spans& spans);
+  absl::StatusOr<std::span<std::byte>> Gather(const Spans& spans, const Specs& specs = {});
   // The deltas lie end to end from the start of room(), and `dense` has the other targets' bytes.
   absl::StatusOr<std::vector<Outcome>> Apply(std::span<const Target> targets,
                                              const ByteSpans& dense);
@@ -72,8 +75,8 @@ class StagingBuffer {
  private:
   std::byte* room_on_gpu() const { return device_ + kTableBytes; }
   // Returns where the spans will lie.
-  absl::StatusOr<std::span<std::byte>> StartGather(const Spans& spans);
-  absl::Status StartFetch(const Spans& spans, const ByteSpans& to);
+  absl::StatusOr<std::span<std::byte>> StartGather(const Spans& spans, const Specs& specs);
+  absl::Status StartFetch(const Spans& spans, const ByteSpans& to, const Specs& specs);
   absl::Status Finish(absl::Status started);
 
   std::byte* const host_;

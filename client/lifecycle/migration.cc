@@ -4,6 +4,7 @@
 #include <map>
 #include <utility>
 
+#include "client/cluster/check_coding.h"
 #include "client/cluster/check_rules.h"
 #include "client/transfer/state_copier.h"
 #include "common/base/log.h"
@@ -134,6 +135,7 @@ absl::StatusOr<Successor> BuildSuccessor(RankContext& context,
   ServerGroup& next = *successor.server_group;
   FARSTEP_ASSIGN_OR_RETURN(const Descriptions descriptions, next.Describe());
   FARSTEP_RETURN_IF_ERROR(CheckRules(context.catalog.specs(), next, descriptions));
+  FARSTEP_RETURN_IF_ERROR(CheckServersDecode(next, descriptions));
   next.Address(descriptions, RandomId(), context.server_group->join_info().epoch().number());
   v1::Move& move = successor.move;
   move.set_name(context.options.name);

@@ -9,6 +9,7 @@
 #include "checkpoint/damage.h"
 #include "checkpoint/owner.h"
 #include "checkpoint/series.h"
+#include "client/cluster/check_coding.h"
 #include "client/lifecycle/locate.h"
 #include "client/lifecycle/migration.h"
 #include "common/base/log.h"
@@ -265,6 +266,7 @@ absl::Status CheckNoRival(const JobOptions& options, const Sighting& sighting) {
 absl::StatusOr<Opened> OpenOnce(const JobOptions& options, const std::string& newest_checkpoint) {
   FARSTEP_ASSIGN_OR_RETURN(Located located, Locate(options));
   auto& [server_group, descriptions, undecided] = located;
+  FARSTEP_RETURN_IF_ERROR(CheckServersDecode(*server_group, descriptions));
   FARSTEP_ASSIGN_OR_RETURN(const Sighting sighting, LookFor(*server_group, descriptions));
   const bool restorable = !newest_checkpoint.empty();
   if (options.resume == Resume::kNo && sighting.job != 0) {

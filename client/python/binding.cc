@@ -131,6 +131,10 @@ void BindValues(nb::module_& module) {
       .value("AUTO", Deltas::kAuto)
       .value("OFF", Deltas::kOff)
       .value("ON", Deltas::kOn);
+  nb::enum_<Gradients>(module, "Gradients")
+      .value("EXACT", Gradients::kExact)
+      .value("INT8", Gradients::kInt8)
+      .value("INT4", Gradients::kInt4);
   nb::class_<LossScale>(module, "LossScale")
       .def_rw("initial", &LossScale::initial)
       .def_rw("dynamic", &LossScale::dynamic)
@@ -163,7 +167,8 @@ void BindValues(nb::module_& module) {
       .def_rw("server_host", &JobOptions::server_host)
       .def_rw("pin_memory", &JobOptions::pin_memory)
       .def_rw("transport", &JobOptions::transport)
-      .def_rw("deltas", &JobOptions::deltas);
+      .def_rw("deltas", &JobOptions::deltas)
+      .def_rw("gradients", &JobOptions::gradients);
   nb::class_<Progress>(module, "Progress")
       .def(nb::init<>())
       .def_rw("step", &Progress::step)
@@ -232,6 +237,9 @@ void BindSteps(nb::class_<PyJob>& job) {
         [&, bytes = ToString(note)] { return self->Exchange(purpose, among, bytes, rule); }));
   };
   job.def("exchange", exchange);
+  job.def("set_contributor", [](PyJob& self, const std::vector<int>& tensors, int contributor) {
+    Unlocked([&] { return self->SetContributor(tensors, contributor); });
+  });
   job.def("drop_gradients", [](PyJob& self, const std::vector<int>& tensors) {
     Unlocked([&] { return self->DropGradients(tensors); });
   });

@@ -1,8 +1,10 @@
 #include "client/transfer/frame_planner.h"
 
+#include "common/protocol/coding.h"
 #include "common/protocol/limits.h"
 #include "common/protocol/state_layout.h"
 #include "kernels/cpu/kernels.h"
+#include "kernels/quantize.h"
 
 namespace farstep::client {
 
@@ -39,7 +41,8 @@ absl::StatusOr<std::vector<uint64_t>> PlannedFrame::Checksums(StagingBuffer* sta
 
 absl::StatusOr<std::vector<PlannedFrame>> Plan(v1::Field field, std::span<const Buffer> buffers,
                                                Catalog& catalog, Gpus& gpus,
-                                               const std::vector<int64_t>& frame_bytes) {
+                                               const std::vector<int64_t>& frame_bytes,
+                                               v1::Coding coding) {
   std::vector<PlannedFrame> frames;
   std::vector<int64_t> open(frame_bytes.size(), -1);  // Each server's last frame.
   Gpus::Fences fences;
@@ -67,17 +70,21 @@ absl::StatusOr<std::vector<PlannedFrame>> Plan(v1::Field field, std::span<const 
       if (piece.size == 0) continue;
       const std::span bytes(static_cast<std::byte*>(buffer.data) + piece.begin * width,
                             piece.size * width);
+      const int64_t payload = coding == v1::CODING_EXACT
+                                  ? std::ssize(bytes)
+                                  : kernels::QuantizedBytes(piece.size, CodeBits(coding));
       const auto server = static_cast<int>(entry.spec.placement(static_cast<int>(chunk)));
       // A GPU's frame costs a wait, and no core copies it that would gain from a smaller one.
       const int64_t most = fence ? kFrameBytes : frame_bytes[server];
       int64_t& last = open[server];
-      if (last < 0 || frames[last].bytes + std::ssize(bytes) > most ||
+      if (last < 0 || frames[last].bytes + payload > most ||
           std::ssize(frames[last].slices) == kMaxPiecesPerFrame || frames[last].fence != fence) {
         last = std::ssize(frames);
         frames.push_back({.server = server, .fence = fence});
       }
       frames[last].slices.push_back({buffer.tensor, &entry, chunk, region, bytes});
-      frames[last].bytes += std::ssize(bytes);
+      frames[last].slices.back().coding = coding;
+      frames[last].bytes += payload;
     }
   }
   return frames;
@@ -91,6 +98,7 @@ void AddPieces(const std::vector<Slice>& slices,
     piece.set_chunk(static_cast<uint32_t>(slice.chunk));
     piece.set_sum(slice.sum);
     piece.set_generation(slice.generation);
+    piece.set_coding(slice.coding);
     if (slice.region.size() == slice.entry->elements) continue;
     v1::Region& region = *piece.mutable_region();
     region.set_offset(slice.region.offset);

@@ -28,6 +28,8 @@ struct Slice {
   // Gradients only, as in v1::Piece.
   bool sum = false;
   uint32_t generation = 0;
+  v1::Coding coding = v1::CODING_EXACT;
+  uint64_t rounding_key = 0;  // Unless that is exact.
 
   Piece piece() const { return {region, chunk}; }
   Catalog::Known& known() const { return entry->chunks[chunk]; }
@@ -41,7 +43,7 @@ struct PlannedFrame {
 
   int server = 0;
   std::vector<Slice> slices;
-  int64_t bytes = 0;
+  int64_t bytes = 0;             // Of its payload.
   std::shared_ptr<Fence> fence;  // Null for host memory.
 };
 
@@ -49,7 +51,8 @@ struct PlannedFrame {
 // frame holds the host's memory or one stream's. `frame_bytes` is by server, for the host's.
 absl::StatusOr<std::vector<PlannedFrame>> Plan(v1::Field field, std::span<const Buffer> buffers,
                                                Catalog& catalog, Gpus& gpus,
-                                               const std::vector<int64_t>& frame_bytes);
+                                               const std::vector<int64_t>& frame_bytes,
+                                               v1::Coding coding = v1::CODING_EXACT);
 
 void AddPieces(const std::vector<Slice>& slices,
                google::protobuf::RepeatedPtrField<v1::Piece>& pieces);

@@ -6,6 +6,8 @@
 
 #include "client/device/payload.h"
 #include "client/transfer/pull_receiver.h"
+#include "client/transfer/quantized_frame.h"
+#include "common/protocol/coding.h"
 
 namespace farstep::client {
 namespace {
@@ -34,10 +36,11 @@ absl::StatusOr<BufferQueue::Lease> TakeOutboundBuffer(const PlannedFrame& frame,
 }  // namespace
 
 TransferEngine::TransferEngine(ServerGroup& server_group, Catalog& catalog, Gpus& gpus,
-                               Traffic earlier)
+                               const v1::Progress& progress, Traffic earlier)
     : server_group_(server_group),
       catalog_(catalog),
       gpus_(gpus),
+      progress_(progress),
       sequences_(server_group.size()),
       pushed_(earlier.pushed),
       pulled_(earlier.pulled) {}
@@ -74,8 +77,12 @@ void TransferEngine::MarkGradients(std::vector<PlannedFrame>& frames, bool sum) 
       Pushed& pushed = gradients_[slice.tensor];
       pushed.chunks.resize(slice.entry->chunks.size());
       slice.generation = pushed.generation;
-      slice.sum = sum || pushed.chunks[slice.chunk];
-      pushed.chunks[slice.chunk] = true;
+      const uint32_t pass = pushed.chunks[slice.chunk]++;
+      slice.sum = sum || pass > 0;
+      if (slice.coding == v1::CODING_EXACT) continue;
+      const int contributor = slice.entry->contributor.value_or(server_group_.options().rank);
+      slice.rounding_key =
+          RoundingKey(slice, progress_.tensor_steps(slice.tensor), contributor, pass);
     }
   }
 }
@@ -84,7 +91,9 @@ Transfer TransferEngine::Push(v1::Field field, std::span<const Buffer> buffers, 
   while (!pushes_.empty() && pushes_.front()->Done() && !pushes_.front()->failed()) {
     pushes_.pop_front();
   }
-  auto frames = Plan(field, buffers, catalog_, gpus_, FrameBytesOf(server_group_));
+  const v1::Coding coding =
+      field == v1::FIELD_GRADIENT ? CodingOf(server_group_.options().gradients) : v1::CODING_EXACT;
+  auto frames = Plan(field, buffers, catalog_, gpus_, FrameBytesOf(server_group_), coding);
   if (!frames.ok()) return Transfer(pushes_.emplace_back(FailedBatch(frames.status())));
   if (field == v1::FIELD_GRADIENT) MarkGradients(*frames, sum);
   Work work;
@@ -144,8 +153,15 @@ absl::Status TransferEngine::Send(v1::Field field, const PlannedFrame& frame,
   ServerClient& client = server_group_.client(frame.server);
   ByteSpans on_host;
   std::optional<StagedPayload> on_gpu;
-  if (staging != nullptr) {
+  std::unique_ptr<std::byte[]> quantized;
+  const bool exact = frame.slices.front().coding == v1::CODING_EXACT;
+  if (staging != nullptr && exact) {
     on_gpu.emplace(frame.fence->pool(), *staging, frame.Runs());
+  } else if (staging != nullptr) {
+    on_gpu.emplace(QuantizeOnGpu(frame, *staging));
+  } else if (!exact) {
+    quantized = QuantizeOnHost(frame);
+    on_host.emplace_back(quantized.get(), frame.bytes);
   } else {
     for (const Slice& slice : frame.slices) on_host.push_back(slice.bytes);
   }

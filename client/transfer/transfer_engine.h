@@ -21,8 +21,9 @@ namespace farstep::client {
 // needs. Not thread-safe.
 class TransferEngine {
  public:
-  // Its count of traffic starts from `earlier`.
-  TransferEngine(ServerGroup& server_group, Catalog& catalog, Gpus& gpus, Traffic earlier = {});
+  // It borrows the job's `progress`. Its count of traffic starts from `earlier`.
+  TransferEngine(ServerGroup& server_group, Catalog& catalog, Gpus& gpus,
+                 const v1::Progress& progress, Traffic earlier = {});
   ~TransferEngine() { Cancel(); }
 
   // A push of weights sends only what has been edited.
@@ -52,7 +53,7 @@ class TransferEngine {
   // What this attempt has pushed of one tensor's gradient.
   struct Pushed {
     uint32_t generation = 0;
-    std::vector<bool> chunks;
+    std::vector<uint32_t> chunks;  // How often each has been pushed.
   };
 
   using Work = std::function<absl::Status(PlannedFrame&, const v1::Stamp&, const Batch&)>;
@@ -73,6 +74,7 @@ class TransferEngine {
   ServerGroup& server_group_;
   Catalog& catalog_;
   Gpus& gpus_;
+  const v1::Progress& progress_;
   ChunkLocks chunk_locks_;
   const std::shared_ptr<Batch::Waiters> waiters_ = std::make_shared<Batch::Waiters>(0);
   std::vector<std::atomic<uint64_t>> sequences_;  // By server.

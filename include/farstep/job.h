@@ -105,6 +105,9 @@ struct JobOptions {
   // Each rank has its own. A transport that cannot be had is FAILED_PRECONDITION, with the reason.
   Transport transport = Transport::kAuto;
   Deltas deltas = Deltas::kAuto;
+
+  // The same on every rank. Open and Move refuse a server that is too old for it.
+  Gradients gradients = Gradients::kExact;
 };
 
 // Says that memory is on a GPU. A transfer touches it only after the work that `stream` held at the
@@ -301,6 +304,12 @@ class Job {
   virtual absl::StatusOr<Loaded> LoadPartial(const std::string& /*folder*/,
                                              const std::vector<std::string>& /*optional*/) {
     return absl::UnimplementedError("this subclass of Job has no LoadPartial");
+  }
+  // Says for whom this rank pushes these tensors, which keys the rounding of JobOptions::gradients.
+  // By default that is the rank itself. Ranks that share one sum out among them give one number, so
+  // that it does not matter which pushes what. Those that push the same elements must differ.
+  virtual absl::Status SetContributor(std::span<const int> /*tensors*/, int /*contributor*/) {
+    return absl::UnimplementedError("this subclass of Job has no SetContributor");
   }
 };
 

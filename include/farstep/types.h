@@ -5,6 +5,7 @@
 
 #include <cstdint>
 #include <string>
+#include <string_view>
 #include <vector>
 
 #include "farstep/dtype.h"
@@ -79,6 +80,20 @@ enum class Deltas : uint8_t {
   kOff,
   kOn,
 };
+
+// The form in which gradients are pushed. The two small ones take 0.53 and 0.28 of the bytes of
+// 16-bit gradients. They give each 32 elements a scale, and round to its multiples at random,
+// without bias. The norm is that of the rounded values, and one that is not finite stays so.
+//
+// The rounding is a function of the tensor's name, its step count, the element, the contributor
+// (Job::SetContributor) and the pass, which counts the rank's earlier pushes to that chunk in the
+// step. Elements are grouped as they lie in a buffer, afresh in each chunk.
+enum class Gradients : uint8_t { kExact, kInt8, kInt4 };
+
+constexpr std::string_view NameOf(Gradients gradients) {
+  if (gradients == Gradients::kExact) return "exact";
+  return gradients == Gradients::kInt8 ? "int8" : "int4";
+}
 
 // A job's counters. With the masters and moments they are its whole state.
 struct Progress {

@@ -11,15 +11,6 @@
 #include "kernels/cpu/targets.h"
 
 namespace farstep::kernels {
-namespace {
-
-const DtypeKernels& KernelsFor(Dtype dtype) {
-  const TargetKernels& kernels = *ChosenTarget().kernels;
-  if (dtype == Dtype::kBf16) return kernels.bf16;
-  return dtype == Dtype::kFp16 ? kernels.fp16 : kernels.fp32;
-}
-
-}  // namespace
 
 void AdamUpdate(const AdamStep& step, const AdamSpans& spans) {
   const ScopedFloatMode mode(Subnormals::kFlush);

@@ -17,6 +17,7 @@
 #include "kernels/cpu/convert-inl.h"
 #include "kernels/cpu/copy-inl.h"
 #include "kernels/cpu/delta-inl.h"
+#include "kernels/cpu/quantize-inl.h"
 #include "kernels/cpu/reduce-inl.h"
 #include "kernels/cpu/vectors-inl.h"
 
@@ -32,6 +33,8 @@ constexpr DtypeKernels kDtypeKernels = {
     .accumulate = Accumulate<Format>,
     .narrow = Narrow<Format>,
     .adopt_edits = AdoptEdits<Format>,
+    .quantize_groups = QuantizeGroups<Format>,
+    .dequantize_groups = DequantizeGroups<Format>,
 };
 
 constexpr TargetKernels kKernels = {

@@ -15,6 +15,7 @@
 
 #include "kernels/cpu/kernels.h"
 #include "kernels/delta.h"
+#include "kernels/quantize.h"
 
 namespace farstep::kernels {
 
@@ -28,6 +29,10 @@ struct DtypeKernels {
   void (*accumulate)(const void* from, int64_t size, float* sum);
   void (*narrow)(const float* from, int64_t size, void* to);
   void (*adopt_edits)(const void* weight, int64_t size, float* master);
+  void (*quantize_groups)(const QuantizeSpec& spec, uint32_t index, const void* from,
+                          int64_t groups, std::byte* to);
+  void (*dequantize_groups)(const std::byte* from, int bits, int64_t groups, float largest,
+                            void* to);
 };
 
 struct TargetKernels {
@@ -52,6 +57,12 @@ std::vector<Target> DetectTargets();
 
 // The one in use.
 Target& ChosenTarget();
+
+inline const DtypeKernels& KernelsFor(Dtype dtype) {
+  const TargetKernels& kernels = *ChosenTarget().kernels;
+  if (dtype == Dtype::kBf16) return kernels.bf16;
+  return dtype == Dtype::kFp16 ? kernels.fp16 : kernels.fp32;
+}
 
 }  // namespace farstep::kernels
 

@@ -1,5 +1,6 @@
 // Each kernel is launched with one block of kTileThreads for each tile, and is found by its name.
 
+#include "kernels/cuda/quantize_tile.h"
 #include "kernels/cuda/tile.h"
 
 using farstep::kernels::kTileThreads;
@@ -18,6 +19,11 @@ extern "C" __global__ void __launch_bounds__(kTileThreads)
 extern "C" __global__ void __launch_bounds__(kTileThreads)
     FarstepPatch(const Tile* tiles, uint64_t* sums) {
   farstep::kernels::PatchShare(tiles[blockIdx.x], sums, threadIdx.x);
+}
+
+extern "C" __global__ void __launch_bounds__(kTileThreads)
+    FarstepQuantize(const Tile* tiles, const farstep::kernels::QuantizeSpec* specs) {
+  farstep::kernels::QuantizeShare(tiles[blockIdx.x], specs, threadIdx.x);
 }
 
 extern "C" __global__ void __launch_bounds__(kTileThreads)

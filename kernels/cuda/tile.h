@@ -12,12 +12,7 @@
 
 #include "kernels/checksum.h"
 #include "kernels/delta.h"
-
-#ifdef __CUDACC__
-#define FARSTEP_ON_GPU __device__
-#else
-#define FARSTEP_ON_GPU
-#endif
+#include "kernels/on_gpu.h"
 
 namespace farstep::kernels {
 

@@ -5,6 +5,7 @@
 #include "common/base/status.h"
 #include "common/protocol/limits.h"
 #include "common/protocol/unsaved.h"
+#include "server/store/quantized_piece.h"
 
 namespace farstep::server {
 namespace {
@@ -68,7 +69,12 @@ absl::StatusOr<Frame> Frame::Resolve(v1::Field field, const WirePieces& pieces,
     if (piece.size == 0) {
       return Invalid("a region of tensor {} misses its chunk {}", Quoted(name), wire.chunk());
     }
-    frame.bytes_ += layout.WireBytes(field, piece.size, chunk->data.dtype());
+    if (IsQuantized(wire)) {
+      FARSTEP_ASSIGN_OR_RETURN(const int64_t bytes, QuantizedPieceBytes(field, wire, piece));
+      frame.bytes_ += bytes;
+    } else {
+      frame.bytes_ += layout.WireBytes(field, piece.size, chunk->data.dtype());
+    }
     frame.entries_.push_back({tensor, chunk, piece, &wire});
     chunks.push_back(chunk);
   }
@@ -95,7 +101,8 @@ Tensors Frame::NeedExtensions() const {
 
 bool Frame::HasWholeGradients() const {
   return field_ == v1::FIELD_GRADIENT && std::ranges::all_of(entries_, [](const Entry& entry) {
-           return !entry.wire->sum() && entry.piece.size == entry.chunk->data.size();
+           return !entry.wire->sum() && !IsQuantized(*entry.wire) &&
+                  entry.piece.size == entry.chunk->data.size();
          });
 }
 
@@ -118,6 +125,10 @@ absl::Status Frame::Write(uint64_t attempt, const ByteSpans& payload) {
   }
   for (const Entry& entry : entries_) {
     Chunk& data = entry.chunk->data;
+    if (IsQuantized(*entry.wire)) {
+      AddQuantizedGradient(*entry.wire, entry.piece, attempt, reader, data);
+      continue;
+    }
     if (field_ == v1::FIELD_GRADIENT) {
       data.AddGradient(entry.piece, {attempt, entry.wire->generation()}, entry.wire->sum(), reader);
       continue;

@@ -31,7 +31,7 @@ class Frame {
 
   // The tensors that this frame would sum into and that have no memory for it yet.
   Tensors NeedExtensions() const;
-  // Whether it has only gradients of whole chunks, and none is to be summed.
+  // Whether it has only exact gradients of whole chunks, and none is to be summed.
   bool HasWholeGradients() const;
   // Needs the chunks idle.
   absl::Status CheckRoom(uint64_t attempt) const;

@@ -1,7 +1,10 @@
 // Bytes from the network, through the wire's reader and the frame's, into real chunks and out
-// again. The first byte says where the network has cut the message.
+// again. The first byte says where the network has cut the message. Each message is also tried with
+// its pieces quantized.
 
+#include <cmath>
 #include <cstdlib>
+#include <optional>
 
 #include "common/protocol/wire.h"
 #include "server/store/frame.h"
@@ -34,14 +37,45 @@ struct Store {
   uint64_t attempt = 0;
 };
 
+ByteSpans Cut(std::span<const std::byte> bytes, size_t cut) {
+  ByteSpans parts;
+  for (size_t at = 0; at < bytes.size(); at += cut) {
+    parts.push_back(bytes.subspan(at, std::min(cut, bytes.size() - at)));
+  }
+  return parts;
+}
+
+// The input, over and over, is the scales and codes. Wherever the network cuts them, they must come
+// to the same gradient.
+void TryQuantized(Store& store, v1::PushRequest request, std::span<const std::byte> input) {
+  for (v1::Piece& piece : *request.mutable_pieces()) {
+    if (piece.coding() != v1::CODING_EXACT) continue;
+    piece.set_coding(input.size() % 2 == 0 ? v1::CODING_INT8 : v1::CODING_INT4);
+  }
+  absl::StatusOr<Frame> frame = Frame::Resolve(request.field(), request.pieces(), store.tensors);
+  if (!frame.ok()) return;
+  Require(request.field() == v1::FIELD_GRADIENT);
+  std::vector<std::byte> payload(frame->bytes());
+  for (size_t i = 0; i < payload.size(); ++i) payload[i] = input[i % input.size()];
+  const auto sums_of_squares = [&](const ByteSpans& parts) {
+    Require(frame->CheckRoom(++store.attempt).ok() && frame->Write(store.attempt, parts).ok());
+    std::vector<std::optional<double>> sums;
+    for (const Frame::Entry& entry : frame->entries()) {
+      std::optional<double>& sum =
+          sums.emplace_back(entry.chunk->data.SumOfSquares({store.attempt}));
+      Require(sum.has_value() == (entry.piece.size == entry.chunk->data.size()));
+      if (sum && !std::isfinite(*sum)) sum = -1;
+    }
+    return sums;
+  };
+  Require(sums_of_squares({payload}) ==
+          sums_of_squares(Cut(payload, 1 + static_cast<size_t>(input[0]))));
+}
+
 void Try(std::span<const std::byte> input) {
   static Store store;
-  const size_t cut = 1 + static_cast<size_t>(input[0]);
   const auto message = input.subspan(1);
-  ByteSpans wire;
-  for (size_t at = 0; at < message.size(); at += cut) {
-    wire.push_back(message.subspan(at, std::min(cut, message.size() - at)));
-  }
+  const ByteSpans wire = Cut(message, 1 + static_cast<size_t>(input[0]));
   v1::PushRequest request;
   const absl::StatusOr<ByteSpans> payload = Decode(wire, request);
   if (!payload.ok()) return;
@@ -53,6 +87,7 @@ void Try(std::span<const std::byte> input) {
     Require(carried == whole.payload() && whole.pieces_size() == request.pieces_size());
   }
 
+  TryQuantized(store, request, input);
   absl::StatusOr<Frame> frame = Frame::Resolve(request.field(), request.pieces(), store.tensors);
   if (!frame.ok() || !frame->CheckRoom(++store.attempt).ok()) return;
   // Of the size that the pieces ask for, which a fuzzer would seldom hit.

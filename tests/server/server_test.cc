@@ -185,6 +185,8 @@ TEST_F(ServerTest, RefusesMalformedFramesInBothDirections) {
              {master + "pieces { region { offset: -1 run: 4 count: 1 } }", "do not fit"},
              {master + "pieces { region { run: 2 stride: 1 count: 2 } }", "overlap"},
              {master + "pieces { tensor: 1 chunk: 1 region { run: 4 count: 1 } }", "misses"},
+             {master + "pieces { coding: 7 }", "no coding 7"},
+             {master + "pieces { coding: CODING_INT8 }", "only gradients can be quantized"},
              {five_chunks, "may carry 4194304 bytes"}}) {
     EXPECT_FAILS(Push(frame), kInvalidArgument, refusal);
     EXPECT_FAILS(Pull(frame), kInvalidArgument, refusal);
@@ -196,6 +198,9 @@ TEST_F(ServerTest, RefusesAPayloadOfTheWrongSize) {
   for (const int size : {0, 3, 5}) {
     EXPECT_FAILS(Push("field: FIELD_MASTER pieces {}", std::vector<float>(size, 9)),
                  kInvalidArgument, "take 16 bytes");
+    EXPECT_FAILS(
+        Push("field: FIELD_GRADIENT pieces { coding: CODING_INT4 }", std::vector<float>(size, 9)),
+        kInvalidArgument, "take 18 bytes");
   }
 }
 

@@ -3,6 +3,7 @@
 #include <array>
 #include <utility>
 
+#include "kernels/cuda/quantize_tile.h"
 #include "kernels/cuda/tile.h"
 #include "tests/simulated_gpu/memory.h"
 
@@ -64,9 +65,25 @@ void Checksum(const Operation& operation, Tile tile, const uint64_t* sums) {
   }
 }
 
-constexpr std::array<Kernel, 4> kKernels = {{{"FarstepPack", Pack},
+void Quantize(const Operation& operation, Tile tile, const uint64_t* sums) {
+  using kernels::QuantizeSpec;
+  const auto* own = reinterpret_cast<const QuantizeSpec*>(sums) + std::exchange(tile.sum, 0);
+  const auto* spec = reinterpret_cast<const QuantizeSpec*>(
+      AccessByKernel(operation, own, sizeof(QuantizeSpec), Use::kRead));
+  if (spec == nullptr) return;
+  const int64_t written = kernels::QuantizedBytes(tile.bytes / SizeOf(spec->dtype), spec->bits);
+  if (Reach(operation, tile.tensor, tile.bytes, Use::kRead) &&
+      Reach(operation, tile.packed, written, Use::kWrite)) {
+    for (uint32_t thread = 0; thread < kTileThreads; ++thread) {
+      kernels::QuantizeShare(tile, spec, thread);
+    }
+  }
+}
+
+constexpr std::array<Kernel, 5> kKernels = {{{"FarstepPack", Pack},
                                              {"FarstepUnpack", Unpack},
                                              {"FarstepPatch", Patch},
+                                             {"FarstepQuantize", Quantize},
                                              {"FarstepChecksum", Checksum}}};
 
 }  // namespace

@@ -54,6 +54,11 @@ class Deltas(enum.Enum):
     OFF = 1
     ON = 2
 
+class Gradients(enum.Enum):
+    EXACT = 0
+    INT8 = 1
+    INT4 = 2
+
 class LossScale:
     initial: float
     dynamic: bool
@@ -86,6 +91,7 @@ class JobOptions:
     pin_memory: bool
     transport: Transport
     deltas: Deltas
+    gradients: Gradients
 
 class Progress:
     step: int
@@ -146,6 +152,7 @@ class Job:
     def pull(self, guard: bool, buffers: _Buffers, /) -> Transfer: ...
     def read(self, state: State, buffers: _Buffers, /) -> Transfer: ...
     def write(self, state: State, buffers: _Buffers, /) -> Transfer: ...
+    def set_contributor(self, tensors: list[int], contributor: int, /) -> None: ...
     def drop_gradients(self, tensors: list[int], /) -> None: ...
     def commit(
         self,

@@ -91,6 +91,7 @@ class Settings:
     pin_memory: bool
     transport: _native.Transport
     deltas: _native.Deltas
+    gradients: _native.Gradients
     timeline: Path | None
     spill: tuple[bytes, int] | None  # An embedded server's folder, and its memory.
 
@@ -137,6 +138,7 @@ class Settings:
             native.window, native.hysteresis = scale.window, scale.hysteresis
         options.pin_memory = self.pin_memory
         options.transport, options.deltas = self.transport, self.deltas
+        options.gradients = self.gradients
         return options
 
 
@@ -216,6 +218,12 @@ def parse_delta(delta: bool | Literal["auto"]) -> _native.Deltas:
     return _native.Deltas.ON if delta else _native.Deltas.OFF
 
 
+def parse_gradients(gradients: object) -> _native.Gradients:
+    if not isinstance(gradients, str) or gradients not in ("exact", "int8", "int4"):
+        raise UsageError(f'gradients must be "exact", "int8" or "int4", not {gradients!r}')
+    return _native.Gradients[gradients.upper()]
+
+
 def check_accumulate_on(place: object, *others: str) -> None:
     *most, last = choices = (*others, *get_args(Place))
     if not isinstance(place, str) or place not in choices:
@@ -284,6 +292,8 @@ def group_options(group: Mapping[str, Any]) -> GroupOptions:
     for option in ("max_grad_norm", "loss_scale"):
         if option in group:
             raise UsageError(f"{option} applies to all groups together; pass it to the optimizer")
+    if isinstance(group.get("gradients"), str):  # Anything else under that key is the script's own.
+        raise UsageError("gradients applies to all groups together; pass it to the optimizer")
     try:
         beta1, beta2 = group["betas"]
     except (TypeError, ValueError):

@@ -11,7 +11,8 @@ namespace {
 // One model, which takes the same steps on the GPU and on the host.
 class Twins {
  public:
-  Twins(Rig& rig, JobOptions options) : rig_(rig), on_gpu_(Job::Open(std::move(options)).value()) {
+  Twins(Rig& rig, const JobOptions& options)
+      : rig_(rig), on_host_(OpenReference(options.gradients)), on_gpu_(Job::Open(options).value()) {
     std::vector<TensorSpec> specs = {{"large", {kElements}, Dtype::kBf16}};
     for (int i = 0; i < 20; ++i) {
       specs.push_back({std::to_string(i), {1 + 37 * i * i}, static_cast<Dtype>(1 + i % 3)});
@@ -55,6 +56,12 @@ class Twins {
   }
 
  private:
+  std::unique_ptr<Job> OpenReference(Gradients gradients) const {
+    JobOptions options = reference_.Options();
+    options.gradients = gradients;
+    return Job::Open(options).value();
+  }
+
   void Push(int seed) {
     std::deque<Bytes> values;
     std::vector<Buffer> on_host;
@@ -70,7 +77,7 @@ class Twins {
 
   Rig& rig_;
   Cluster reference_{Wire::kInProcess, 1};
-  const std::unique_ptr<Job> on_host_ = Job::Open(reference_.Options()).value();
+  const std::unique_ptr<Job> on_host_;
   const std::unique_ptr<Job> on_gpu_;
   std::deque<Bytes> weights_;
   std::vector<Buffer> gpu_weights_;
@@ -89,6 +96,20 @@ TEST_P(GpuTransportTest, StepsAreThoseOfTheHostWithAndWithoutPinningAndDeltas) {
       for (const int passes : {1, 1, 2}) twins.Step(passes);
     }
   }
+}
+
+TEST_P(GpuTransportTest, QuantizedStepsAreThoseOfTheHostAlsoWhenFramesAreSentAgain) {
+  Cluster cluster(GetParam(), 2);
+  for (const Gradients gradients : {Gradients::kInt8, Gradients::kInt4}) {
+    JobOptions options = cluster.Options();
+    options.gradients = gradients;
+    options.pin_memory = gradients == Gradients::kInt4;
+    Twins twins(rig, options);
+    twins.Step();
+    cluster.Inject(0, "Push", Fault::kDropRequest);
+    twins.Step(/*passes=*/2);
+  }
+  EXPECT_EQ(cluster.Fired(), 2);
 }
 
 TEST_P(GpuTransportTest, FramesThatAreSentAgainChangeNothing) {

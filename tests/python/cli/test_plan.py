@@ -36,6 +36,7 @@ def test_a_count_may_be_written_in_many_ways(count):
         (["7B", "--nodes=0"], "--nodes"),
         (["7B", "--nodes=513"], "4104 ranks, and a job may have 4096"),
         (["7B", "--accumulate-on=disk"], "--accumulate-on"),
+        (["7B", "--gradients=int2"], "--gradients"),
         (["7B", "--device-memory=9GiB", "--sharded"], "does not go with FSDP2"),
         (["7B", "--gpu-memory=80"], "such as 80GiB"),
         (["7B", "--tokens=0"], "--tokens"),
@@ -140,6 +141,24 @@ def test_a_sharded_model_accumulates_whole_gradients_on_the_trainer():
 def test_the_advice_for_a_slow_link_fits_the_transfer_that_waits(flags, advice):
     result = run_command("plan", "7B", "--step-time=3", "--link=10Gb/s", *flags.split())
     assert f"faster links or longer passes help{advice}.\n" in result.stdout
+
+
+@pytest.mark.parametrize("form", ["int8", "int4"])
+def test_smaller_pushes_are_planned_as_they_are_sent(form, adamw):
+    optimizer = adamw([ones(CHUNK)], gradients=form)
+    step_with(optimizer, 1)
+    assert plan(CHUNK, f"--gradients={form}")["gradient_bytes"] == optimizer.last_step.bytes_pushed
+
+    slow = ("7B", "--gpus=1", "--step-time=3", "--link=10Gb/s", "--delta-ratio=10")
+    exact, small = plan(*slow), plan(*slow, f"--gradients={form}")
+    share = optimizer.last_step.bytes_pushed / (2 * CHUNK)
+    assert small["seconds"]["push"] == pytest.approx(share * exact["seconds"]["push"])
+    assert (small["seconds"]["pull"], small["memory"]) == (
+        exact["seconds"]["pull"],
+        exact["memory"],
+    )
+    assert "smaller with --gradients" in run_command("plan", *slow).stdout
+    assert f'gradients="{form}"' in run_command("plan", *slow, f"--gradients={form}").stdout
 
 
 def test_a_folder_without_safetensors_asks_for_a_count(tmp_path):

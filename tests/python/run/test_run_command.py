@@ -89,6 +89,7 @@ def test_options_are_those_of_the_integrations(folder):
         False,
         ["-m", "train", "-x"],
     )
+    assert parse(["--gradients", "int4", "-mtrain"]).options == {"gradients": "int4"}
 
 
 def test_a_command_of_the_environment_is_found():
@@ -110,6 +111,7 @@ def test_a_command_of_the_environment_is_found():
         ("--job j -m train", "pass --servers"),
         ("--device-memory lots -m train", "--device-memory: it must be bytes, or a size"),
         ("--accumulate-on disk -m train", "--accumulate-on: .* not 'disk'"),
+        ("--gradients int2 -m train", "--gradients: .* not 'int2'"),
         ("--timeout nan -m train", "--timeout: it must be a number that is above 0"),
     ],
 )

@@ -106,7 +106,7 @@ ONLY: dict[str, tuple[Any, str]] = {
     "sparse_gradients": (False, "Adam cannot use sparse gradients"),
     "checkpoint.use_node_local_storage": (False, "the first rank's folder gets the checkpoint"),
     "data_types.keep_in_fp32_modules": ("auto", "only the model's own list is followed"),
-    f"{ZERO}zero_quantized_*": (False, "Farstep's transfers lose nothing"),
+    f"{ZERO}zero_quantized_*": (False, 'only pushes can be quantized; pass gradients="int8"'),
     f"{ZERO}mics_*": (-1, "shard with FSDP2 on a mesh of your own, and use farstep.AdamW"),
 }
 

@@ -35,7 +35,7 @@ from .._optim.optimizer import Adam
 from .._optim.scaler import GradScaler
 from .._overlap.overlap import DELAY_REFUSED, overlap
 from .._overlap.weight_wait_hooks import roots_of
-from .._settings import LossScale, check_accumulate_on, parse_size
+from .._settings import LossScale, check_accumulate_on, parse_gradients, parse_size
 from .._streaming import start as streaming
 from .._streaming.arena import check_budget
 from .._streaming.weight_offloader import WeightOffloader
@@ -53,7 +53,7 @@ from .untrained import tensors_of
 from .weight_caster import BufferSync, WeightCaster, WithFiles, broadcast
 
 _JOB_OPTIONS = ("servers", "job", "resume", "checkpoint", "credentials", "loss_scale", "max_skips")
-_LINK_OPTIONS = ("timeout", "pin_memory", "transport", "delta")
+_LINK_OPTIONS = ("timeout", "pin_memory", "transport", "delta", "gradients")
 _OWN_OPTIONS = (
     "accumulate_on",
     "overlap",
@@ -73,6 +73,7 @@ def split_options(arguments: dict[str, Any]) -> dict[str, Any]:
     names = (*_JOB_OPTIONS, *_LINK_OPTIONS, *_OWN_OPTIONS, "init_from", "timeline", "spill")
     options = {name: arguments.pop(name) for name in names if name in arguments}
     check_accumulate_on(options.get("accumulate_on", "auto"), "auto")
+    parse_gradients(options.get("gradients", "exact"))
     if not isinstance(overlapped := options.get("overlap", True), bool):
         raise UsageError(f"overlap must be True or False, not {overlapped!r}")
     return options

@@ -67,6 +67,7 @@ class Ranks:
             "servers" if settings.servers else "no servers",
             f"loss_scale={settings.loss_scale}",
             f"max_skips={settings.max_skips}",
+            f'gradients="{settings.gradients.name.lower()}"',
         ]
         everyone.check_equal("compare options", facts, "give every rank the same")
 
@@ -77,6 +78,13 @@ class Ranks:
     @property
     def first_replica(self) -> bool:
         return self.me == self.stage[0]
+
+    def contributor(self, mesh: Sequence[int] | None) -> int:
+        """Names the ranks with which this one shares out a gradient: a shard's mesh, or its node.
+
+        Which of them pushes what depends on overlap, and on when a tensor was added.
+        """
+        return self.members.index(min(mesh or self.neighbours))
 
     def _place(self, cards: dict[int, Any]) -> None:
         leader = {rank: rank for rank in cards}

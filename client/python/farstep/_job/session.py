@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from .._errors import UsageError
-from .._native import UNSAVED_PREFIX
+from .._native import UNSAVED_PREFIX, Gradients
 from .._settings import GroupOptions, Place, Settings
 from .._tensors.managed_param import DTYPES, ManagedParam
 from .._tensors.param_registry import ParamRegistry, is_positional
@@ -189,6 +189,10 @@ class Session:
         specs = [(self.name_on_servers(t.name), list(t.shape), DTYPES[t.dtype]) for t in tensors]
         for tensor, number in zip(tensors, self.handle.job.add([*specs]), strict=True):
             tensor.id = number
+        if self.settings.gradients is not Gradients.EXACT:
+            for tensor in tensors:
+                mesh = tensor.shard.ranks if tensor.shard else None
+                self.handle.job.set_contributor([tensor.id], ranks.contributor(mesh))
         if self.node:
             self.node.append([tensor for tensor in tensors if not tensor.shard])
         self.registry.extend(tensors)

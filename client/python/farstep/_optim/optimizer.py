@@ -48,6 +48,7 @@ from .._settings import (
     parse_checkpoints,
     parse_delta,
     parse_folder,
+    parse_gradients,
     parse_job,
     parse_loss_scale,
     parse_max_grad_norm,
@@ -87,6 +88,8 @@ class Adam(Optimizer):
         $FARSTEP_TRANSPORT, or else shared memory to servers on this host and gRPC to the others.
     delta: Whether pulls carry only the weights' change, which loses nothing. "auto" chooses that
         where sending whole weights would take longer than encoding the change.
+    gradients: "int8" or "int4" pushes 0.53 or 0.28 of a 16-bit gradient's bytes. Each value is
+        rounded at random, without bias, and alike in every run. The norm is that of the result.
     timeout: Seconds that any wait may last without progress.
     init_from: A safetensors file or a Hugging Face folder, or a Pretrained. The model, which may be
         on the meta device, and the masters are filled from it.
@@ -105,7 +108,7 @@ class Adam(Optimizer):
     are several ranks. The first contact with any other server gets at most 10 seconds. A transport
     that is asked for by name and cannot be had is an error.
 
-    Gradients travel in their parameter's dtype, and a wider `grad_dtype` gets a warning. Each
+    Exact gradients travel in their parameter's dtype. A wider `grad_dtype` gets a warning. Each
     tensor has its own step count. One that is unfrozen later starts from its weights as they are.
 
     With several ranks, a gradient that some lack counts as zero there. Replicas' weights are
@@ -150,6 +153,7 @@ class Adam(Optimizer):
         pin_memory: bool = True,
         transport: Literal["auto", "grpc", "shm", "ucx"] = "auto",
         delta: bool | Literal["auto"] = "auto",
+        gradients: Literal["exact", "int8", "int4"] = "exact",
         timeline: FilePath | None = None,
         spill: FilePath | Spill | None = None,
     ) -> None:
@@ -175,6 +179,7 @@ class Adam(Optimizer):
             pin_memory=bool(pin_memory),
             transport=parse_transport(transport, remote=bool(addresses)),
             deltas=parse_delta(delta),
+            gradients=parse_gradients(gradients),
             timeline=parse_timeline(timeline),
             spill=parse_spill(spill),
         )

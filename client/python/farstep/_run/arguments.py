@@ -16,6 +16,7 @@ from .._settings import (
     count,
     number,
     parse_folder,
+    parse_gradients,
     parse_job,
     parse_loss_scale,
     parse_servers,
@@ -58,6 +59,11 @@ def _transport(text: str) -> str:
     return text
 
 
+def _gradients(text: str) -> str:
+    parse_gradients(text)
+    return text
+
+
 def _place(text: str) -> str:
     split_options({"accumulate_on": text})
     return text
@@ -83,6 +89,7 @@ _OPTIONS: dict[str, tuple[str, Callable[[str], Any], str]] = {
     "max_skips": ("N", _count, "fail after this many skipped steps in a row"),
     "transport": ("auto|grpc|shm|ucx", _transport, "what carries gradients and weights"),
     "delta": ("auto|yes|no", _switch, "pull only the weights' change"),
+    "gradients": ("exact|int8|int4", _gradients, "push fewer bytes, rounded without bias"),
     "timeout": (
         "SECONDS",
         lambda text: number("it", float(text), above_zero=True),
