@@ -18,6 +18,7 @@ from processes import OWN_DEVICES
 NETWORKED = ("overlap", "accumulation", "many_servers", "slow_link", "plan", "streaming")
 BENCHMARKS = (
     *("kernel", "embedded_step", "push", "many_tensors", "peak_memory", "scaling", "start_up"),
+    "slow_update",
     *("phases", "deltas", "checkpoints", "resume", "spill", *NETWORKED),
 )
 

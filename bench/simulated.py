@@ -18,13 +18,16 @@ class Gpu:
     """Draws the gradients, and watches how many of their bytes are alive."""
 
     def __init__(self, backward_seconds: float) -> None:
-        self.backward_seconds = backward_seconds / LAYERS
-        self.forward_seconds = self.backward_seconds / 2
+        self.set_pace(backward_seconds)
         self.peak_gradient_bytes = 0
         self._generator = torch.Generator().manual_seed(0)
         # Each gradient is a random stretch of this, since drawing one takes longer than a layer.
         self._noise = torch.randn(3 * LAYER_SIZE, generator=self._generator).bfloat16()
         self._alive: list[StorageWeakRef] = []
+
+    def set_pace(self, backward_seconds: float) -> None:
+        self.backward_seconds = backward_seconds / LAYERS
+        self.forward_seconds = self.backward_seconds / 2
 
     def draw(self) -> Tensor:
         start = int(torch.randint(2 * LAYER_SIZE, (), generator=self._generator))

@@ -9,7 +9,7 @@
 namespace farstep::cli {
 namespace {
 
-// Of two places to accumulate, the later must gain this much.
+// Of two places to accumulate, the later must gain this much, and so must early weights.
 constexpr double kWorthwhile = 0.98;
 // In a scenario: as large a budget for streaming as fits.
 constexpr int64_t kAnyBudget = -1;
@@ -26,6 +26,7 @@ std::vector<Scenario> Layouts(const Scenario& given) {
     run.sharded = sharded;
     run.device_memory = device_memory;
     run.checkpointing = checkpointing;
+    run.early_weights = false;
   };
   for (const bool checkpointing : {given.checkpointing, true}) {
     add(given.sharded, given.device_memory, checkpointing);
@@ -95,6 +96,19 @@ std::optional<RunAdvice> BestWith(const Scenario& given, int servers, bool may_g
   return std::nullopt;
 }
 
+// They are not worth another server, nor more state on its disk.
+RunAdvice WithEarlyWeightsIfFaster(RunAdvice advice) {
+  Scenario run = advice.scenario;
+  run.early_weights = true;
+  const absl::StatusOr<Estimate> early = EstimateRun(run);
+  if (run.compute > 0 && early.ok() && Fits(run, *early) &&
+      early->step.total.overlap < kWorthwhile * advice.estimate.step.total.overlap) {
+    advice.scenario = run;
+    advice.estimate = *early;
+  }
+  return advice;
+}
+
 // Mixed precision, as the frameworks have it: weights, gradients and two moments in fp32.
 int64_t BytesWithoutFarstep(const Scenario& run, int64_t trainable) {
   int64_t each = 16;
@@ -125,7 +139,7 @@ RunAdvice Advise(const Scenario& given, const Estimate& estimate) {
       return {.verdict = Verdict::kNotNeeded, .scenario = run, .without_farstep = bytes};
     }
   }
-  return best.value_or(RunAdvice{.scenario = given});
+  return best ? WithEarlyWeightsIfFaster(*best) : RunAdvice{.scenario = given};
 }
 
 }  // namespace farstep::cli

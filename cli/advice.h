@@ -13,8 +13,8 @@ enum class Verdict : uint8_t { kUse, kNotNeeded, kNothingFits };
 
 struct RunAdvice {
   Verdict verdict = Verdict::kNothingFits;
-  // It differs from the given one in its sharding, streaming, checkpointing, place to accumulate
-  // and number of servers at most.
+  // It differs from the given one in its sharding, streaming, checkpointing, place to accumulate,
+  // early weights and number of servers at most.
   Scenario scenario;
   // With kUse:
   Estimate estimate;
@@ -26,7 +26,8 @@ struct RunAdvice {
 // On the GPUs, the trainers' hosts and the servers, with overlap.
 bool Fits(const Scenario& scenario, const Estimate& estimate);
 
-// Changes as little of the script as it must, and then takes the fastest place to accumulate.
+// Changes as little of the script as it must, and then takes the fastest place to accumulate, and
+// early weights if they save time.
 RunAdvice Advise(const Scenario& given, const Estimate& estimate);
 
 }  // namespace farstep::cli

@@ -37,6 +37,10 @@ constexpr double kBackwardShare = 2.0 / 3;
 constexpr double kPayloadShare = 0.97;
 // Measured: what is left of that when each direction's replies queue behind the other's frames.
 constexpr double kDuplexShare = 0.75;
+// The two passes of early weights against one update, as measured where loads set the speed. Where
+// stores cost as much as loads, the first is nearer 16 / 28.
+constexpr double kWeightsPassShare = 0.75;
+constexpr double kStatePassShare = 0.95;
 
 int64_t DivideUp(int64_t total, int64_t parts) { return (total + parts - 1) / parts; }
 
@@ -60,7 +64,8 @@ absl::StatusOr<Estimate::Servers> SizeServers(const Scenario& scenario, int64_t 
   const StateLayout& layout = LayoutOf(v1::RULE_ADAM);
   // A sum takes as much room as the slot of an fp32 tensor.
   servers.bytes_per_parameter =
-      layout.HeldBytes(1, scenario.fp32 || summed ? Dtype::kFp32 : Dtype::kBf16);
+      layout.HeldBytes(1, scenario.fp32 || summed ? Dtype::kFp32 : Dtype::kBf16) +
+      (scenario.early_weights ? scenario.element_bytes() : 0);
   int64_t memory = server::BudgetWithin(scenario.server_memory);
   const int64_t pool = scenario.server_spill > 0 ? SpillPoolBytes(memory) : 0;
   memory -= pool;
@@ -137,9 +142,13 @@ Estimate::Step TimeStep(const Scenario& scenario, int64_t trainable,
   step.pull = step.push / (scenario.fp32 ? 1 : scenario.delta_ratio);
   const double disk = 2 * static_cast<double>(sizes.spilled) / scenario.disk_rate;
   step.update = std::max(static_cast<double>(trainable) / (servers * scenario.update_rate), disk);
-  // Each chunk is pulled as soon as it is updated.
-  const double refresh = std::max(step.update, step.pull);
-  step.total.plain = scenario.compute + step.push + refresh;
+  // Spilled state is updated in one pass.
+  const bool early = scenario.early_weights && sizes.spilled == 0;
+  const double weights_ready = early ? kWeightsPassShare * step.update : step.update;
+  const double state_written = weights_ready + (early ? kStatePassShare * step.update : 0);
+  // Each chunk is pulled as soon as it has its weights.
+  const double refresh = std::max(weights_ready, step.pull);
+  step.total.plain = std::max(scenario.compute + step.push + refresh, state_written);
 
   // Streaming fetches what the budget cannot keep, in every forward and every backward pass.
   const auto weights = static_cast<double>(scenario.model.parameters * scenario.element_bytes());
@@ -166,11 +175,12 @@ Estimate::Step TimeStep(const Scenario& scenario, int64_t trainable,
   // All passes but the last.
   const double others = (scenario.micro_batches - 1) * pass +
                         (pushes - 1) * (pipelined(backward, step.push) - backward);
-  step.total.overlap = others + pipelined(backward, step.push) + pipelined(forward, refresh);
+  step.total.overlap = std::max(
+      others + pipelined(backward, step.push) + pipelined(forward, refresh), state_written);
   // A dense pull travels beside the next push, and both have to wait for the update.
   const double both = step.push / kDuplexShare;
   step.delayed = std::max(others + forward + pipelined(backward, both),
-                          step.update + (pushes - 1) * step.push + both);
+                          state_written + (pushes - 1) * step.push + both);
   // Neither of the other modes goes with streaming.
   if (scenario.device_memory > 0) step.total.plain = step.delayed = step.total.overlap;
 
@@ -181,7 +191,7 @@ Estimate::Step TimeStep(const Scenario& scenario, int64_t trainable,
   if (step.stream > computed - kBackwardShare * computed) {
     step.bottleneck = step.stream == stream_disk ? Bottleneck::kDisk : links;
   } else if (step.push > backward || refresh > forward) {
-    const bool updating = step.update > step.pull && step.update - forward > push_wait;
+    const bool updating = weights_ready > step.pull && weights_ready - forward > push_wait;
     const Bottleneck update = step.update == disk ? Bottleneck::kDisk : Bottleneck::kUpdate;
     step.bottleneck = updating ? update : links;
   }

@@ -62,6 +62,7 @@ struct Scenario {
   double disk_rate = 3e9;      // Of reads, and of writes, one after the other.
   double update_rate = 4e9;    // Of one server.
   std::optional<int> servers;  // Default: the fewest that hold the state.
+  bool early_weights = false;
 
   int64_t element_bytes() const { return fp32 ? 4 : 2; }
   int ranks_per_node() const { return gpus > 0 ? gpus : 1; }

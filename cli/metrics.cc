@@ -62,6 +62,13 @@ void AddJob(const v1::JobSummary& job, const server::JobStats& done,
   add("takeovers_total", "Launches that have taken the job over", done.takeovers);
   add("pushed_bytes_total", "Gradients received", done.gradient_bytes);
   add("pulled_bytes_total", "Weights and deltas sent", done.weight_bytes);
+  if (job.early_weights()) {
+    for (const auto& [outcome, count] :
+         {std::pair("used", done.predicted), std::pair("wasted", done.mispredicted)}) {
+      add("predicted_weights_total", "Early weights that were computed before their commit", count,
+          {{"outcome", outcome}});
+    }
+  }
   for (const auto& [phase, timer] :
        {std::pair("push", done.push), std::pair("decide", done.decide),
         std::pair("update", done.update), std::pair("pull", done.pull)}) {

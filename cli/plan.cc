@@ -150,6 +150,11 @@ void PrintOptions(const Scenario& given, const RunAdvice& advice) {
   };
   if (run.micro_batches > 1) add("accumulate_on", "--accumulate-on", PlaceName(run.accumulate_on));
   if (run.device_memory > 0) add("device_memory", "--device-memory", Budget(run.device_memory));
+  if (run.early_weights) {
+    python += ", early_weights=True";
+    launch += " --early-weights";
+    plan += " --early-weights";
+  }
   if (run.sharded) plan += " --sharded";
   if (run.checkpointing) plan += " --activation-checkpointing";
 
@@ -158,6 +163,12 @@ void PrintOptions(const Scenario& given, const RunAdvice& advice) {
   if (run.device_memory > 0) layout = ", stream the weights";
   fmt::print("Use {}{}{}.\n", Counted(estimate.servers.count, "server"), layout,
              run.checkpointing ? ", and checkpoint the activations" : "");
+  if (run.early_weights) {
+    fmt::print(
+        "Forward would wait for the update, so use early weights: {} more bytes per parameter on "
+        "the servers.\n",
+        run.element_bytes());
+  }
   if (advice.from_files) {
     fmt::print(
         "A host has no room for each rank's copy of the model, so build that on the meta "
@@ -218,6 +229,7 @@ nlohmann::ordered_json ToJson(const RunAdvice& advice) {
   json["accumulate_on"] = PlaceName(run.accumulate_on);
   json["device_memory"] =
       run.device_memory > 0 ? nlohmann::ordered_json(run.device_memory) : nullptr;
+  json["early_weights"] = run.early_weights;
   json["init_from"] = advice.from_files;
   json["seconds"] = advice.estimate.step.total.overlap;
   return json;

@@ -74,6 +74,8 @@ void AddPlan(CLI::App& app, absl::Status& result) {
           "SPEED", InBytesPerSecond);
   convert("--update-rate", run.update_rate,
           "A server's parameters per second, from `farstep bench` (default: 4B)", "COUNT", InOnes);
+  plan.add_flag("--early-weights", run.early_weights,
+                "As with early_weights=True, in steps that clip; others wait less");
   add("--server-count", run.servers, "Servers (default: the fewest that hold the state)", 1,
       kMaxServers);
   plan.add_flag("--json", flags->json, "Print JSON");

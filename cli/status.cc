@@ -155,7 +155,8 @@ void PrintJobs(const std::vector<Surveyed>& servers, const Paces* paces) {
              (job.arriving() ? " (arriving)" : ""),
          fmt::format("{:016x}", job.id()), std::to_string(job.step()),
          std::to_string(job.tensors()), std::to_string(parameters),
-         FormatBytes(memory) + (spilled > 0 ? " + " + FormatBytes(spilled) + " on disk" : ""),
+         FormatBytes(memory) + (job.early_weights() ? " with early weights" : "") +
+             (spilled > 0 ? " + " + FormatBytes(spilled) + " on disk" : ""),
          std::to_string(shares.size()), fmt::format("{} of {}", job.holders(), job.ranks()),
          transport_names.empty() ? "-" : Printable(absl::StrJoin(transport_names, ", "))});
     if (paces != nullptr) append(paces->Cells(job.id()));
@@ -178,6 +179,7 @@ nlohmann::ordered_json ToJson(const Surveyed& surveyed) {
                     {"parameters", job.parameters()},
                     {"memory", job.memory()},
                     {"spilled", job.spilled()},
+                    {"early_weights", job.early_weights()},
                     {"ranks", job.ranks()},
                     {"ranks_attached", job.holders()},
                     {"arriving", job.arriving()},

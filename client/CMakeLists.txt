@@ -9,6 +9,7 @@ add_library(farstep_client STATIC
   job.cc
   lifecycle/leader_tasks.cc lifecycle/loader.cc lifecycle/locate.cc lifecycle/migration.cc
   lifecycle/open_job.cc lifecycle/saver.cc
+  transfer/commit_forecast.cc
   transfer/edit_search.cc transfer/frame_planner.cc transfer/pull_receiver.cc
   transfer/state_copier.cc transfer/transfer_engine.cc
   transport/data_transport.cc transport/grpc.cc transport/received_error.cc

@@ -116,12 +116,19 @@ class JobImpl final : public CoordinatedJob {
     return absl::OkStatus();
   }
 
+  void ExpectCommit(std::span<const Update> updates, const StepOptions& options) override {
+    // Commit reports what is wrong with them.
+    const absl::StatusOr<v1::StepProposal> step = ToWire(updates, options, context_.catalog);
+    if (step.ok() && settled()) context_.transfers->forecast().Set(*step, context_.progress);
+  }
+
   absl::StatusOr<StepResult> Commit(std::span<const Update> updates,
                                     const StepOptions& options) override {
     FARSTEP_RETURN_IF_ERROR(Settle());
     FARSTEP_RETURN_IF_ERROR(OrAbort(saver_.TakeRepeatedFailure()));
     FARSTEP_ASSIGN_OR_RETURN(v1::StepProposal step,
                              OrAbort(ToWire(updates, options, context_.catalog)));
+    context_.transfers->forecast().Judge(step);
     FARSTEP_ASSIGN_OR_RETURN(const v1::Outcome outcome, Conclude(std::move(step)));
     if (outcome.has_operator_request()) {
       FARSTEP_RETURN_IF_ERROR(OrAbort(saver_.Finish()));

@@ -200,6 +200,7 @@ absl::Status Server::Describe(const v1::DescribeRequest&, v1::DescribeReply& rep
   reply.set_incarnation(incarnation_);
   reply.set_version(FARSTEP_VERSION);
   reply.set_rank_sets(true);
+  reply.set_early_weights(true);
   reply.set_instruction_set(std::string(kernels::InstructionSet()));
   reply.set_threads(workers_->threads());
   reply.set_memory_budget(memory_.budget());

@@ -24,11 +24,13 @@ add_folder_test(common
   protocol/wire_test.cc)
 add_folder_test(server
   host/host_test.cc host/memory_budget_test.cc host/workers_test.cc job/barrier_test.cc
+  job/early_weights_test.cc
   job/step_machine_test.cc server_test.cc spill/spill_faults_test.cc spill/spill_test.cc
   store/chunk_test.cc store/raw_bytes_test.cc transport/admission_control_test.cc
   transport/listener_test.cc transport/transports_test.cc)
 add_folder_test(client
   coordination/coordinator_test.cc coordination/ranks_test.cc faults_test.cc job_test.cc
+  early_weights_test.cc
   lifecycle/checkpoints_test.cc lifecycle/moves_test.cc schedules_test.cc transfer/deltas_test.cc
   transport/received_error_test.cc)
 # The client's tests take longest, so they run in parts, and ./dev check leaves out the slow ones.

@@ -34,8 +34,8 @@ class Leader {
   // Drops the tensors that servers have and the catalog has not.
   absl::Status Trim() { return Register({}); }
 
-  // Gives the tensors their placements, unless they have them, and registers them after the
-  // catalog's.
+  // Gives the tensors their placements and the job's choice of early weights, unless they have
+  // been placed, and registers them after the catalog's.
   absl::Status Admit(v1::TensorList& added);
   // Commits these in an attempt in which no rank has pushed a counted frame.
   absl::StatusOr<v1::Decision> Rewrite(const v1::Progress& progress, const States& states);

@@ -9,6 +9,7 @@
 #include "checkpoint/damage.h"
 #include "checkpoint/owner.h"
 #include "checkpoint/series.h"
+#include "client/cluster/check_rules.h"
 #include "client/lifecycle/locate.h"
 #include "client/lifecycle/migration.h"
 #include "common/base/log.h"
@@ -47,6 +48,7 @@ struct Sighting {
   std::vector<uint64_t> ids;
   std::vector<std::string> servers;  // As the job itself lists them.
   std::optional<v1::Move> move;
+  bool early_weights = false;
 };
 
 absl::Status Remove(ServerGroup& server_group, const Sighting& sighting) {
@@ -90,6 +92,7 @@ absl::StatusOr<Sighting> LookFor(ServerGroup& server_group, const Descriptions& 
     if (job->has_move()) sighting.move = job->move();
     sighting.epoch = std::max(sighting.epoch, job->epoch().number());
     sighting.step = std::max(sighting.step, job->step());
+    sighting.early_weights |= job->early_weights();
   }
   return sighting;
 }
@@ -134,6 +137,13 @@ absl::StatusOr<v1::JobState> Reconcile(ServerGroup& server_group,
   return job_state;
 }
 
+absl::Status LacksEarlyWeights(const std::string& name) {
+  return Invalid(
+      "job {} was made without early_weights, and has no memory for it; resume it without, or save "
+      "a checkpoint, remove the job with `farstep job rm`, and resume from the checkpoint",
+      Quoted(name));
+}
+
 // Returns nothing, and removes the job, if it never came to a first commit.
 absl::StatusOr<std::optional<Opened>> TakeOver(ServerGroup& server_group,
                                                const Descriptions& descriptions,
@@ -150,6 +160,9 @@ absl::StatusOr<std::optional<Opened>> TakeOver(ServerGroup& server_group,
     FARSTEP_RETURN_IF_ERROR(Remove(server_group, sighting));
     return std::nullopt;
   }
+  // Before the takeover if it can be known, so that a job that is running is not fenced.
+  const bool unfit = options.early_weights && !sighting.early_weights;
+  if (unfit && sighting.step > 0) return LacksEarlyWeights(options.name);
   v1::AttachRequest request;
   request.set_ranks(options.ranks);
   auto attached = server_group.Broadcast<v1::AttachReply>(request, server_group.timeout());
@@ -191,6 +204,7 @@ absl::StatusOr<std::optional<Opened>> TakeOver(ServerGroup& server_group,
                  Quoted(options.name), opened.job_state.progress().step(),
                  server_group.client(server).address());
   }
+  if (unfit && opened.job_state.tensors_size() > 0) return LacksEarlyWeights(options.name);
   return opened;
 }
 
@@ -265,6 +279,9 @@ absl::Status CheckNoRival(const JobOptions& options, const Sighting& sighting) {
 absl::StatusOr<Opened> OpenOnce(const JobOptions& options, const std::string& newest_checkpoint) {
   FARSTEP_ASSIGN_OR_RETURN(Located located, Locate(options));
   auto& [server_group, descriptions, undecided] = located;
+  if (options.early_weights) {
+    FARSTEP_RETURN_IF_ERROR(CheckEarlyWeights(*server_group, descriptions));
+  }
   FARSTEP_ASSIGN_OR_RETURN(const Sighting sighting, LookFor(*server_group, descriptions));
   const bool restorable = !newest_checkpoint.empty();
   if (options.resume == Resume::kNo && sighting.job != 0) {

@@ -163,7 +163,10 @@ absl::Status Saver::Begin(Work& work) {
   manifest.set_job(options.name);
   manifest.set_job_id(context_.server_group->join_info().job());
   *manifest.mutable_tensors() = context_.catalog.specs().tensors();
-  for (v1::Tensor& tensor : *manifest.mutable_tensors()) tensor.clear_placement();
+  for (v1::Tensor& tensor : *manifest.mutable_tensors()) {
+    tensor.clear_placement();
+    tensor.clear_early_weights();
+  }
   *manifest.mutable_progress() = context_.progress;
   *manifest.mutable_rank_states() = context_.leader->states();
   if (manifest.rank_states().empty()) manifest.add_rank_states(work.state);

@@ -163,6 +163,7 @@ void BindValues(nb::module_& module) {
       .def_rw("server_host", &JobOptions::server_host)
       .def_rw("pin_memory", &JobOptions::pin_memory)
       .def_rw("transport", &JobOptions::transport)
+      .def_rw("early_weights", &JobOptions::early_weights)
       .def_rw("deltas", &JobOptions::deltas);
   nb::class_<Progress>(module, "Progress")
       .def(nb::init<>())
@@ -235,13 +236,20 @@ void BindSteps(nb::class_<PyJob>& job) {
   job.def("drop_gradients", [](PyJob& self, const std::vector<int>& tensors) {
     Unlocked([&] { return self->DropGradients(tensors); });
   });
+  static constexpr auto kOptionsOf = [](const nb::list& groups, double clip) {
+    return StepOptions{
+        .groups = Structs<AdamOptions, double, double, double, double, double, bool, bool>(groups),
+        .max_grad_norm = clip};
+  };
+  job.def("expect_commit", [](PyJob& self, const nb::list& updates, const nb::list& groups,
+                              double clip) {
+    self->ExpectCommit(Structs<Update, int, int, double>(updates), kOptionsOf(groups, clip));
+  });
   job.def("commit", [](PyJob& self, const nb::list& updates, const nb::list& groups, double clip,
                        const nb::bytes& state) {
     const auto tensors = Structs<Update, int, int, double>(updates);
-    const StepOptions options{
-        .groups = Structs<AdamOptions, double, double, double, double, double, bool, bool>(groups),
-        .max_grad_norm = clip,
-        .state = ToString(state)};
+    StepOptions options = kOptionsOf(groups, clip);
+    options.state = ToString(state);
     return Unlocked([&] { return self->Commit(tensors, options); });
   });
   job.def("restore", [](PyJob& self, const Progress& progress, const nb::bytes& state) {

@@ -1,5 +1,7 @@
 #include "client/transfer/frame_planner.h"
 
+#include <map>
+
 #include "common/protocol/limits.h"
 #include "common/protocol/state_layout.h"
 #include "kernels/cpu/kernels.h"
@@ -97,6 +99,17 @@ void AddPieces(const std::vector<Slice>& slices,
     region.set_run(slice.region.run);
     region.set_stride(slice.region.stride);
     region.set_count(slice.region.count);
+  }
+}
+
+void AddExpectedGroups(const std::vector<Slice>& slices, v1::PushRequest& request) {
+  std::map<const v1::Group*, uint32_t> places;
+  for (int i = 0; i < request.pieces_size(); ++i) {
+    const v1::Group* group = slices[i].expected.get();
+    if (group == nullptr) continue;
+    const auto [entry, added] = places.try_emplace(group, places.size() + 1);
+    if (added) *request.add_expected() = *group;
+    request.mutable_pieces(i)->set_expected(entry->second);
   }
 }
 

@@ -28,6 +28,7 @@ struct Slice {
   // Gradients only, as in v1::Piece.
   bool sum = false;
   uint32_t generation = 0;
+  std::shared_ptr<const v1::Group> expected;
 
   Piece piece() const { return {region, chunk}; }
   Catalog::Known& known() const { return entry->chunks[chunk]; }
@@ -53,6 +54,8 @@ absl::StatusOr<std::vector<PlannedFrame>> Plan(v1::Field field, std::span<const 
 
 void AddPieces(const std::vector<Slice>& slices,
                google::protobuf::RepeatedPtrField<v1::Piece>& pieces);
+// For a request that has the slices' pieces.
+void AddExpectedGroups(const std::vector<Slice>& slices, v1::PushRequest& request);
 
 }  // namespace farstep::client
 

@@ -76,6 +76,7 @@ void TransferEngine::MarkGradients(std::vector<PlannedFrame>& frames, bool sum) 
       slice.generation = pushed.generation;
       slice.sum = sum || pushed.chunks[slice.chunk];
       pushed.chunks[slice.chunk] = true;
+      if (slice.entry->spec.early_weights()) slice.expected = forecast_.For(slice.tensor);
     }
   }
 }
@@ -157,6 +158,7 @@ absl::Status TransferEngine::Send(v1::Field field, const PlannedFrame& frame,
   request.set_sequence(sequences_[frame.server]++);
   request.set_field(field);
   AddPieces(frame.slices, *request.mutable_pieces());
+  AddExpectedGroups(frame.slices, request);
   v1::PushReply reply;
   const Call call{.request = request,
                   .reply = reply,
@@ -270,6 +272,7 @@ void TransferEngine::Cancel() {
 void TransferEngine::NextAttempt() {
   for (auto& sequence : sequences_) sequence = 0;
   gradients_.clear();
+  forecast_.Clear();
 }
 
 }  // namespace farstep::client

@@ -12,6 +12,7 @@
 #include "client/base/catalog.h"
 #include "client/cluster/server_group.h"
 #include "client/transfer/chunk_locks.h"
+#include "client/transfer/commit_forecast.h"
 #include "client/transfer/edit_search.h"
 #include "client/transfer/frame_planner.h"
 
@@ -46,6 +47,7 @@ class TransferEngine {
   uint64_t FramesTo(int server) const { return sequences_[server]; }
   void NextAttempt();
 
+  CommitForecast& forecast() { return forecast_; }
   Traffic traffic() const { return {pushed_, pulled_}; }
 
  private:
@@ -77,6 +79,7 @@ class TransferEngine {
   const std::shared_ptr<Batch::Waiters> waiters_ = std::make_shared<Batch::Waiters>(0);
   std::vector<std::atomic<uint64_t>> sequences_;  // By server.
   std::unordered_map<int, Pushed> gradients_;
+  CommitForecast forecast_;
   std::deque<std::shared_ptr<Batch>> pushes_;
   std::deque<std::shared_ptr<Batch>> pulls_;
   std::atomic<int64_t> pushed_ = 0;

@@ -34,9 +34,9 @@ struct StateLayout {
   constexpr int64_t Bytes(int64_t elements) const {
     return std::ssize(arrays) * elements * SizeOf(kStateDtype);
   }
-  // Of the slot, which never leaves memory.
+  // Of the slots, which never leave memory.
   constexpr int64_t SlotBytes(int64_t elements, Dtype dtype) const {
-    return trained ? elements * SizeOf(dtype) : 0;
+    return trained ? slots() * elements * SizeOf(dtype) : 0;
   }
   // Of both: all that a server holds, unless it sums gradients.
   constexpr int64_t HeldBytes(int64_t elements, Dtype dtype) const {
@@ -45,6 +45,8 @@ struct StateLayout {
   constexpr int64_t WireBytes(v1::Field field, int64_t elements, Dtype dtype) const {
     return field == v1::FIELD_STATE ? Bytes(elements) : elements * SizeOf(WireDtype(field, dtype));
   }
+
+  constexpr int64_t slots() const { return early_weights ? 2 : 1; }
 
   // Whether the field can be pushed or pulled.
   constexpr bool Has(v1::Field field) const {
@@ -61,6 +63,7 @@ struct StateLayout {
   std::span<const v1::Field> arrays;
   // It takes gradients and gives weights, so its chunks have a slot and its rule an UpdateRule.
   bool trained = true;
+  bool early_weights = false;  // As in v1::Tensor.
 };
 
 inline constexpr std::array kAdamArrays = {v1::FIELD_MASTER, v1::FIELD_EXP_AVG,
@@ -74,6 +77,13 @@ inline constexpr std::array kStateLayouts = {
 };
 static_assert(kStateLayouts.size() == v1::Rule_ARRAYSIZE);
 
+// The same, for tensors with early weights.
+inline constexpr std::array kEarlyLayouts = [] {
+  std::array layouts = kStateLayouts;
+  for (StateLayout& layout : layouts) layout.early_weights = layout.trained;
+  return layouts;
+}();
+
 // It sizes the buffers that must take any chunk.
 inline constexpr StateLayout kLargestLayout =
     std::ranges::max(kStateLayouts, {}, [](const StateLayout& layout) { return layout.Bytes(1); });
@@ -84,8 +94,12 @@ absl::Status CheckRule(v1::Rule rule);
 absl::Status CheckServerHas(v1::Rule rule, const v1::DescribeReply& server);
 
 // The rule has been checked.
-constexpr const StateLayout& LayoutOf(v1::Rule rule) { return kStateLayouts[rule]; }
-inline const StateLayout& LayoutOf(const v1::Tensor& tensor) { return LayoutOf(tensor.rule()); }
+constexpr const StateLayout& LayoutOf(v1::Rule rule, bool early_weights = false) {
+  return (early_weights ? kEarlyLayouts : kStateLayouts)[rule];
+}
+inline const StateLayout& LayoutOf(const v1::Tensor& tensor) {
+  return LayoutOf(tensor.rule(), tensor.early_weights());
+}
 
 }  // namespace farstep
 

@@ -105,6 +105,12 @@ struct JobOptions {
   // Each rank has its own. A transport that cannot be had is FAILED_PRECONDITION, with the reason.
   Transport transport = Transport::kAuto;
   Deltas deltas = Deltas::kAuto;
+
+  // The servers compute a step's weights first, and write its state while the trainer goes on. No
+  // result changes. It takes a second slot: 2 more bytes for each 16-bit parameter. Only rank 0's
+  // is read. Tensors keep it until they are restored from a checkpoint, so a job that lacks it
+  // cannot be taken over with it.
+  bool early_weights = false;
 };
 
 // Says that memory is on a GPU. A transfer touches it only after the work that `stream` held at the
@@ -302,6 +308,10 @@ class Job {
                                              const std::vector<std::string>& /*optional*/) {
     return absl::UnimplementedError("this subclass of Job has no LoadPartial");
   }
+  // Says, before the pushes, what the next Commit will probably be given. With early weights the
+  // servers can then compute each chunk's weights as its gradient arrives. A wrong guess costs only
+  // their time, and none is passed on after a wrong one or after a step that was clipped.
+  virtual void ExpectCommit(std::span<const Update> /*updates*/, const StepOptions& /*options*/) {}
 };
 
 }  // namespace farstep

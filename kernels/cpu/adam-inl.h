@@ -132,7 +132,7 @@ HWY_FLATTEN void AdamLoop(const AdamConstants constants, const AdamSpans spans) 
       hwy::Prefetch(spans.exp_avg_sq + ahead + line);
     }
     AdamVectors<GradientFormat, kUsual, kUnroll>(constants, spans, i, Whole{});
-    if (i < kLag) continue;
+    if (i < kLag || weight == nullptr) continue;
 #pragma GCC unroll 4
     for (int64_t k = 0; k < kBlock; k += 2 * kLanes) {
       NarrowTwo<WeightFormat>(spans.master + i - kLag + k, weight + i - kLag + k);
@@ -141,6 +141,7 @@ HWY_FLATTEN void AdamLoop(const AdamConstants constants, const AdamSpans spans) 
   ForEachVector(i, spans.size, [&](int64_t first, auto count) HWY_ATTR {
     AdamVectors<GradientFormat, kUsual, 1>(constants, spans, first, count);
   });
+  if (weight == nullptr) return;
   ForEachVector(
       std::max<int64_t>(i - kLag, 0), spans.size, [&](int64_t first, auto count) HWY_ATTR {
         Store<WeightFormat>(Load<Fp32>(spans.master + first, count), weight + first, count);

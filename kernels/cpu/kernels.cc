@@ -32,6 +32,14 @@ void AdamUpdate(const AdamStep& step, const AdamSpans& spans) {
   }
 }
 
+void AdamWeights(const AdamStep& step, const AdamSpans& spans) {
+  const ScopedFloatMode mode(Subnormals::kFlush);
+  const DtypeKernels& kernels = KernelsFor(spans.weight_dtype);
+  const bool wide = spans.gradient_dtype == Dtype::kFp32;
+  assert(wide || spans.gradient_dtype == spans.weight_dtype);
+  (wide ? kernels.adam_weights_from_fp32 : kernels.adam_weights)(step, spans);
+}
+
 double SumOfSquares(const void* values, Dtype dtype, int64_t size) {
   const DtypeKernels& kernels = KernelsFor(dtype);
   {

@@ -35,7 +35,7 @@ struct AdamSpans {
   float* exp_avg = nullptr;
   float* exp_avg_sq = nullptr;
   // May start at `gradient` or before it, provided that its dtype is no wider. Nothing else may
-  // overlap.
+  // overlap. With null, AdamUpdate writes only the state.
   void* weight = nullptr;
   Dtype weight_dtype = Dtype::kBf16;
 };
@@ -56,6 +56,10 @@ struct AdamSpans {
 // PyTorch's. It can also differ between instruction sets: sse4 and scalar have no fused
 // multiply-add. With eps = 0, a subnormal v divides by zero.
 void AdamUpdate(const AdamStep& step, const AdamSpans& spans);
+
+// Writes the weights that AdamUpdate would, bit for bit, and leaves the state as it is. The weights
+// must not overlap the gradient. From kLeastStreamBytes on they may bypass the cache.
+void AdamWeights(const AdamStep& step, const AdamSpans& spans);
 
 // The sum of squares, within 1e-6 relative for any finite input, and independent of alignment.
 // It is finite exactly when every element is.

@@ -14,6 +14,7 @@
 // clang-format on
 
 #include "kernels/cpu/adam-inl.h"
+#include "kernels/cpu/adam_weights-inl.h"
 #include "kernels/cpu/convert-inl.h"
 #include "kernels/cpu/copy-inl.h"
 #include "kernels/cpu/delta-inl.h"
@@ -26,6 +27,8 @@ template <class Format>
 constexpr DtypeKernels kDtypeKernels = {
     .adam_update = AdamUpdate<Format, Format>,
     .adam_update_from_fp32 = AdamUpdate<Fp32, Format>,
+    .adam_weights = AdamWeights<Format, Format>,
+    .adam_weights_from_fp32 = AdamWeights<Fp32, Format>,
     .sum_of_squares_in_fp32 = SumOfSquaresInFp32<Format>,
     .sum_of_squares_in_fp64 = SumOfSquaresInFp64<Format>,
     .widen = Widen<Format>,

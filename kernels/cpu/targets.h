@@ -22,6 +22,8 @@ namespace farstep::kernels {
 struct DtypeKernels {
   void (*adam_update)(const AdamStep& step, AdamSpans spans);
   void (*adam_update_from_fp32)(const AdamStep& step, AdamSpans spans);
+  void (*adam_weights)(const AdamStep& step, AdamSpans spans);
+  void (*adam_weights_from_fp32)(const AdamStep& step, AdamSpans spans);
   double (*sum_of_squares_in_fp32)(const void* values, int64_t size);
   double (*sum_of_squares_in_fp64)(const void* values, int64_t size);
   void (*widen)(const void* from, int64_t size, float* to);

@@ -131,6 +131,7 @@ v1::JobSummary Job::Summary() const {
   int64_t parameters = 0;
   for (const auto& tensor : core_.tensors) {
     if (!LayoutOf(tensor->spec).trained) continue;
+    if (tensor->spec.early_weights()) summary.set_early_weights(true);
     for (const StoredChunk& chunk : tensor->chunks) parameters += chunk.data.size();
   }
   summary.set_parameters(parameters);

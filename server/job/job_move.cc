@@ -22,7 +22,7 @@ absl::Status Job::DrainAndClose(const v1::Stamp& stamp, const absl::Status& reas
       [&]() ABSL_NO_THREAD_SAFETY_ANALYSIS -> absl::StatusOr<bool> {
         if (stamp.has_epoch()) FARSTEP_RETURN_IF_ERROR(core_.machine.CheckEpoch(stamp));
         snapshots_.End();
-        return !AnyChunk(core_.tensors, [](const StoredChunk& chunk) { return !chunk.Idle(); });
+        return !AnyChunk(core_.tensors, [](const StoredChunk& chunk) { return !chunk.AtRest(); });
       },
       [] { return "the job's last updates"; });
   if (!status.ok() && status != reason) return status;

@@ -50,6 +50,9 @@ struct JobStats {
   int64_t takeovers = 0;
   int64_t gradient_bytes = 0;
   int64_t weight_bytes = 0;
+  // Early weights that were computed before their commit: those that it used, and the others.
+  int64_t predicted = 0;
+  int64_t mispredicted = 0;
   PhaseTimer push;
   PhaseTimer decide;
   PhaseTimer update;

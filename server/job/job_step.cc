@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "common/base/status.h"
+#include "common/protocol/group_options.h"
 #include "server/job/job.h"
 
 namespace farstep::server {
@@ -16,9 +17,22 @@ const Frame::Entry* FirstBusy(const Frame& frame, bool (StoredChunk::*usable)() 
 }
 
 std::string Describe(const Frame::Entry& busy) {
-  const char* work = busy.chunk->updating ? "update" : "transfer";
+  const char* work = busy.chunk->updating || busy.chunk->unwritten ? "update" : "transfer";
   return fmt::format("the {} of chunk {} of tensor {}", busy.chunk->frozen ? "checkpoint" : work,
                      busy.chunk->index, Quoted(busy.tensor->spec.name()));
+}
+
+absl::Status CheckExpected(const v1::PushRequest& request) {
+  if (!request.expected().empty() && request.field() != v1::FIELD_GRADIENT) {
+    return Invalid("only a push of gradients can expect groups");
+  }
+  for (const v1::Group& group : request.expected()) FARSTEP_RETURN_IF_ERROR(CheckGroup(group));
+  for (const v1::Piece& piece : request.pieces()) {
+    if (std::cmp_greater(piece.expected(), request.expected_size())) {
+      return Invalid("a piece expects group {} of {}", piece.expected(), request.expected_size());
+    }
+  }
+  return absl::OkStatus();
 }
 
 int64_t BytesSent(const Frame& frame, const v1::PullReply& reply) {
@@ -65,6 +79,7 @@ absl::Status Job::Push(const v1::PushRequest& request, v1::PushReply&, const Cal
     return Invalid("the frame's pieces take {} bytes, but its payload has {}", frame.bytes(),
                    call.PayloadBytes());
   }
+  FARSTEP_RETURN_IF_ERROR(CheckExpected(request));
   // Any other frame leaves its GPU before the chunks are marked, so that other ranks do not wait.
   const bool fill = call.gpu_payload != nullptr && frame.HasWholeGradients();
   FARSTEP_ASSIGN_OR_RETURN(const ByteSpans payload, fill ? ByteSpans() : call.PayloadOnHost());
@@ -79,6 +94,7 @@ absl::Status Job::Push(const v1::PushRequest& request, v1::PushReply&, const Cal
           FARSTEP_ASSIGN_OR_RETURN(delivery, core_.machine.CheckFrame(request));
           busy = FirstBusy(frame, request.field() == v1::FIELD_GRADIENT ? &StoredChunk::Idle
                                                                         : &StoredChunk::Editable);
+          if (busy == nullptr) busy = updates_.HurryState(frame, /*push=*/true);
           return delivery == Delivery::kRepeat || busy == nullptr;
         },
         [&] { return Describe(*busy); }));
@@ -90,7 +106,10 @@ absl::Status Job::Push(const v1::PushRequest& request, v1::PushReply&, const Cal
     core_.machine.AddFrame(request);
     if (request.field() == v1::FIELD_GRADIENT) core_.stats.push.Mark();
     if (request.field() != v1::FIELD_STATE) transport_names_[request.rank()] = call.transport_name;
-    for (const Frame::Entry& entry : frame.entries()) entry.chunk->writing = true;
+    for (const Frame::Entry& entry : frame.entries()) {
+      entry.chunk->writing = true;
+      entry.chunk->expected = entry.chunk->prepared = std::nullopt;
+    }
     if (changes_state) ++writes_under_way_;
     version = core_.machine.version();
   }
@@ -112,6 +131,7 @@ absl::Status Job::Push(const v1::PushRequest& request, v1::PushReply&, const Cal
     core_.stats.push.Mark(now);
     core_.stats.decide.Reset();
     core_.stats.decide.Mark(now);
+    updates_.Expect(frame, request);
   }
   core_.changed.NotifyAll();
   return status;
@@ -229,6 +249,7 @@ absl::Status Job::Pull(const v1::PullRequest& request, v1::PullReply& reply, con
           FARSTEP_RETURN_IF_ERROR(CheckPull(request, frame));
           busy = FirstBusy(frame,
                            request.snapshot() == 0 ? &StoredChunk::Readable : &StoredChunk::Steady);
+          if (busy == nullptr) busy = updates_.HurryState(frame, /*push=*/false);
           return busy == nullptr;
         },
         [&] { return Describe(*busy); }));

@@ -1,10 +1,15 @@
 #include "server/job/update_scheduler.h"
 
+#include <algorithm>
+
 namespace farstep::server {
 namespace {
 
 // Small chunks are updated in runs of at least this many elements, to share the cost of waking.
 constexpr int64_t kElementsPerTask = kChunkElements / 2;
+
+const StoredChunk& ChunkOf(const std::shared_ptr<StoredChunk>& chunk) { return *chunk; }
+const StoredChunk& ChunkOf(const auto& work) { return *work.chunk; }
 
 }  // namespace
 
@@ -20,6 +25,7 @@ void UpdateScheduler::Start() {
                           .count = record.progress().tensor_steps(id)};
     for (StoredChunk& chunk : core_.tensors[id]->chunks) {
       chunk.updating = true;
+      chunk.expected.reset();
       if (chunk.frozen) {
         chunk.deferred = step;
       } else {
@@ -30,39 +36,61 @@ void UpdateScheduler::Start() {
   Queue(updates);
 }
 
-void UpdateScheduler::Queue(const std::vector<Update>& updates) {
-  core_.AssumeLocked();
+template <typename Item, typename RunGroup>
+void UpdateScheduler::Dispatch(const std::vector<Item>& items, RunGroup run) {
   struct NodeQueue {
-    std::vector<std::vector<Update>> tasks;
+    std::vector<std::vector<Item>> tasks;
     int64_t last_task_elements = kElementsPerTask;
   };
   std::vector<NodeQueue> queues(workers_.nodes());
-  std::vector<Update> spilled;
-  for (const Update& update : updates) {
-    if (update.chunk->readers > 0) {
-      postponed_.push_back(update);
-      continue;
-    }
-    if (update.chunk->Spilled()) {
-      spilled.push_back(update);
-      continue;
-    }
-    NodeQueue& queue = queues[update.chunk->node];
+  for (const Item& item : items) {
+    NodeQueue& queue = queues[ChunkOf(item).node];
     if (queue.last_task_elements >= kElementsPerTask) {
       queue.tasks.emplace_back();
       queue.last_task_elements = 0;
     }
-    queue.tasks.back().push_back(update);
-    queue.last_task_elements += update.chunk->data.size();
+    queue.tasks.back().push_back(item);
+    queue.last_task_elements += ChunkOf(item).data.size();
   }
-  if (!spilled.empty()) ClaimPages(spilled);
   for (int node = 0; node < workers_.nodes(); ++node) {
     const size_t count = queues[node].tasks.size();
     if (count == 0) continue;
     workers_.Run(node, count,
-                 [this, job = owner_.keep_alive(),
-                  tasks = std::move(queues[node].tasks)](size_t i) { Run(tasks[i]); });
+                 [run, job = owner_.keep_alive(), tasks = std::move(queues[node].tasks)](size_t i) {
+                   run(tasks[i]);
+                 });
   }
+}
+
+UpdateScheduler::Work UpdateScheduler::Plan(const Update& update) {
+  StoredChunk& chunk = *update.chunk;
+  Work work{update.chunk, chunk.unwritten, update.step, std::exchange(chunk.code, false)};
+  const std::optional<UpdateStep> prepared = std::exchange(chunk.prepared, std::nullopt);
+  const bool ready = prepared && prepared->SameAs(update.step);
+  if (prepared) (ready ? core_.stats.predicted : core_.stats.mispredicted) += chunk.data.size();
+  // Two passes over a spilled page would read it twice, and the disk is slower than either.
+  work.publish = ready || (chunk.data.layout().early_weights && !chunk.Spilled());
+  work.prepare = work.publish && !ready;
+  work.update = !work.publish;
+  if (work.publish) ++unpublished_;
+  chunk.claimed = true;
+  return work;
+}
+
+void UpdateScheduler::Queue(const std::vector<Update>& updates) {
+  core_.AssumeLocked();
+  std::vector<Work> in_memory;
+  std::vector<Work> spilled;
+  for (const Update& update : updates) {
+    if (update.chunk->readers > 0 || update.chunk->claimed) {
+      postponed_.push_back(update);
+      continue;
+    }
+    Work work = Plan(update);
+    (work.NeedsPage() && work.chunk->Spilled() ? spilled : in_memory).push_back(std::move(work));
+  }
+  if (!spilled.empty()) ClaimPages(spilled);
+  Dispatch(in_memory, [this](const std::vector<Work>& works) { Run(works); });
 }
 
 void UpdateScheduler::QueuePostponed() {
@@ -70,52 +98,157 @@ void UpdateScheduler::QueuePostponed() {
   if (!postponed_.empty()) Queue(std::exchange(postponed_, {}));
 }
 
-void UpdateScheduler::Run(const std::vector<Update>& updates) {
+const Frame::Entry* UpdateScheduler::HurryState(const Frame& frame, bool push) {
+  core_.AssumeLocked();
+  const std::vector<const Frame::Entry*> waiting = frame.AwaitingState(push);
+  if (waiting.empty()) return nullptr;
+  Chunks chunks;
+  for (const Frame::Entry* entry : waiting) {
+    if (entry->chunk->claimed || std::exchange(entry->chunk->hurried, true)) continue;
+    chunks.emplace_back(entry->tensor, entry->chunk);
+  }
+  QueueBetweenCommits(chunks);
+  return waiting.front();
+}
+
+void UpdateScheduler::Expect(const Frame& frame, const v1::PushRequest& request) {
+  core_.AssumeLocked();
+  if (request.expected().empty()) return;
+  const auto groups =
+      std::make_shared<const google::protobuf::RepeatedPtrField<v1::Group>>(request.expected());
+  const auto& steps = core_.machine.record()->progress().tensor_steps();
+  Chunks chunks;
+  for (const auto& [tensor, chunk, piece, wire] : frame.entries()) {
+    if (wire->expected() == 0 || !chunk->data.layout().early_weights || chunk->Spilled() ||
+        !chunk->data.SeemsComplete()) {
+      continue;
+    }
+    const auto id = static_cast<int>(wire->tensor());
+    chunk->expected = {.rule = UpdateRuleOf(tensor->spec.rule()),
+                       .options = {groups, &groups->Get(static_cast<int>(wire->expected()) - 1)},
+                       .count = (id < steps.size() ? steps[id] : 0) + 1};
+    chunks.emplace_back(tensor, chunk);
+  }
+  QueueBetweenCommits(chunks);
+}
+
+std::optional<UpdateScheduler::Work> UpdateScheduler::PlanBetweenCommits(
+    const std::shared_ptr<StoredChunk>& chunk) {
+  // A job that has moved has lent its memory to its successor.
+  if (!core_.ended.ok() || chunk->claimed || !(chunk->unwritten || chunk->expected)) return {};
+  Work work{chunk, chunk->unwritten};
+  if (chunk->expected) {
+    work.step = *std::exchange(chunk->expected, std::nullopt);
+    work.code = chunk->code;
+    work.prepare = true;
+    ++chunk->readers;  // Of the gradient.
+  }
+  chunk->claimed = true;
+  return work;
+}
+
+void UpdateScheduler::QueueBetweenCommits(const Chunks& chunks) {
+  // Each is claimed only when its turn comes, so that a more urgent task can take it first.
+  Dispatch(chunks, [this](const Chunks& group) {
+    std::vector<Work> works;
+    {
+      const MutexLock lock(core_.mutex);
+      for (const auto& chunk : group) {
+        if (std::optional<Work> work = PlanBetweenCommits(chunk)) works.push_back(*std::move(work));
+      }
+    }
+    Run(works);
+  });
+}
+
+void UpdateScheduler::Work::Perform() const {
+  if (write_state) chunk->data.WriteState(*write_state);
+  if (update) chunk->data.Update(step, code);
+  if (prepare) chunk->data.PrepareWeights(step, code);
+  if (publish) chunk->data.PublishWeights();
+}
+
+void UpdateScheduler::Run(const std::vector<Work>& works) {
   if (cancelled_) return;
-  std::vector<StoredChunk*> done;
-  for (const Update& update : updates) {
-    StoredChunk& chunk = *update.chunk;
-    if (chunk.page == nullptr) {
-      chunk.data.Update(update.step, std::exchange(chunk.code, false));
-      done.push_back(&chunk);
-    } else if (chunk.page->pool.TryHold(*chunk.page)) {
-      RunHeld(update);
+  std::vector<const Work*> done;
+  for (const Work& work : works) {
+    if (!work.NeedsPage()) {
+      work.Perform();
+      done.push_back(&work);
+    } else if (work.chunk->page->pool.TryHold(*work.chunk->page)) {
+      RunHeld(work);
     } else {
-      ClaimPages({update});
+      ClaimPages({work});
     }
   }
-  if (done.empty()) return;
-  const MutexLock lock(core_.mutex);
-  for (StoredChunk* chunk : done) chunk->updating = false;
-  core_.stats.update.Mark();
-  core_.changed.NotifyAll();
+  if (!done.empty()) Finish(done);
 }
 
-void UpdateScheduler::ClaimPages(const std::vector<Update>& updates) {
+void UpdateScheduler::ClaimPages(const std::vector<Work>& works) {
   std::vector<Claim> claims;
-  claims.reserve(updates.size());
-  for (const Update& update : updates) {
+  claims.reserve(works.size());
+  for (const Work& work : works) {
     // Each is a batch of its own, so it overtakes the chunks in memory and the disk stays busy.
-    const auto run = [this, job = owner_.keep_alive(), update] {
-      workers_.Run(update.chunk->node, 1, [this, job, update](size_t) { RunHeld(update); });
+    const auto run = [this, job = owner_.keep_alive(), work] {
+      workers_.Run(work.chunk->node, 1, [this, job, work](size_t) { RunHeld(work); });
     };
-    claims.push_back({update.chunk->page, Access::kChange, run, &cancelled_});
+    claims.push_back({work.chunk->page, work.access(), run, &cancelled_});
   }
-  updates.front().chunk->page->pool.Request(std::move(claims));
+  works.front().chunk->page->pool.Request(std::move(claims));
 }
 
-void UpdateScheduler::RunHeld(const Update& update) {
-  StoredChunk& chunk = *update.chunk;
+void UpdateScheduler::RunHeld(const Work& work) {
+  StoredChunk& chunk = *work.chunk;
   BufferPool& pool = chunk.page->pool;
   if (cancelled_) return pool.Release(chunk.page);
-  const absl::Status status = pool.Finish(chunk.page, Access::kChange, [&](std::byte* state) {
+  const absl::Status status = pool.Finish(chunk.page, work.access(), [&](std::byte* state) {
     chunk.data.PlaceState(state);
-    chunk.data.Update(update.step, std::exchange(chunk.code, false));
+    work.Perform();
   });
   if (!status.ok()) return owner_.page_failed(status);
+  Finish({&work});
+}
+
+void UpdateScheduler::Finish(const std::vector<const Work*>& works) {
   const MutexLock lock(core_.mutex);
-  chunk.updating = false;
-  core_.stats.update.Mark();
+  Chunks expecting;
+  bool committed = false;
+  bool awaited = false;
+  for (const Work* work : works) {
+    StoredChunk& chunk = *work->chunk;
+    chunk.claimed = chunk.hurried = false;
+    chunk.unwritten.reset();
+    if (work->update || work->publish) {
+      chunk.updating = false;
+      committed = true;
+    } else {
+      if (work->prepare) {
+        chunk.prepared = work->step;
+        --chunk.readers;
+      }
+      if (chunk.expected) expecting.push_back(work->chunk);
+      awaited |= chunk.updating;
+    }
+    if (work->publish) {
+      chunk.unwritten = work->step;
+      published_.push_back(work->chunk);
+      --unpublished_;
+    }
+  }
+  if (committed) core_.stats.update.Mark();
+  if (awaited) QueuePostponed();
+  if (!expecting.empty()) QueueBetweenCommits(expecting);
+  if (unpublished_ == 0 && !published_.empty()) {
+    // Backward brings the last of them first. If its pushes must wait for their state, that is the
+    // order. Otherwise those are left longest: state that is written just before expected weights
+    // are prepared is read from memory once for both.
+    if (std::ranges::any_of(published_, [](const auto& chunk) {
+          return !chunk->updating && chunk->data.KeepsSum();
+        })) {
+      std::ranges::reverse(published_);
+    }
+    QueueBetweenCommits(std::exchange(published_, {}));
+  }
   core_.changed.NotifyAll();
 }
 

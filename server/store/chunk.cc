@@ -56,7 +56,7 @@ int64_t Chunk::StateBytes(const StateLayout& layout, int64_t size) {
 }
 
 int64_t Chunk::SlotBytes(const StateLayout& layout, int64_t size, Dtype dtype) {
-  return WholeLines(layout.SlotBytes(size, dtype));
+  return layout.slots() * WholeLines(layout.SlotBytes(size, dtype) / layout.slots());
 }
 
 int64_t Chunk::ExtensionBytes(int64_t size, Dtype dtype) {
@@ -69,19 +69,28 @@ Chunk::Chunk(const StateLayout& layout, int64_t size, Dtype dtype, std::byte* st
       size_(size),
       dtype_(dtype),
       state_(state),
+      slots_(slot),
       slot_(slot),
-      content_version_(NewContentVersion()) {}
+      spare_(layout.early_weights ? slot + SlotBytes(layout, size, dtype) / 2 : slot),
+      content_version_(NewContentVersion()),
+      last_received_(size) {}
+
+void Chunk::PlaceSlot(std::byte* slot) {
+  slot_ = slot + (slot_ - slots_);
+  spare_ = slot + (spare_ - slots_);
+  slots_ = slot;
+}
 
 float* Chunk::ArrayAt(int64_t index) const {
   return reinterpret_cast<float*>(state_ + index * Pitch(size_));
 }
 
 template <typename Visit>
-void Chunk::ForEachHalf(int64_t offset, int64_t length, Visit visit) const {
+void Chunk::ForEachHalf(std::byte* slot, int64_t offset, int64_t length, Visit visit) const {
   const int64_t half = InSlot(size_, dtype_);
   const int64_t end = offset + length;
   if (offset < half) {
-    visit(reinterpret_cast<float*>(slot_) + offset, offset, std::min(end, half) - offset);
+    visit(reinterpret_cast<float*>(slot) + offset, offset, std::min(end, half) - offset);
   }
   if (const int64_t from = std::max(offset, half); from < end) {
     visit(extension_ + (from - half), from, end - from);
@@ -180,49 +189,75 @@ std::optional<double> Chunk::SumOfSquares(GradientVersion oldest) const {
   return sum_of_squares_;
 }
 
-void Chunk::UpdateRange(const UpdateStep& step, int64_t offset, int64_t length) {
+void Chunk::UpdateRange(const UpdateStep& step, const Pass& pass, int64_t offset,
+                        int64_t length) const {
   const auto update = [&](const void* gradient, Dtype gradient_dtype, int64_t at, int64_t size) {
     UpdateSpans spans{.size = size,
                       .gradient = gradient,
                       .gradient_dtype = gradient_dtype,
-                      .weight = slot_ + at * SizeOf(dtype_),
+                      .weight = pass.weights ? pass.weights + at * SizeOf(dtype_) : nullptr,
                       .weight_dtype = dtype_};
     for (int64_t i = 0; i < std::ssize(layout_->arrays); ++i) spans.state[i] = ArrayAt(i) + at;
-    step.rule->Apply(*step.options, step.count, spans);
+    (step.rule->*pass.method)(*step.options, step.count, spans);
   };
-  if (content_ != Content::kSum) {
-    return update(slot_ + offset * SizeOf(dtype_), dtype_, offset, length);
-  }
-  // The weights land on sums that are spent by then.
-  ForEachHalf(offset, length, [&](const float* sum, int64_t at, int64_t size) {
+  if (!pass.sum) return update(pass.gradient + offset * SizeOf(dtype_), dtype_, offset, length);
+  // In one slot, the weights land on sums that are spent by then.
+  ForEachHalf(pass.gradient, offset, length, [&](const float* sum, int64_t at, int64_t size) {
     update(sum, Dtype::kFp32, at, size);
   });
 }
 
-void Chunk::UpdateAndCode(const UpdateStep& step) {
+std::optional<int64_t> Chunk::UpdateAndCode(const UpdateStep& step, const Pass& pass,
+                                            bool code) const {
+  if (!code || dtype_ == Dtype::kFp32) {
+    UpdateRange(step, pass, 0, size_);
+    return std::nullopt;
+  }
   // A strip's old and new weights are still in the cache when they are compared.
   constexpr int64_t kStrip = 4 * kernels::kDeltaBlock;
   alignas(64) std::array<uint16_t, kStrip> before;
   thread_local std::vector<std::byte> delta(kernels::MostDeltaBytes(kChunkElements));
-  delta_bytes_ = 0;
+  const auto* after = reinterpret_cast<uint16_t*>(pass.weights);
+  int64_t bytes = 0;
   for (int64_t at = 0; at < size_; at += kStrip) {
     const int64_t length = std::min(kStrip, size_ - at);
     const float* masters = State(v1::FIELD_MASTER) + at;
     kernels::Narrow(masters, length, dtype_, before.data());
-    UpdateRange(step, at, length);
-    delta_bytes_ += kernels::EncodeDelta(before.data(), reinterpret_cast<uint16_t*>(slot_) + at,
-                                         length, &delta[delta_bytes_],
-                                         at + 2 * kStrip <= size_ ? masters + kStrip : nullptr);
+    UpdateRange(step, pass, at, length);
+    bytes += kernels::EncodeDelta(before.data(), after + at, length, &delta[bytes],
+                                  at + 2 * kStrip <= size_ ? masters + kStrip : nullptr);
   }
-  content_ = delta_bytes_ < 2 * size_ ? Content::kDelta : Content::kWeights;
-  if (content_ == Content::kDelta) std::memcpy(slot_, delta.data(), delta_bytes_);
+  if (bytes >= 2 * size_) return std::nullopt;
+  std::memcpy(pass.weights, delta.data(), bytes);
+  return bytes;
+}
+
+void Chunk::TakeNewWeights(std::optional<int64_t> delta_bytes) {
+  base_version_ = std::exchange(content_version_, NewContentVersion());
+  content_ = delta_bytes ? Content::kDelta : Content::kWeights;
+  delta_bytes_ = delta_bytes.value_or(0);
 }
 
 void Chunk::Update(const UpdateStep& step, bool code) {
-  base_version_ = std::exchange(content_version_, NewContentVersion());
-  if (code && dtype_ != Dtype::kFp32) return UpdateAndCode(step);
-  UpdateRange(step, 0, size_);
-  content_ = Content::kWeights;
+  TakeNewWeights(
+      UpdateAndCode(step, {&UpdateRule::Apply, slot_, content_ == Content::kSum, slot_}, code));
+}
+
+void Chunk::PrepareWeights(const UpdateStep& step, bool code) {
+  prepared_delta_bytes_ = UpdateAndCode(
+      step, {&UpdateRule::ComputeWeights, slot_, content_ == Content::kSum, spare_}, code);
+}
+
+void Chunk::PublishWeights() {
+  std::swap(slot_, spare_);
+  // An fp32 tensor's sum is like any gradient of its.
+  kept_sum_ = content_ == Content::kSum && dtype_ != Dtype::kFp32;
+  last_received_ = received_;
+  TakeNewWeights(prepared_delta_bytes_);
+}
+
+void Chunk::WriteState(const UpdateStep& step) {
+  UpdateRange(step, {&UpdateRule::Apply, spare_, kept_sum_, nullptr}, 0, size_);
 }
 
 std::span<const std::byte> Chunk::DeltaFrom(uint64_t content_version, const Piece& piece) const {

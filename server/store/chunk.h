@@ -20,10 +20,13 @@ namespace farstep::server {
 // An fp32 sum of 16-bit gradients is twice the slot's size. Its first half lies in the slot and its
 // second in an extension, so a chunk can begin to sum in the middle of a step without being moved.
 //
+// With early weights there is also a spare slot. The new weights are computed into it, and then it
+// changes places with the slot, and so keeps the gradient until the state has been written.
+//
 // On a server with a disk the state may have a page, and change places. Whoever holds it says where
 // it is before each call that uses it.
 //
-// Not thread-safe, except for the const methods among themselves.
+// Not thread-safe, except for the const methods among themselves, and where a method says more.
 class Chunk {
  public:
   // Which gradient a piece belongs to. A newer one replaces an older one.
@@ -46,10 +49,11 @@ class Chunk {
   Dtype dtype() const { return dtype_; }
 
   std::byte* state() const { return state_; }
-  std::byte* slot() const { return slot_; }
+  // Where its SlotBytes begin.
+  std::byte* slot() const { return slots_; }
   // These two move no bytes.
   void PlaceState(std::byte* state) { state_ = state; }
-  void PlaceSlot(std::byte* slot) { slot_ = slot; }
+  void PlaceSlot(std::byte* slot);
 
   bool CanSum() const { return dtype_ == Dtype::kFp32 || extension_ != nullptr; }
   void Extend(std::byte* extension) { extension_ = reinterpret_cast<float*>(extension); }
@@ -72,6 +76,18 @@ class Chunk {
 
   // Needs a complete gradient. With `code`, it keeps the weights' delta if that is the smaller.
   void Update(const UpdateStep& step, bool code = false);
+
+  // With early weights, these three in turn can take the place of Update.
+  // Changes only the spare slot, so it may be repeated, and run beside the const methods.
+  void PrepareWeights(const UpdateStep& step, bool code);
+  // Puts them in the slot. Nothing else may use the state from now until WriteState.
+  void PublishWeights();
+  // May run beside pulls from the slot, and beside gradients unless KeepsSum.
+  void WriteState(const UpdateStep& step);
+  // Whether the gradient that WriteState needs lies partly in the extension.
+  bool KeepsSum() const { return kept_sum_; }
+  // Whether the gradient has as many contributions as that of the last published weights.
+  bool SeemsComplete() const { return HoldsGradient() && received_ == last_received_; }
 
   // Names the masters' present content. Never zero.
   uint64_t content_version() const { return content_version_; }
@@ -97,22 +113,39 @@ class Chunk {
  private:
   enum class Content : uint8_t { kNothing, kGradient, kSum, kWeights, kDelta };
 
+  // One pass of the update rule over the chunk.
+  struct Pass {
+    decltype(&UpdateRule::Apply) method;
+    std::byte* gradient;  // One of the slots, as is `weights`.
+    bool sum;
+    std::byte* weights;
+  };
+
   float* ArrayAt(int64_t index) const;
   float* State(v1::Field field) const { return ArrayAt(layout_->IndexOf(field)); }
   // Calls visit(sum, offset in the chunk, length) for the halves of the sum within a range.
   template <typename Visit>
-  void ForEachHalf(int64_t offset, int64_t length, Visit visit) const;
+  void ForEachHalf(std::byte* slot, int64_t offset, int64_t length, Visit visit) const;
+  template <typename Visit>
+  void ForEachHalf(int64_t offset, int64_t length, Visit visit) const {
+    ForEachHalf(slot_, offset, length, visit);
+  }
   void BeginSum();
   // Of a range of elements. All before it have been updated.
-  void UpdateRange(const UpdateStep& step, int64_t offset, int64_t length);
-  void UpdateAndCode(const UpdateStep& step);
+  void UpdateRange(const UpdateStep& step, const Pass& pass, int64_t offset, int64_t length) const;
+  // Returns the bytes of the delta, if it has left one in place of the weights.
+  std::optional<int64_t> UpdateAndCode(const UpdateStep& step, const Pass& pass, bool code) const;
+  // The slot has what UpdateAndCode has left.
+  void TakeNewWeights(std::optional<int64_t> delta_bytes);
 
   const StateLayout* layout_;
   int64_t size_;
   Dtype dtype_;
   Content content_ = Content::kNothing;
   std::byte* state_;
+  std::byte* slots_;
   std::byte* slot_;
+  std::byte* spare_;  // The same, without early weights.
   float* extension_ = nullptr;
   GradientVersion gradient_version_;
   int64_t received_ = 0;  // Elements of this gradient version, over all contributions.
@@ -121,6 +154,10 @@ class Chunk {
   // If the slot holds a delta.
   uint64_t base_version_ = 0;
   int64_t delta_bytes_ = 0;
+  // For early weights.
+  std::optional<int64_t> prepared_delta_bytes_;
+  bool kept_sum_ = false;
+  int64_t last_received_;
 };
 
 }  // namespace farstep::server

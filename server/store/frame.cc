@@ -154,11 +154,26 @@ absl::Status Frame::Fill(uint64_t attempt, GpuPayload& payload) {
   return absl::OkStatus();
 }
 
-bool Frame::NeedsPage(const Entry& entry) const {
+bool Frame::NeedsState(const Entry& entry) const {
   const Chunk& data = entry.chunk->data;
-  if (entry.chunk->page == nullptr) return false;
   if (field_ != v1::FIELD_WEIGHT) return true;
-  return !data.HoldsWeights() && data.DeltaFrom(entry.wire->held(), entry.piece).empty();
+  if (data.HoldsWeights()) return false;
+  return !entry.wire->delta() || data.DeltaFrom(entry.wire->held(), entry.piece).empty();
+}
+
+bool Frame::NeedsPage(const Entry& entry) const {
+  return entry.chunk->page != nullptr && NeedsState(entry);
+}
+
+std::vector<const Frame::Entry*> Frame::AwaitingState(bool push) const {
+  std::vector<const Entry*> waiting;
+  for (const Entry& entry : entries_) {
+    if (!entry.chunk->unwritten) continue;
+    if (push ? field_ != v1::FIELD_GRADIENT || entry.chunk->data.KeepsSum() : NeedsState(entry)) {
+      waiting.push_back(&entry);
+    }
+  }
+  return waiting;
 }
 
 void Frame::BeginPull() {

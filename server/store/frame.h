@@ -36,6 +36,10 @@ class Frame {
   // Needs the chunks idle.
   absl::Status CheckRoom(uint64_t attempt) const;
 
+  // The entries for which a push, or a pull, must wait until their state has been written. Needs
+  // the job's mutex, and chunks that are neither being written nor being updated by a worker.
+  std::vector<const Entry*> AwaitingState(bool push) const;
+
   // Marks the chunks of a pull, which are readable, and clears the marks. Both need the job's
   // mutex.
   void BeginPull();
@@ -52,7 +56,8 @@ class Frame {
   bool ChangedAnyOf(uint32_t tensors) const { return first_changed_ < tensors; }
 
  private:
-  // Whether a pull of the entry needs a page.
+  // Whether a pull of the entry needs more than the slot, and so a page if the chunk has one.
+  bool NeedsState(const Entry& entry) const;
   bool NeedsPage(const Entry& entry) const;
   // Computes or gathers the entry's bytes.
   absl::Status Read(size_t index, std::byte* to) const;

@@ -95,7 +95,7 @@ absl::StatusOr<Tensors> AdmitTensors(const v1::RegisterRequest& request, const T
   for (size_t id = kept.size(); id < std::min(lent.size(), kept.size() + tensors.size()); ++id) {
     StoredTensor& tensor = *tensors[id - kept.size()];
     if (tensor.elements != lent[id]->elements || tensor.spec.dtype() != lent[id]->spec.dtype() ||
-        tensor.spec.rule() != lent[id]->spec.rule()) {
+        &LayoutOf(tensor.spec) != &LayoutOf(lent[id]->spec)) {
       return Invalid("tensor {} is not as it was before the move", Quoted(tensor.spec.name()));
     }
     for (const StoredChunk& old : lent[id]->chunks) {

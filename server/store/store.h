@@ -32,6 +32,8 @@ struct StoredChunk {
   bool Editable() const { return Idle() && !frozen; }
   // For the snapshot to be read.
   bool Steady() const { return !writing && (!updating || deferred); }
+  // Nothing is under way, and nothing is left to do.
+  bool AtRest() const { return Idle() && !unwritten; }
   bool Spilled() const { return page != nullptr && page->spilled; }
 
   Chunk data;
@@ -46,6 +48,17 @@ struct StoredChunk {
   // A pull since the last update has asked for deltas. It is the update's while that runs.
   bool code = false;
   std::optional<UpdateStep> deferred;  // The update that waits for the thaw.
+
+  // The rest are for early weights.
+  // The update whose weights are out, and whose state is not. No other mark gives a right to the
+  // state meanwhile.
+  std::optional<UpdateStep> unwritten;
+  // The likely update for the gradient in the slot, until a worker takes it up. Afterwards it is
+  // `prepared`, and the spare slot has its weights. A push or a commit clears both.
+  std::optional<UpdateStep> expected;
+  std::optional<UpdateStep> prepared;
+  bool claimed = false;  // A worker has the spare slot, and writes the state if that is due.
+  bool hurried = false;  // A call waits for that, and a task has been queued for it.
 };
 
 struct StoredTensor {

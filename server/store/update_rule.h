@@ -18,7 +18,8 @@ struct UpdateSpans {
   Dtype gradient_dtype = Dtype::kBf16;  // The weight's, or fp32 for a sum.
   // In the order of the layout's arrays.
   std::array<float*, kLargestLayout.arrays.size()> state{};
-  // May start at `gradient` or before it, so an element's gradient must be read first.
+  // May start at `gradient` or before it, so an element's gradient must be read first. Null if only
+  // the state is wanted.
   void* weight = nullptr;
   Dtype weight_dtype = Dtype::kBf16;
 };
@@ -32,6 +33,10 @@ class UpdateRule {
   // weights, rounded as kernels::Narrow rounds. `step` is the tensor's count, this one included.
   // An element's result must not depend on how a chunk is cut into ranges.
   virtual void Apply(const v1::Group& options, int64_t step, const UpdateSpans& spans) const = 0;
+  // Writes the weights that Apply would, bit for bit, and nothing else. They lie apart from the
+  // gradient.
+  virtual void ComputeWeights(const v1::Group& options, int64_t step,
+                              const UpdateSpans& spans) const = 0;
 };
 
 // Null if the rule's layout is not trained.
@@ -39,6 +44,9 @@ const UpdateRule* UpdateRuleOf(v1::Rule rule);
 
 // One tensor's share of a commit.
 struct UpdateStep {
+  // For two steps of one tensor: whether they give the same bits.
+  bool SameAs(const UpdateStep& other) const;
+
   const UpdateRule* rule = nullptr;
   std::shared_ptr<const v1::Group> options;
   int64_t count = 1;  // The tensor's steps, this one included.

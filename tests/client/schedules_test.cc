@@ -66,6 +66,14 @@ class Route {
     return described;
   }
 
+  // Adds up what its jobs have made of their forecasts.
+  void CountPredictions(server::JobStats& total) {
+    for (const auto& [id, stats] : server_.Activities()) {
+      total.predicted += stats.predicted;
+      total.mispredicted += stats.mispredicted;
+    }
+  }
+
   // Adds to `trained` those that own the name and have taken a step.
   void RemoveJobs(std::set<uint64_t>& trained) {
     const v1::DescribeReply described = Describe();
@@ -141,12 +149,13 @@ class Life {
 
   ~Life() { dead = true; }
 
-  absl::Status Start(Routes& routes) {
+  absl::Status Start(Routes& routes, bool early_weights) {
     JobOptions options{.servers = {"0:1", "1:1"},
                        .name = "run",
                        .resume = Resume::kIfPresent,
                        .loss_scale = {.initial = 4, .dynamic = true, .window = 2},
-                       .timeout = 60};
+                       .timeout = 60,
+                       .early_weights = early_weights};
     options.connect = [this, &routes](const std::string& address) {
       return std::make_shared<Line>(routes.at(std::stoi(address)), dead);
     };
@@ -158,17 +167,19 @@ class Life {
     return job->Pull(BuffersOf(weights_), /*guard=*/false).Wait();
   }
 
-  // Two pushes are summed, so a frame that counts twice shows. The second step overflows.
+  // Two pushes are summed, so a frame that counts twice shows. The second step overflows, and
+  // the third is not clipped.
   absl::Status Step(float poison = 0) {
+    StepOptions options = Plain(/*max_grad_norm=*/done == 2 ? 0 : 1);
+    options.state = std::to_string(done + 1);
+    const std::array<Update, kTensors> updates = {{{0}, {1}}};
+    job->ExpectCommit(updates, Plain());
     for (const float part : {1.0F, -0.25F}) {
       Tensors gradients = weights_;
       for (float& g : gradients) g = (g * part + poison) * static_cast<float>(job->loss_scale());
       if (done == 1) gradients.back() = INFINITY;
       FARSTEP_RETURN_IF_ERROR(job->Push(BuffersOf(gradients), /*sum=*/true).Wait());
     }
-    StepOptions options = Plain(/*max_grad_norm=*/1);
-    options.state = std::to_string(done + 1);
-    const std::array<Update, kTensors> updates = {{{0}, {1}}};
     FARSTEP_RETURN_IF_ERROR(job->Commit(updates, options).status());
     ++done;
     return job->Pull(BuffersOf(weights_), /*guard=*/false).Wait();
@@ -218,7 +229,7 @@ class SchedulesTest : public testing::Test {
     int acknowledged = 0;
     for (int lives = 0; lives < 1000; ++lives) {
       auto life = std::make_unique<Life>();
-      absl::Status status = life->Start(routes);
+      absl::Status status = life->Start(routes, early_weights);
       if (status.ok() && (life->done < acknowledged || life->done > kSteps)) {
         return Invalid("resumed at step {} after step {}", life->done, acknowledged);
       }
@@ -257,23 +268,30 @@ class SchedulesTest : public testing::Test {
 
   void RemoveJobs() {
     std::set<uint64_t> trained;
-    for (Route& route : routes) route.RemoveJobs(trained);
+    for (Route& route : routes) {
+      route.CountPredictions(predictions);
+      route.RemoveJobs(trained);
+    }
     EXPECT_EQ(trained.size(), 1);
   }
 
   Life::Routes routes;
   int zombies = 0;
   bool moving = false;
+  bool early_weights = false;
+  server::JobStats predictions;
 };
 
 void SchedulesTest::RunAll() {
   SetLeastSeverity(Severity::kWarning);
   const bool moves = std::exchange(moving, false);
+  const bool early = std::exchange(early_weights, false);
   const Values expected = Run(0, 0).value();
   moving = moves;
+  early_weights = early;
   ASSERT_EQ(expected.back(), kSteps - 1);
   const int first = FromEnvironment("FARSTEP_FIRST_SCHEDULE", 1);
-  const int count = FromEnvironment("FARSTEP_SCHEDULES", 2000);
+  const int count = FromEnvironment("FARSTEP_SCHEDULES", early ? 500 : 2000);
   for (int seed = first; seed < first + count; ++seed) {
     RemoveJobs();
     const absl::StatusOr<Values> state = Run(seed, /*percent=*/5 + seed % 4 * 7);
@@ -282,6 +300,10 @@ void SchedulesTest::RunAll() {
   }
   if (count < 100) return;
   EXPECT_GT(zombies, count / 10);
+  if (early && !moves) {
+    EXPECT_GT(predictions.predicted, 0);
+    EXPECT_GT(predictions.mispredicted, 0);
+  }
   for (const Route& route : std::span(routes).first(moving ? kServers : 2)) {
     for (const int fired : route.fired) EXPECT_GT(fired, count / 10);
   }
@@ -291,6 +313,16 @@ TEST_F(SchedulesTest, EveryScheduleEndsAsARunWithoutFaultsDoes) { RunAll(); }
 
 TEST_F(SchedulesTest, SoDoesEveryOneThatMovesTheJobAfterEachStep) {
   moving = true;
+  RunAll();
+}
+
+TEST_F(SchedulesTest, SoDoesEveryOneWithEarlyWeights) {
+  early_weights = true;
+  RunAll();
+}
+
+TEST_F(SchedulesTest, SoDoesEveryOneWithEarlyWeightsAndMoves) {
+  early_weights = moving = true;
   RunAll();
 }
 

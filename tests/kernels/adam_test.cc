@@ -131,6 +131,29 @@ class AdamTest : public KernelTest {
   }
 };
 
+TEST_P(AdamTest, TheWeightsAloneAndThenTheStateAloneGiveTheBitsOfOnePass) {
+  const auto check = [&](const AdamStep& step, int64_t size, int64_t offset) {
+    for (const Dtype gradient_dtype : GradientDtypes()) {
+      Values values = Random(size);
+      for (const double special : {kInfinity, std::nan(""), 1e-40, 65520.0}) {
+        if (size > 0) values.master[random_() % size] = special;
+      }
+      Tensor expected(values, gradient_dtype, dtype());
+      Tensor actual(values, gradient_dtype, dtype(), offset);
+      AdamUpdate(step, expected.Spans());
+      AdamSpans spans = actual.Spans();
+      AdamWeights(step, spans);
+      spans.weight = nullptr;
+      AdamUpdate(step, spans);
+      ExpectSameBits(actual, expected);
+    }
+  };
+  for (const AdamStep& step : kSteps) check(step, 1003, RandomOffset());
+  for (const int64_t size : TestLengths()) check(kSteps[0], size, RandomOffset());
+  // Only weights that begin a cache line bypass the cache.
+  for (const int64_t offset : {0, 1}) check(kSteps[1], kLeastStreamBytes / 2 + kSize, offset);
+}
+
 TEST_P(AdamTest, MatchesFloat64WithEveryOption) {
   for (const AdamStep& step : kSteps) CheckAgainstFloat64(step, 1003);
 }

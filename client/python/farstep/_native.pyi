@@ -84,6 +84,7 @@ class JobOptions:
     ranks: int
     server_host: str
     pin_memory: bool
+    early_weights: bool
     transport: Transport
     deltas: Deltas
 
@@ -147,6 +148,13 @@ class Job:
     def read(self, state: State, buffers: _Buffers, /) -> Transfer: ...
     def write(self, state: State, buffers: _Buffers, /) -> Transfer: ...
     def drop_gradients(self, tensors: list[int], /) -> None: ...
+    def expect_commit(
+        self,
+        updates: list[tuple[int, int, float]],
+        groups: list[tuple[float, float, float, float, float, bool, bool]],
+        max_grad_norm: float,
+        /,
+    ) -> None: ...
     def commit(
         self,
         updates: list[tuple[int, int, float]],

@@ -93,6 +93,7 @@ class Settings:
     deltas: _native.Deltas
     timeline: Path | None
     spill: tuple[bytes, int] | None  # An embedded server's folder, and its memory.
+    early_weights: bool = False
 
     def __post_init__(self) -> None:
         if self.resume is not _native.Resume.NO and not self.job:
@@ -135,7 +136,7 @@ class Settings:
         if isinstance(scale, LossScale):
             native.dynamic, native.minimum, native.factor = True, scale.minimum, scale.factor
             native.window, native.hysteresis = scale.window, scale.hysteresis
-        options.pin_memory = self.pin_memory
+        options.pin_memory, options.early_weights = self.pin_memory, self.early_weights
         options.transport, options.deltas = self.transport, self.deltas
         return options
 
@@ -206,6 +207,12 @@ def parse_transport(transport: str, remote: bool) -> _native.Transport:
     if transport not in ("auto", "grpc", "shm", "ucx"):
         raise UsageError(f'{source} must be "auto", "grpc", "shm" or "ucx", not {transport!r}')
     return _native.Transport[transport.upper()]
+
+
+def parse_early_weights(early_weights: bool) -> bool:
+    if not isinstance(early_weights, bool):
+        raise UsageError(f"early_weights must be True or False, not {early_weights!r}")
+    return early_weights
 
 
 def parse_delta(delta: bool | Literal["auto"]) -> _native.Deltas:

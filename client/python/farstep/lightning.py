@@ -118,7 +118,8 @@ class FarstepStrategy(DDPStrategy):
         later = self._model_size if not loaded else None
         elsewhere = parse_servers(self._options.get("servers")) or self._options.get("spill")
         embedded = fitting and not elsewhere
-        check_room(module, self.num_processes if later else starting, later, embedded)
+        early = bool(self._options.get("early_weights"))
+        check_room(module, self.num_processes if later else starting, later, embedded, early)
 
     def setup_distributed(self) -> None:
         find(package_of(type(self)), "strategies.ddp:reset_seed")()

@@ -124,3 +124,27 @@ def test_whatever_is_advised_fits(seed):
         assert again["seconds"]["overlap"] == advice["seconds"], where
         seen.update(key for key in ("sharded", "device_memory") if advice[key])
     assert seen.keys() >= {"not_needed", "nothing_fits", "host", "sharded", "device_memory"}, seen
+
+
+@pytest.mark.parametrize(
+    ("flags", "advised"),
+    [
+        ("--step-time=3", True),  # The update lasts as long as backward.
+        ("--step-time=30", False),  # Forward hides it.
+        ("--step-time=0.5", False),  # Two passes take longer than the step.
+        ("--step-time=3 --server-memory=120GiB", False),  # The server has no room.
+        ("--step-time=3 --link=10Gb/s", False),
+    ],
+)
+def test_early_weights_are_advised_where_forward_would_wait_for_the_update(flags, advised):
+    run = ["8B", "--gpus=1", "--tokens=512", "--update-rate=4B", *flags.split()]
+    run += ["--link=400Gb/s"] * ("--link" not in flags)
+    plain = plan(*run)
+    assert plain["advice"]["early_weights"] == advised
+    assert ("early_weights=True" in run_command("plan", *run).stdout) == advised
+    if advised:
+        early = plan(*run, "--early-weights")
+        assert early["seconds"]["overlap"] == plain["advice"]["seconds"]
+        assert early["seconds"]["overlap"] < 0.9 * plain["seconds"]["overlap"]
+        more = early["memory"]["server_state"] - plain["memory"]["server_state"]
+        assert more == pytest.approx(2 * 8e9, rel=1e-3)

@@ -147,3 +147,16 @@ def moves_and_holds_little(plan):
 @one_and_two
 def test_bytes_and_gradient_memory_of_a_step(framework, ranks, rank_servers, tmp_path):
     spawn(moves_and_holds_little, ranks, rank_servers, plan=Plan(framework, tmp_path))
+
+
+def has_early_weights(plan):
+    plain = train(replace(plan, precision="bf16"))
+    early = train(replace(plan, precision="bf16", options={"early_weights": True}))
+    assert early.optimizer._settings.early_weights
+    assert (early.losses, early.norms) == (plain.losses, plain.norms)
+    torch.testing.assert_close(early.state(), plain.state(), rtol=0, atol=0)
+
+
+@each_framework
+def test_early_weights_change_nothing(framework, rank_servers, tmp_path):
+    spawn(has_early_weights, 1, rank_servers, plan=Plan(framework, tmp_path))

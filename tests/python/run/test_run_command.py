@@ -89,6 +89,7 @@ def test_options_are_those_of_the_integrations(folder):
         False,
         ["-m", "train", "-x"],
     )
+    assert parse(["--early-weights", "-mtrain"]).options == {"early_weights": True}
 
 
 def test_a_command_of_the_environment_is_found():

@@ -6,12 +6,14 @@ from .. import _native
 from .._errors import OutOfMemoryError
 
 
-def check_room(model: nn.Module, copies: int, size: int | None, embedded: bool) -> None:
+def check_room(
+    model: nn.Module, copies: int, size: int | None, embedded: bool, early_weights: bool = False
+) -> None:
     """`copies` are yet to be loaded on this host, each of `size` bytes or else of the model's."""
     real = [tensor for tensor in (*model.parameters(), *model.buffers()) if not tensor.is_meta]
     size = size or sum(tensor.nbytes for tensor in real)
     trained = sum(param.numel() for param in model.parameters() if param.requires_grad)
-    state = _native.SERVER_BYTES * trained if embedded else 0
+    state = (_native.SERVER_BYTES + 2 * early_weights) * trained if embedded else 0
     needed, free = copies * size + state, _native.available_memory()
     if needed <= free:
         return

@@ -53,7 +53,7 @@ from .untrained import tensors_of
 from .weight_caster import BufferSync, WeightCaster, WithFiles, broadcast
 
 _JOB_OPTIONS = ("servers", "job", "resume", "checkpoint", "credentials", "loss_scale", "max_skips")
-_LINK_OPTIONS = ("timeout", "pin_memory", "transport", "delta")
+_LINK_OPTIONS = ("timeout", "pin_memory", "transport", "delta", "early_weights")
 _OWN_OPTIONS = (
     "accumulate_on",
     "overlap",

@@ -6,17 +6,17 @@ import time
 import weakref
 from collections import defaultdict
 from collections.abc import Mapping
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from functools import partial
 from itertools import pairwise
-from typing import Protocol
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 
 from .._errors import UsageError
 from .._native import UNSAVED_PREFIX
-from .._settings import GroupOptions, Place, Settings
+from .._settings import GroupOptions, Place, Settings, group_options
 from .._tensors.managed_param import DTYPES, ManagedParam
 from .._tensors.param_registry import ParamRegistry, is_positional
 from .accumulator import Accumulator
@@ -88,6 +88,9 @@ class Session:
         self._pulled_twice = False  # Some rank that is not in step with this one pulls its weights.
         self.loss_scale = job.progress().loss_scale
         self._traffic = job.traffic()
+        # The optimizer's groups, which a scheduler changes, and the rest of the last commit.
+        self.live_groups: list[dict[str, Any]] = []
+        self._last_commit: tuple[list[tuple[int, int, float]], float] | None = None
         # What a job that was taken over brings: its tensors' names, and this rank's rank state.
         self._inherited = {name for name in job.names() if not name.startswith(UNSAVED_PREFIX)}
         self.resumed = self.rank_state_from(job.resumed_states())
@@ -247,6 +250,14 @@ class Session:
                 node.reduce(bucket, unsent)
             unsent = {}
 
+    def expect_step(self) -> None:
+        """Before backward's pushes: says that the step will be as the last, but for the options."""
+        if self.settings.early_weights and self._last_commit:
+            updates, max_grad_norm = self._last_commit
+            with suppress(UsageError):  # The step reports it, unless it is mended by then.
+                groups = [group_options(group) for group in self.live_groups]
+                self.handle.job.expect_commit(updates, groups, max_grad_norm)
+
     def step(
         self, groups: list[GroupOptions], max_grad_norm: float, rank_state: bytes
     ) -> tuple[StepReport, str]:
@@ -279,6 +290,7 @@ class Session:
         # If the commit is interrupted, nobody knows yet whether these have changed.
         weights.owe(list(factors))
         self.last_step.expect()
+        self._last_commit = updates, max_grad_norm
         try:
             result = job.commit(updates, groups, max_grad_norm, rank_state)
         finally:  # A skip that raises NonFiniteError has lowered the scale too.

@@ -47,6 +47,7 @@ from .._settings import (
     number,
     parse_checkpoints,
     parse_delta,
+    parse_early_weights,
     parse_folder,
     parse_job,
     parse_loss_scale,
@@ -93,6 +94,9 @@ class Adam(Optimizer):
     pin_memory: Whether to pin the host memory that a GPU's gradients and weights pass through.
     timeline: A file for Perfetto, of what this rank does when. By default $FARSTEP_TIMELINE.
     spill: A folder, or Spill, for the state that does not fit in an embedded server's memory.
+    early_weights: The servers compute a step's weights first, and write its state afterwards. With
+        overlap, while steps do not clip, they do so during backward. No result changes. It helps
+        where forward waits for the update, and takes 2 more bytes for each 16-bit parameter.
 
     With several ranks, all must construct it, step it and load it together.
 
@@ -152,6 +156,7 @@ class Adam(Optimizer):
         delta: bool | Literal["auto"] = "auto",
         timeline: FilePath | None = None,
         spill: FilePath | Spill | None = None,
+        early_weights: bool = False,
     ) -> None:
         require("the optimizer")
         initializer: MasterInitializer | None = (
@@ -177,6 +182,7 @@ class Adam(Optimizer):
             deltas=parse_delta(delta),
             timeline=parse_timeline(timeline),
             spill=parse_spill(spill),
+            early_weights=parse_early_weights(early_weights),
         )
         self._session: Session | None = None
         self._user_state = b""
@@ -248,6 +254,7 @@ class Adam(Optimizer):
         with session.handle.guard():
             report, culprit = session.step(groups, max_grad_norm, rank_state.encode())
         self._stepped = True
+        session.live_groups = self.param_groups
         session.committed = self._user_state
         # Overflows are how a dynamic scale finds its level.
         if report.skipped and not self._settings.dynamic:

@@ -234,6 +234,8 @@ class Overlap:
         self.passes += not holding
         self._end_queued = False
         self._finish_gathers()
+        if not holding:
+            self._session.expect_step()
         self.pusher.begin(self._counter.take(), holding)
 
     def _after_backward(self) -> None:

@@ -161,6 +161,12 @@ def _parser() -> argparse.ArgumentParser:
         flag = flag_of(f"no_{name}")
         parser.add_argument(flag, dest=name, action="store_const", const=False, help=meaning)
     parser.add_argument(
+        "--early-weights",
+        action="store_const",
+        const=True,
+        help="have the servers send new weights before they write the state; takes more memory",
+    )
+    parser.add_argument(
         "--background-saves",
         action="store_true",
         help="let a Trainer go on while the servers' half of its checkpoint is written",
