@@ -18,6 +18,8 @@ class Gpu:
     """Draws the gradients, and watches how many of their bytes are alive."""
 
     def __init__(self, backward_seconds: float) -> None:
+        # Otherwise the gradients share memory, and cost the host nothing, as a GPU's do.
+        self.copies_gradients = True
         self.set_pace(backward_seconds)
         self.peak_gradient_bytes = 0
         self._generator = torch.Generator().manual_seed(0)
@@ -31,7 +33,8 @@ class Gpu:
 
     def draw(self) -> Tensor:
         start = int(torch.randint(2 * LAYER_SIZE, (), generator=self._generator))
-        return self._noise[start : start + LAYER_SIZE].clone()
+        stretch = self._noise[start : start + LAYER_SIZE]
+        return stretch.clone() if self.copies_gradients else stretch
 
     def gradient(self) -> Tensor:
         gradient = self.draw()

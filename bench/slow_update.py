@@ -1,24 +1,27 @@
 """A simulated step whose bottleneck is the update, which lasts as long as backward.
 
-The embedded server has one core to itself. The other runs the trainer, and makes the copies that a
-GPU's own engines would. If both updated, the copies alone would take longer than forward.
+The trainer has one core, on which it also does what a GPU would do by itself: it copies gradients
+and weights, and looks for edits. That takes about as long as the update does on the other core. So
+the embedded server shares that one with a busy process, which leaves the update the bottleneck.
 """
 
 import os
 import statistics
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
+from pathlib import Path
 
 import torch
 
 import farstep
-from harness import Row, interleave
+from harness import Row
+from processes import running
 from simulated import BYTES, Model
 from workload import seconds
 
-ROUNDS = 7
+ROUNDS = 5
 TIMED_STEPS = 3
 TARGET = 1.1
 # The gradient's norm is about 12,000.
@@ -36,17 +39,33 @@ def on_core(core: int) -> Iterator[None]:
         os.sched_setaffinity(0, before)
 
 
+def all_threads() -> set[int]:
+    return {int(task.name) for task in Path("/proc/self/task").iterdir()}
+
+
+def free_model() -> Model:
+    model = Model(0)
+    model.gpu.copies_gradients = False
+    return model
+
+
 class Trainer:
     def __init__(self, stack: ExitStack, server_core: int, early_weights: bool) -> None:
-        self.model = Model(0)
+        self.model = free_model()
         # An optimizer without tensors starts the server's threads, and none that copy.
         with on_core(server_core):
             self.optimizer = farstep.AdamW([{"params": []}], 1e-4, early_weights=early_weights)
         stack.enter_context(self.optimizer)
+        before = all_threads()
         self.optimizer.add_param_group({"params": list(self.model.parameters())})
         # No two steps have the same options.
         self.schedule = torch.optim.lr_scheduler.ExponentialLR(self.optimizer, 0.999)
         farstep.overlap(self.model, self.optimizer)
+        self.train(1)
+        self.optimizer.synchronize()
+        # A GPU's copies do not hold up its compute, so these must not delay the end of a sleep.
+        for thread in all_threads() - before:
+            os.sched_setscheduler(thread, os.SCHED_IDLE, os.sched_param(0))
 
     def train(self, steps: int) -> None:
         for _ in range(steps):
@@ -74,20 +93,20 @@ class Trainer:
         return elapsed
 
 
-def compute_seconds(model: Model) -> float:
-    return seconds(partial(model.train_step, None))
-
-
-def calibrate(models: list[Model], update_seconds: float) -> None:
-    """Sleeps run over, so they are shortened until a step's compute takes 1.5 updates."""
-    backward = update_seconds
-    for _ in range(3):
-        for model in models:
-            model.gpu.set_pace(backward)
-        taken = statistics.median(compute_seconds(models[0]) for _ in range(3))
-        backward *= 1.5 * update_seconds / taken
-    for model in models:
-        model.gpu.set_pace(backward)
+def one_round(alone: Model, ordinary: Trainer, early: Trainer) -> dict[str, float]:
+    """Each case against compute alone. The pace is set anew, since a shared host's speed drifts."""
+    update = statistics.median(ordinary.update_seconds() for _ in range(3))
+    compute = partial(seconds, partial(alone.train_step, None))
+    alone.gpu.set_pace(update)
+    overrun = compute() / 1.5 - update  # Of the sleeps.
+    for model in (alone, ordinary.model, early.model):
+        model.gpu.set_pace(update - overrun)
+    times = {"update": update, "ordinary": ordinary.step_seconds(1.0)}
+    times |= {kind: early.step_seconds(limit) for kind, limit in LIMITS.items()}
+    assert early.optimizer.last_step is not None
+    times["step()"] = early.optimizer.last_step.seconds["total"]
+    unit = compute()
+    return {"seconds": unit} | {name: value / unit for name, value in times.items()}
 
 
 def run() -> list[Row]:
@@ -97,31 +116,22 @@ def run() -> list[Row]:
         raise RuntimeError("this benchmark needs two cores")
     with ExitStack() as stack:
         stack.enter_context(on_core(cores[0]))
-        alone = Model(0)
+        alone = free_model()
         ordinary, early = (Trainer(stack, cores[-1], option) for option in (False, True))
-        update = statistics.median(ordinary.update_seconds() for _ in range(ROUNDS))
-        calibrate([alone, ordinary.model, early.model], update)
-        cases: dict[str, Callable[[], float]] = {
-            "compute": partial(compute_seconds, alone),
-            "update": ordinary.update_seconds,
-            "ordinary": partial(ordinary.step_seconds, 1.0),
-            **{kind: partial(early.step_seconds, limit) for kind, limit in LIMITS.items()},
-        }
-        times = interleave(cases, ROUNDS)
+        with on_core(cores[-1]):
+            stack.enter_context(running(["sh", "-c", "echo; while :; do :; done"]))
+        rounds = [one_round(alone, ordinary, early) for _ in range(ROUNDS)]
 
-    compute = times["compute"]
+    median = {name: statistics.median(each[name] for each in rounds) for name in rounds[0]}
     detail = (
-        f"{times['ordinary'] / compute:.2f}x without them; compute takes {1e3 * compute:.0f} ms, "
-        f"and the update {1.5 * times['update'] / compute:.2f} of backward"
+        f"{median['ordinary']:.2f}x without them; compute takes {median['seconds']:.2f} s, the "
+        f"update {median['update']:.2f} of that, and step() with its search for edits "
+        f"{median['step()']:.2f}"
     )
+    measure = "Simulated steps {}, with early weights, against compute alone"
     return [
         Row(
-            measure=f"Simulated steps {kind}, with early weights, against compute alone",
-            value=times[kind] / compute,
-            unit="x",
-            target=f"<= {TARGET}x",
-            met=times[kind] / compute <= TARGET,
-            detail=detail,
+            measure.format(kind), median[kind], "x", f"<= {TARGET}x", median[kind] <= TARGET, detail
         )
         for kind in LIMITS
     ]

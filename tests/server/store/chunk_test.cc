@@ -220,6 +220,9 @@ class MomentumRule final : public UpdateRule {
     }
     kernels::Narrow(spans.state[0], spans.size, spans.weight_dtype, spans.weight);
   }
+  void ComputeWeights(const v1::Group&, int64_t, const UpdateSpans&) const override {
+    ADD_FAILURE() << "its layout has no early weights";
+  }
 };
 
 TEST(ChunkTest, ARuleWithTwoArraysIsWrittenSummedUpdatedAndCodedLikeAdam) {
