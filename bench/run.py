@@ -21,7 +21,8 @@ NETWORKED = (
 )
 BENCHMARKS = (
     *("kernel", "embedded_step", "push", "many_tensors", "peak_memory", "scaling", "start_up"),
-    *("phases", "deltas", "checkpoints", "resume", "spill", *NETWORKED, "held_out_loss"),
+    *("slow_update", "phases", "deltas", "checkpoints", "resume", "spill"),
+    *(*NETWORKED, "held_out_loss"),
 )
 
 

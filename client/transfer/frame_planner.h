@@ -30,6 +30,7 @@ struct Slice {
   uint32_t generation = 0;
   v1::Coding coding = v1::CODING_EXACT;
   uint64_t rounding_key = 0;  // Unless that is exact.
+  std::shared_ptr<const v1::Group> expected;
 
   Piece piece() const { return {region, chunk}; }
   Catalog::Known& known() const { return entry->chunks[chunk]; }
@@ -56,6 +57,8 @@ absl::StatusOr<std::vector<PlannedFrame>> Plan(v1::Field field, std::span<const 
 
 void AddPieces(const std::vector<Slice>& slices,
                google::protobuf::RepeatedPtrField<v1::Piece>& pieces);
+// For a request that has the slices' pieces.
+void AddExpectedGroups(const std::vector<Slice>& slices, v1::PushRequest& request);
 
 }  // namespace farstep::client
 

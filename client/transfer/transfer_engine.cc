@@ -79,6 +79,7 @@ void TransferEngine::MarkGradients(std::vector<PlannedFrame>& frames, bool sum) 
       slice.generation = pushed.generation;
       const uint32_t pass = pushed.chunks[slice.chunk]++;
       slice.sum = sum || pass > 0;
+      if (slice.entry->spec.early_weights()) slice.expected = forecast_.For(slice.tensor);
       if (slice.coding == v1::CODING_EXACT) continue;
       const int contributor = slice.entry->contributor.value_or(server_group_.options().rank);
       slice.rounding_key =
@@ -173,6 +174,7 @@ absl::Status TransferEngine::Send(v1::Field field, const PlannedFrame& frame,
   request.set_sequence(sequences_[frame.server]++);
   request.set_field(field);
   AddPieces(frame.slices, *request.mutable_pieces());
+  AddExpectedGroups(frame.slices, request);
   v1::PushReply reply;
   const Call call{.request = request,
                   .reply = reply,
@@ -286,6 +288,7 @@ void TransferEngine::Cancel() {
 void TransferEngine::NextAttempt() {
   for (auto& sequence : sequences_) sequence = 0;
   gradients_.clear();
+  forecast_.Clear();
 }
 
 }  // namespace farstep::client

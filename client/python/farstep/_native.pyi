@@ -89,6 +89,7 @@ class JobOptions:
     ranks: int
     server_host: str
     pin_memory: bool
+    early_weights: bool
     transport: Transport
     deltas: Deltas
     gradients: Gradients
@@ -154,6 +155,13 @@ class Job:
     def write(self, state: State, buffers: _Buffers, /) -> Transfer: ...
     def set_contributor(self, tensors: list[int], contributor: int, /) -> None: ...
     def drop_gradients(self, tensors: list[int], /) -> None: ...
+    def expect_commit(
+        self,
+        updates: list[tuple[int, int, float]],
+        groups: list[tuple[float, float, float, float, float, bool, bool]],
+        max_grad_norm: float,
+        /,
+    ) -> None: ...
     def commit(
         self,
         updates: list[tuple[int, int, float]],

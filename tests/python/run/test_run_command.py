@@ -90,6 +90,7 @@ def test_options_are_those_of_the_integrations(folder):
         ["-m", "train", "-x"],
     )
     assert parse(["--gradients", "int4", "-mtrain"]).options == {"gradients": "int4"}
+    assert parse(["--early-weights", "-mtrain"]).options == {"early_weights": True}
 
 
 def test_a_command_of_the_environment_is_found_unless_a_script_has_its_name(folder):
