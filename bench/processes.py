@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 # Runs a command with a /sys that shows its own network namespace, which is where UCX looks.
 OWN_DEVICES = ["unshare", "--mount", "sh", "-c", 'mount -t sysfs sysfs /sys && exec "$@"', "sh"]
@@ -48,13 +49,16 @@ def phase_seconds(address: str, transport: str, size: int, rounds: int = 1) -> d
     return {phase: together[f"{phase}_seconds"] for phase in ("push", "update", "pull")}
 
 
+def server_status(address: str) -> dict[str, Any]:
+    output = subprocess.check_output(["farstep", "status", "--servers", address, "--json"])
+    server: dict[str, Any] = json.loads(output)["servers"][0]
+    return server
+
+
 def default_threads() -> int:
     """The number of workers that a server, embedded or not, uses on this machine."""
     with local_server() as server:
-        status = subprocess.check_output(
-            ["farstep", "status", "--servers", server.address, "--json"]
-        )
-    return int(json.loads(status)["servers"][0]["threads"])
+        return int(server_status(server.address)["threads"])
 
 
 def peak_memory(pid: int) -> int:

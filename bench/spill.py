@@ -5,10 +5,8 @@ size. A virtual disk is fastest with one buffer that stays in the cache. A small
 little there, but would leave a real disk's queues short.
 """
 
-import json
 import mmap
 import os
-import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -17,7 +15,7 @@ from pathlib import Path
 import cgroups
 import farstep
 from harness import Row, disk_folder, interleave
-from processes import local_server, peak_memory
+from processes import local_server, peak_memory, server_status
 from workload import MI, make_parameters, seconds
 
 # For the whole process. The server takes its budget from it, as it would in a container.
@@ -55,17 +53,11 @@ class RawDisk:
             return seconds(lambda: list(pool.map(stream, range(streams))))
 
 
-def status(address: str) -> dict[str, int]:
-    output = subprocess.check_output(["farstep", "status", "--servers", address, "--json"])
-    server: dict[str, int] = json.loads(output)["servers"][0]
-    return server
-
-
 def settled_step(optimizer: farstep.AdamW, address: str) -> float:
     # One step first, so that each timed one pays for the writes that the last left behind.
     optimizer.step()
     elapsed = seconds(lambda: [optimizer.step() for _ in range(STEPS)]) / STEPS
-    while (now := status(address))["spill_written"] < now["spill_read"] + now["spill_used"]:
+    while (now := server_status(address))["spill_written"] < now["spill_read"] + now["spill_used"]:
         pass
     return elapsed
 
@@ -80,7 +72,7 @@ def on_a_slower_disk(folder: Path) -> list[Row]:
             local_server([f"--spill-dir={folder}"], launcher=launcher) as server,
             farstep.AdamW(make_parameters(SIZES), servers=server.address, max_grad_norm=1) as opt,
         ):
-            least = status(server.address)["spill_used"] / SLOW_WRITE
+            least = server_status(server.address)["spill_used"] / SLOW_WRITE
             step = interleave({"": partial(settled_step, opt, server.address)}, ROUNDS)[""]
     speed = 100 * least / step
     measure = "The same, simulated: against the writes alone, throttled to 2 GB/s"
@@ -95,7 +87,7 @@ def on_this_disk(folder: Path) -> list[Row]:
         local_server([f"--spill-dir={folder}"], launcher=launcher or rlimit) as server,
     ):
         optimizer = farstep.AdamW(make_parameters(SIZES), servers=server.address, max_grad_norm=1)
-        spilled = status(server.address)["spill_used"]
+        spilled = server_status(server.address)["spill_used"]
         raw = RawDisk(folder / "raw", spilled)
         cases = {
             f"{name} {streams}": partial(raw.sweep, name == "write", streams)

@@ -68,11 +68,16 @@ absl::StatusOr<Estimate::Servers> SizeServers(const Scenario& scenario, int64_t 
   const int64_t chunk_bytes = kChunkElements * servers.bytes_per_parameter + 4096;
   // Streamed weights that are frozen take their own size, and count here as so many chunks.
   const int64_t frozen = scenario.device_memory > 0 ? scenario.model.parameters - trainable : 0;
-  const int64_t chunks = DivideUp(trainable, kChunkElements) +
-                         DivideUp(frozen * scenario.element_bytes(), layout.Bytes(kChunkElements));
-  // Whole pages are spilled, and slots never are.
   const int64_t page = layout.Bytes(kChunkElements);
-  const int64_t disk = scenario.server_spill / page * page;
+  const int64_t frozen_chunks = DivideUp(frozen * scenario.element_bytes(), page);
+  const int64_t chunks = DivideUp(trainable, kChunkElements) + frozen_chunks;
+  const double frozen_share = static_cast<double>(frozen_chunks) / static_cast<double>(chunks);
+  // Streamed weights that are pulled while their slot holds a sum have a copy beside their page.
+  const double copy = scenario.device_memory > 0 && summed
+                          ? (1 - frozen_share) * kChunkElements * scenario.element_bytes()
+                          : 0;
+  // Whole pages are spilled, and slots never are.
+  const int64_t disk = scenario.server_spill / (page + std::llround(copy)) * page;
   const int64_t chunks_each =
       std::min((memory + disk) / chunk_bytes, memory / (chunk_bytes - page));
   servers.budget = chunks_each * chunk_bytes;
@@ -92,6 +97,8 @@ absl::StatusOr<Estimate::Servers> SizeServers(const Scenario& scenario, int64_t 
   servers.count = scenario.servers.value_or(servers.for_memory);
   servers.state = DivideUp(chunks, servers.count) * chunk_bytes;
   if (disk > 0) servers.spilled = std::max<int64_t>(servers.state - memory, 0);
+  servers.frozen = std::llround(frozen_share * static_cast<double>(servers.spilled));
+  servers.copies = std::llround(copy * static_cast<double>(servers.spilled) / page);
   const int64_t frames = kFrames * scenario.ranks_per_node() * scenario.nodes;
   // Beyond its share of the traffic, a job's calls wait.
   servers.resident = servers.state - servers.spilled + pool + kServerProcess +
@@ -135,7 +142,8 @@ Estimate::Step TimeStep(const Scenario& scenario, int64_t trainable,
   Estimate::Step step;
   step.push = bytes / (kPayloadShare * std::min(trainer_links, server_links));
   step.pull = step.push / (scenario.fp32 ? 1 : scenario.delta_ratio);
-  const double disk = 2 * static_cast<double>(sizes.spilled) / scenario.disk_rate;
+  const double disk =
+      static_cast<double>(2 * (sizes.spilled - sizes.frozen) + sizes.copies) / scenario.disk_rate;
   step.update = std::max(static_cast<double>(trainable) / (servers * scenario.update_rate), disk);
   // Each chunk is pulled as soon as it is updated.
   const double refresh = std::max(step.update, step.pull);
@@ -147,7 +155,10 @@ Estimate::Step TimeStep(const Scenario& scenario, int64_t trainable,
       scenario.device_memory > 0
           ? std::max(1 - static_cast<double>(scenario.device_memory) / weights, 0.0)
           : 0;
-  const double stream_disk = fetched * disk / 2;
+  // On average over the passes: in the first micro-batch, trained weights are still in their slots.
+  const double copies_read = static_cast<double>(sizes.copies) * (1 - 1.0 / Pushes(scenario));
+  const double stream_disk = fetched * scenario.nodes *
+                             (static_cast<double>(sizes.frozen) + copies_read) / scenario.disk_rate;
   step.stream = std::max(stream_disk, fetched * weights * scenario.nodes /
                                           (kPayloadShare * std::min(trainer_links, server_links)));
 

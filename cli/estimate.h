@@ -85,6 +85,8 @@ struct Estimate {
     int64_t bytes_per_parameter = 0;
     int64_t state = 0;     // On each: what --memory and --spill must admit.
     int64_t spilled = 0;   // The part of that on disk.
+    int64_t frozen = 0;    // The part of `spilled` that is frozen weights, and never updated.
+    int64_t copies = 0;    // On that disk too: the weights of spilled state, for streaming.
     int64_t resident = 0;  // On each: the rest, and the process's own.
     int64_t budget = 0;    // What each has room for.
   };

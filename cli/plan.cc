@@ -79,8 +79,10 @@ void PrintMemory(const Scenario& scenario, const Estimate& estimate) {
   add("each server", {estimate.servers.resident, estimate.servers.resident},
       FormatBytes(estimate.servers.state - spilled) + " of state, and the process");
   if (scenario.server_spill > 0) {
-    add("each server's disk", {spilled, spilled},
-        fmt::format("masters and moments, read and written at {:g} GB/s",
+    const int64_t disk = spilled + estimate.servers.copies;
+    add("each server's disk", {disk, disk},
+        fmt::format("masters{} moments{}, read and written at {:g} GB/s",
+                    disk > spilled ? "," : " and", disk > spilled ? " and weights" : "",
                     scenario.disk_rate / 1e9));
   }
   const char* model = "weights, gradients and buffers";
@@ -240,7 +242,7 @@ nlohmann::ordered_json ToJson(const Scenario& scenario, const Estimate& estimate
           {"memory",
            {{"server", servers.resident},
             {"server_state", servers.state},
-            {"server_disk", servers.spilled},
+            {"server_disk", servers.spilled + servers.copies},
             {"trainer_host", both(estimate.host)},
             {"gpu", both(estimate.gpu)},
             {"activations", {{"saved", activations.saved}, {"peak", activations.peak}}},

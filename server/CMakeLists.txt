@@ -3,7 +3,7 @@ add_library(farstep_server STATIC
   job/await.cc job/barrier.cc job/job.cc job/job_files.cc job/job_move.cc job/job_step.cc
   job/membership.cc job/snapshot_manager.cc job/step_machine.cc job/update_scheduler.cc
   server.cc
-  spill/buffer_pool.cc spill/disk.cc spill/io_uring.cc spill/tier.cc
+  spill/buffer_pool.cc spill/disk.cc spill/io_uring.cc spill/tier.cc spill/weight_copy.cc
   store/chunk.cc store/frame.cc store/store.cc store/update_rule.cc
   transport/admission_control.cc transport/listener.cc transport/pollers.cc transport/reflection.cc
   transport/shm_listener.cc transport/transport_acceptor.cc transport/ucx_listener.cc)

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <cstring>
-#include <future>
 #include <span>
 #include <utility>
 
@@ -16,6 +15,36 @@ namespace {
 void Fail(Page& page, const absl::Status& cause) {
   page.failure = At(fmt::format("chunk {} of tensor {}", page.chunk, Quoted(*page.tensor)), cause);
 }
+
+// Nobody waits for a write, so its failure is logged too.
+void NoteWrite(Page& page, const absl::Status& written) {
+  if (written.ok()) return;
+  Fail(page, written);
+  LogWarning("{}", MessageOf(page.failure));
+}
+
+// The indices of claims that have been granted, and not yet taken.
+class GrantQueue {
+ public:
+  void Add(size_t index) {
+    const MutexLock lock(mutex_);
+    indices_.push_back(index);
+    added_.NotifyOne();
+  }
+
+  size_t Take() {
+    const MutexLock lock(mutex_);
+    while (indices_.empty()) added_.Wait(mutex_);
+    const size_t index = indices_.front();
+    indices_.pop_front();
+    return index;
+  }
+
+ private:
+  Mutex mutex_;
+  CondVar added_;
+  std::deque<size_t> indices_ ABSL_GUARDED_BY(mutex_);
+};
 
 }  // namespace
 
@@ -37,11 +66,12 @@ std::byte* BufferPool::TakeBuffer() {
 }
 
 void BufferPool::Read(const std::shared_ptr<Page>& page, std::function<void()> then) {
-  disk_.Read(page->extent.offset(), std::span(page->buffer, page->bytes),
-             [page, then = std::move(then)](const absl::Status& status) {
-               if (!status.ok()) Fail(*page, status);
-               then();
-             });
+  Disk::Done done = [page, then = std::move(then)](const absl::Status& status) {
+    if (!status.ok()) Fail(*page, status);
+    then();
+  };
+  if (page->only_weights) return page->weights.Read(disk_, page->buffer, std::move(done));
+  disk_.Read(page->extent.offset(), std::span(page->buffer, page->bytes), std::move(done));
 }
 
 bool BufferPool::Serve(Claim& claim, bool take_buffer, Grants& grants) {
@@ -57,6 +87,8 @@ bool BufferPool::Serve(Claim& claim, bool take_buffer, Grants& grants) {
     if (take_buffer) page.buffer = TakeBuffer();
     if (page.buffer == nullptr) return false;
     read = page.checksum && claim.access != Access::kReplace;
+    page.only_weights = claim.access == Access::kStream && page.weights.current();
+    streaming_ |= claim.access == Access::kStream;
   }
   page.held = true;
   ++held_;
@@ -86,6 +118,7 @@ void BufferPool::Request(std::vector<Claim> claims) {
     // Pages that were read ahead go first, or the others would take their buffers.
     std::deque<Claim> queue;
     for (Claim& claim : claims) {
+      streaming_ &= claim.access != Access::kChange;
       if (!Serve(claim, /*take_buffer=*/false, grants)) queue.push_back(std::move(claim));
     }
     if (!queue.empty()) queues_.push_back(std::move(queue));
@@ -115,7 +148,7 @@ void BufferPool::Release(const std::shared_ptr<Page>& page, bool keep_buffer) {
     } else if (page->buffer != nullptr) {
       spare_.push_back(std::exchange(page->buffer, nullptr));
     }
-    page->held = false;
+    page->held = page->only_weights = false;
     --held_;
     for (Claim& claim : std::exchange(page->waiting, {})) {
       if (!Serve(claim, /*take_buffer=*/true, grants)) {
@@ -128,48 +161,102 @@ void BufferPool::Release(const std::shared_ptr<Page>& page, bool keep_buffer) {
   for (const Claim& claim : grants) claim.granted();
 }
 
+std::byte* BufferPool::Checked(Page& page, Access access) {
+  if (!page.spilled) return page.home;
+  if (!page.failure.ok() || access == Access::kReplace) return page.buffer;
+  if (page.only_weights) {
+    const absl::StatusOr<std::byte*> weights = page.weights.Check(disk_, page.buffer);
+    if (!weights.ok()) Fail(page, weights.status());
+    return weights.value_or(nullptr);
+  }
+  if (!page.checksum) {
+    std::memset(page.buffer, 0, page.bytes);
+  } else if (checkpoint::Checksum(std::span(page.buffer, page.bytes)) != page.checksum) {
+    Fail(page, disk_.Corrupt(page.extent.offset(), page.bytes));
+  }
+  return page.buffer;
+}
+
+void BufferPool::WriteWeights(const std::shared_ptr<Page>& page) {
+  if (page->weights.bytes() == 0 || page->weights.current() || !page->failure.ok()) {
+    return Release(page);
+  }
+  page->weights.Write(disk_, page->buffer, [this, page](const absl::Status& written) {
+    NoteWrite(*page, written);
+    Release(page);
+  });
+}
+
 absl::Status BufferPool::Finish(const std::shared_ptr<Page>& page, Access access, Work work) {
   const bool spilled = page->spilled;
-  const std::span contents(spilled ? page->buffer : page->home, page->bytes);
   // Here and not on the ring's thread, so that the checksum brings the page into the worker's
   // cache.
-  if (spilled && page->failure.ok() && access != Access::kReplace) {
-    if (!page->checksum) {
-      std::memset(contents.data(), 0, contents.size());
-    } else if (checkpoint::Checksum(contents) != page->checksum) {
-      Fail(*page, disk_.Corrupt(page->extent.offset(), page->bytes));
-    }
-  }
+  std::byte* const contents = Checked(*page, access);
   absl::Status status = page->failure;
-  if (status.ok()) work(contents.data());
+  if (status.ok()) work(contents);
   if (!status.ok() || !spilled || access == Access::kRead) {
     Release(page);
     return status;
   }
-  page->checksum = checkpoint::Checksum(contents);
-  disk_.Write(page->extent.offset(), contents, [this, page](const absl::Status& written) {
-    if (!written.ok()) {
-      Fail(*page, written);
-      LogWarning("{}", MessageOf(page->failure));
-    }
-    Release(page);
+  if (access == Access::kStream) {
+    if (page->checksum) page->weights.Keep(disk_);
+    WriteWeights(page);
+    return status;
+  }
+  const std::span state(contents, page->bytes);
+  page->checksum = checkpoint::Checksum(state);
+  page->weights.Outdate();
+  // The weights follow, since they take the place of moments in the buffer.
+  disk_.Write(page->extent.offset(), state, [this, page](const absl::Status& written) {
+    NoteWrite(*page, written);
+    WriteWeights(page);
   });
   return status;
 }
 
+void BufferPool::Hold(Claim claim) {
+  const auto granted = std::make_shared<GrantQueue>();
+  claim.granted = [granted] { granted->Add(0); };
+  Request({std::move(claim)});
+  granted->Take();
+}
+
 absl::Status BufferPool::Use(const std::shared_ptr<Page>& page, Access access, Work work) {
-  if (!TryHold(*page)) {
-    const auto granted = std::make_shared<std::promise<void>>();
-    const std::future<void> future = granted->get_future();
-    Request({{page, access, [granted] { granted->set_value(); }}});
-    future.wait();
-  }
+  if (!TryHold(*page)) Hold({page, access});
   return Finish(page, access, work);
 }
 
-void BufferPool::ReadAhead(const std::shared_ptr<Page>& page) {
+absl::Status BufferPool::UseEach(std::vector<Claim> claims,
+                                 absl::FunctionRef<void(size_t, Contents)> work) {
+  const auto granted = std::make_shared<GrantQueue>();
+  for (size_t i = 0; i < claims.size(); ++i) claims[i].granted = [granted, i] { granted->Add(i); };
+  Request(claims);
+  absl::Status status;
+  // In the order of the grants, so that no page is held while another is waited for.
+  for (size_t left = claims.size(); left > 0; --left) {
+    const size_t index = granted->Take();
+    const Claim& claim = claims[index];
+    status.Update(Finish(claim.page, claim.access, [&](std::byte* bytes) {
+      work(index, claim.page->only_weights ? Contents{.weights = bytes} : Contents{.state = bytes});
+    }));
+  }
+  return status;
+}
+
+int64_t BufferPool::DropWeights(const std::shared_ptr<Page>& page) {
+  static const std::atomic<bool> kWithoutContents = true;
+  Hold({.page = page, .cancelled = &kWithoutContents});
+  const int64_t bytes = page->weights.bytes();
+  page->weights.Drop();
+  Release(page);
+  return bytes;
+}
+
+void BufferPool::ReadAhead(const std::shared_ptr<Page>& page, Access access) {
   if (!page->spilled) return;
   const MutexLock lock(mutex_);
+  // Streamed pulls would take the buffer before the update comes, and the page be read again.
+  if (access == Access::kChange && (streaming_ || disk_.AnyBorrowed())) return;
   if (page->held || page->buffer != nullptr || !page->checksum || !page->failure.ok()) return;
   // It takes no buffer from a living page, which was read for the same reason, and earlier.
   if (spare_.empty() && (ahead_.empty() || !ahead_.front().page.expired())) return;

@@ -16,6 +16,7 @@
 #include "absl/functional/function_ref.h"
 #include "common/base/mutex.h"
 #include "server/spill/disk.h"
+#include "server/spill/weight_copy.h"
 
 namespace farstep::server {
 
@@ -23,7 +24,13 @@ class BufferPool;
 struct Page;
 struct Shelf;
 
-enum class Access : uint8_t { kRead, kChange, kReplace };
+enum class Access : uint8_t {
+  kRead,
+  kChange,
+  kReplace,
+  // As kRead, for weights that no slot can keep, and so will be pulled from the disk again.
+  kStream,
+};
 
 // A request to hold a page, with its contents in memory.
 struct Claim {
@@ -50,8 +57,10 @@ struct Page {
   std::shared_ptr<Shelf> shelf;
   Disk::Extent extent;
   std::optional<uint64_t> checksum;  // Of the extent. Absent while it stands for zeros.
+  WeightCopy weights;
   std::byte* buffer = nullptr;
-  absl::Status failure;  // For good.
+  bool only_weights = false;  // The buffer has been given `weights`, and not the state.
+  absl::Status failure;       // For good.
 
   // The pool's mutex guards these, and the holder's while there is none.
   bool held = false;
@@ -63,6 +72,12 @@ struct Page {
 class BufferPool {
  public:
   using Work = absl::FunctionRef<void(std::byte* contents)>;
+
+  // One is null. Only Access::kStream may be given the weights.
+  struct Contents {
+    std::byte* state = nullptr;
+    const std::byte* weights = nullptr;
+  };
 
   // Each buffer has room for any page. The references outlive the pool.
   BufferPool(Disk& disk, std::vector<std::byte*> buffers);
@@ -78,8 +93,13 @@ class BufferPool {
 
   // Claims, waits and finishes. Not for a worker, since holders may be queued behind it.
   absl::Status Use(const std::shared_ptr<Page>& page, Access access, Work work);
-  // Starts to read a page that will be claimed soon, if a buffer is spare.
-  void ReadAhead(const std::shared_ptr<Page>& page);
+  // As Use, with the reads under way together. It sets each claim's `granted`, and calls `work`
+  // with their indices, in any order.
+  absl::Status UseEach(std::vector<Claim> claims, absl::FunctionRef<void(size_t, Contents)> work);
+  // Starts to read a page that will be claimed soon, if a buffer is spare and likely to stay so.
+  void ReadAhead(const std::shared_ptr<Page>& page, Access access);
+  // Waits for the page, and returns the bytes of the disk that its copy of the weights gives up.
+  int64_t DropWeights(const std::shared_ptr<Page>& page);
 
   // Waits until no page is held or claimed.
   void Drain();
@@ -99,6 +119,12 @@ class BufferPool {
   // Null if all are in use.
   std::byte* TakeBuffer() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void Read(const std::shared_ptr<Page>& page, std::function<void()> then);
+  // Waits until the claim, whose `granted` it sets, is granted.
+  void Hold(Claim claim);
+  // Where the contents of a held page lie, unless it has failed.
+  std::byte* Checked(Page& page, Access access);
+  // Releases the page once its copy of the weights, if it keeps one, is current.
+  void WriteWeights(const std::shared_ptr<Page>& page);
   void Release(const std::shared_ptr<Page>& page, bool keep_buffer) ABSL_LOCKS_EXCLUDED(mutex_);
 
   Disk& disk_;
@@ -109,6 +135,8 @@ class BufferPool {
   // Claims that wait for a buffer. There are none while one is spare or ahead.
   std::list<std::deque<Claim>> queues_ ABSL_GUARDED_BY(mutex_);
   int64_t held_ ABSL_GUARDED_BY(mutex_) = 0;
+  // Weights have been streamed from the disk since a page was last claimed for a change.
+  bool streaming_ ABSL_GUARDED_BY(mutex_) = false;
 };
 
 }  // namespace farstep::server

@@ -14,6 +14,7 @@
 
 #include "checkpoint/files.h"
 #include "common/base/bytes.h"
+#include "common/base/log.h"
 #include "common/base/status.h"
 
 namespace farstep::server {
@@ -39,6 +40,7 @@ Disk::Extent& Disk::Extent::operator=(Extent&& other) noexcept {
   std::swap(disk_, other.disk_);
   std::swap(offset_, other.offset_);
   std::swap(bytes_, other.bytes_);
+  std::swap(borrowed_, other.borrowed_);
   return *this;
 }
 
@@ -47,11 +49,12 @@ Disk::Extent::~Extent() {
   const MutexLock lock(disk_->mutex_);
   Join(disk_->dead_, offset_, offset_ + bytes_);
   disk_->used_ -= bytes_;
+  if (borrowed_) disk_->borrowed_ -= bytes_;
 }
 
 Disk::Extent Disk::Extent::Split(int64_t bytes) {
   bytes_ -= bytes;
-  return {disk_, std::exchange(offset_, offset_ + bytes), bytes};
+  return {disk_, std::exchange(offset_, offset_ + bytes), bytes, borrowed_};
 }
 
 absl::StatusOr<std::shared_ptr<Disk>> Disk::Open(const std::string& folder,
@@ -108,10 +111,21 @@ int64_t Disk::Available() const {
   return bytes;
 }
 
+int64_t Disk::Unused() const {
+  const int64_t available = Available();
+  const MutexLock lock(mutex_);
+  return std::min(budget_ - used_, available);
+}
+
+bool Disk::AnyBorrowed() const {
+  const MutexLock lock(mutex_);
+  return borrowed_ > 0;
+}
+
 absl::Status Disk::CheckRoom(int64_t bytes) const {
   const v1::Spill now = Describe();
   if (bytes <= now.free()) return absl::OkStatus();
-  if (now.free() == budget_ - now.used()) {
+  if (budget_ - now.used() <= Available()) {
     return Error(absl::StatusCode::kResourceExhausted,
                  "needs {} on disk, but only {} of the server's {} there is free; raise --spill or "
                  "--memory, or add servers",
@@ -123,11 +137,41 @@ absl::Status Disk::CheckRoom(int64_t bytes) const {
                FormatExactly(bytes), FormatExactly(now.free()), Quoted(name_));
 }
 
-absl::StatusOr<Disk::Extent> Disk::Reserve(int64_t bytes) {
+absl::StatusOr<Disk::Extent> Disk::Reserve(int64_t bytes,
+                                           absl::FunctionRef<void(int64_t)> reclaim) {
   if (bytes == 0) return Extent();
+  int64_t missing = 0;
+  {
+    const MutexLock allocating(allocating_);
+    FARSTEP_RETURN_IF_ERROR(CheckRoom(bytes));
+    missing = bytes - Unused();
+    ++reclaiming_;
+  }
+  // Without the lock, since it waits for those who may be about to borrow.
+  if (missing > 0) reclaim(missing);
   Sweep();
   const MutexLock allocating(allocating_);
+  --reclaiming_;
   FARSTEP_RETURN_IF_ERROR(CheckRoom(bytes));
+  return Allocate(bytes, /*borrowed=*/false);
+}
+
+Disk::Extent Disk::Borrow(int64_t bytes) {
+  const MutexLock allocating(allocating_);
+  if (reclaiming_ > 0) return {};
+  if (bytes <= Unused()) {
+    if (auto extent = Allocate(bytes, /*borrowed=*/true); extent.ok()) return *std::move(extent);
+  }
+  if (!std::exchange(warned_, true)) {
+    LogWarning(
+        "{} has no room for a copy of streamed weights, so pulls read their whole state; raise "
+        "--spill, or make room on that disk",
+        Quoted(name_));
+  }
+  return {};
+}
+
+absl::StatusOr<Disk::Extent> Disk::Allocate(int64_t bytes, bool borrowed) {
   const auto [begin, end] = *std::ranges::find_if(
       holes_, [&](const auto& hole) { return hole.second - hole.first >= bytes; });
   while (fallocate(file_.get(), 0, begin, bytes) != 0) {
@@ -142,7 +186,8 @@ absl::StatusOr<Disk::Extent> Disk::Reserve(int64_t bytes) {
   if (begin + bytes < end) holes_[begin + bytes] = end;
   const MutexLock lock(mutex_);
   used_ += bytes;
-  return Extent(this, begin, bytes);
+  if (borrowed) borrowed_ += bytes;
+  return Extent(this, begin, bytes, borrowed);
 }
 
 void Disk::Sweep() {
@@ -210,7 +255,7 @@ v1::Spill Disk::Describe() const {
   spill.set_errors(errors_);
   const MutexLock lock(mutex_);
   spill.set_used(used_);
-  spill.set_free(std::min(budget_ - used_, available));
+  spill.set_free(std::min(budget_ - used_, available) + borrowed_);
   return spill;
 }
 

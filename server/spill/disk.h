@@ -14,6 +14,7 @@
 #include <string>
 #include <utility>
 
+#include "absl/functional/function_ref.h"
 #include "absl/status/statusor.h"
 #include "common/base/descriptor.h"
 #include "common/base/mutex.h"
@@ -35,17 +36,19 @@ class Disk {
     ~Extent();
 
     int64_t offset() const { return offset_; }
+    int64_t bytes() const { return bytes_; }
     // Gives up its first `bytes`.
     Extent Split(int64_t bytes);
 
    private:
     friend class Disk;
-    Extent(Disk* disk, int64_t offset, int64_t bytes)
-        : disk_(disk), offset_(offset), bytes_(bytes) {}
+    Extent(Disk* disk, int64_t offset, int64_t bytes, bool borrowed)
+        : disk_(disk), offset_(offset), bytes_(bytes), borrowed_(borrowed) {}
 
     Disk* disk_ = nullptr;
     int64_t offset_ = 0;
     int64_t bytes_ = 0;
+    bool borrowed_ = false;
   };
 
   using Done = std::function<void(const absl::Status&)>;
@@ -58,10 +61,13 @@ class Disk {
   // Every size, offset and address is a multiple of the system's page.
   static int64_t Align(int64_t bytes);
 
-  // What Reserve would say, as far as that is known beforehand.
-  absl::Status CheckRoom(int64_t bytes) const;
-  // RESOURCE_EXHAUSTED gives the bytes needed and free, and changes nothing.
-  absl::StatusOr<Extent> Reserve(int64_t bytes);
+  // If it needs borrowed space, it has `reclaim` destroy at least so many bytes of that.
+  // RESOURCE_EXHAUSTED gives the bytes needed and free, and changes nothing else.
+  absl::StatusOr<Extent> Reserve(
+      int64_t bytes, absl::FunctionRef<void(int64_t)> reclaim = [](int64_t) {});
+  // For a cache: the space still counts as free. Empty if there is none to spare.
+  Extent Borrow(int64_t bytes);
+  bool AnyBorrowed() const;
   // Gives the space of dead extents back to the file system.
   void Sweep();
 
@@ -88,6 +94,11 @@ class Disk {
   void Submit(bool write, int64_t offset, std::span<std::byte> bytes, Done done);
   absl::Status Transfer(bool write, int64_t offset, std::span<std::byte> bytes);
   int64_t Available() const;
+  // What is neither reserved nor borrowed.
+  int64_t Unused() const;
+  absl::Status CheckRoom(int64_t bytes) const;
+  absl::StatusOr<Extent> Allocate(int64_t bytes, bool borrowed)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(allocating_);
 
   const Descriptor file_;
   const std::string name_;
@@ -98,9 +109,13 @@ class Disk {
   // Held while the file system allocates or frees, which is too slow for `mutex_`.
   Mutex allocating_ ABSL_ACQUIRED_BEFORE(mutex_);
   Ranges holes_ ABSL_GUARDED_BY(allocating_);  // The last has no end.
+  int reclaiming_ ABSL_GUARDED_BY(allocating_) =
+      0;  // Calls of Reserve, which Borrow must not undo.
+  bool warned_ ABSL_GUARDED_BY(allocating_) = false;
   mutable Mutex mutex_;
   Ranges dead_ ABSL_GUARDED_BY(mutex_);  // Still allocated.
   int64_t used_ ABSL_GUARDED_BY(mutex_) = 0;
+  int64_t borrowed_ ABSL_GUARDED_BY(mutex_) = 0;  // A part of that.
   const int64_t budget_;
 
   const std::unique_ptr<IoUring> ring_;  // Last, since its thread uses the rest.

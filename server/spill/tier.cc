@@ -230,8 +230,14 @@ absl::StatusOr<std::unique_ptr<MemoryBudget::Block>> Tier::Admit(
     if (!pages[i]->spilled) room -= staying.emplace_back(pages[i])->bytes;
   }
 
-  FARSTEP_ASSIGN_OR_RETURN(Disk::Extent space,
-                           disk_.Reserve(BytesOf(victims) + BytesOf(pages) - BytesOf(staying)));
+  const auto reclaim = [&](int64_t bytes) ABSL_NO_THREAD_SAFETY_ANALYSIS {
+    for (auto next = spilled_.begin(); bytes > 0 && next != spilled_.end(); ++next) {
+      if (const auto page = next->lock()) bytes -= pool_.DropWeights(page);
+    }
+  };
+  FARSTEP_ASSIGN_OR_RETURN(
+      Disk::Extent space,
+      disk_.Reserve(BytesOf(victims) + BytesOf(pages) - BytesOf(staying), reclaim));
   FARSTEP_RETURN_IF_ERROR(Evict(victims, space));
   FARSTEP_ASSIGN_OR_RETURN(auto block, memory_.Allocate(bytes_per_node, bookkeeping));
   FARSTEP_ASSIGN_OR_RETURN(const auto shelves, NewShelves(staying));
@@ -265,6 +271,7 @@ void Tier::Promote() {
       std::memcpy(Shelve(page, (*shelves)[page->node]), contents, page->bytes);
       page->extent = {};
       page->checksum.reset();
+      page->weights.Drop();
       page->spilled = false;
     };
     // A page that fails stays as it is, and ends its job at its next use.

@@ -1,6 +1,7 @@
 #include "server/store/frame.h"
 
 #include <algorithm>
+#include <cstring>
 
 #include "common/base/status.h"
 #include "common/protocol/limits.h"
@@ -24,8 +25,13 @@ absl::Status WithState(StoredChunk& chunk, Access access, absl::FunctionRef<void
   });
 }
 
-void ReadAhead(const StoredChunk& chunk) {
-  if (chunk.page != nullptr) chunk.page->pool.ReadAhead(chunk.page);
+void ReadAhead(const StoredChunk& chunk, Access access = Access::kChange) {
+  if (chunk.page != nullptr) chunk.page->pool.ReadAhead(chunk.page, access);
+}
+
+size_t WireBytesOf(v1::Field field, const Frame::Entry& entry) {
+  const Chunk& data = entry.chunk->data;
+  return data.layout().WireBytes(field, entry.piece.size, data.dtype());
 }
 
 }  // namespace
@@ -170,8 +176,11 @@ void Frame::BeginPull() {
                        !chunk.data.HoldsGradient() && NeedsPage(entry));
     chunk.writing = refills_.back();
     ++chunk.readers;
-    // A delta in the slot would send a caller that keeps no weights to the disk at every step.
-    if (entry.wire->delta() && (!spilled || entry.wire->held() != 0)) chunk.code = true;
+    if (field_ != v1::FIELD_WEIGHT) continue;
+    const uint64_t version = chunk.data.content_version();
+    if (entry.wire->held() == 0 || entry.wire->held() == version) chunk.pulled_whole = version;
+    // A delta in the slot would send each caller that needs whole weights to the disk.
+    chunk.code = (chunk.code || entry.wire->delta()) && !(spilled && chunk.pulled_whole == version);
   }
 }
 
@@ -182,40 +191,65 @@ void Frame::EndPull() const {
   }
 }
 
-absl::Status Frame::Read(size_t index, std::byte* to) const {
+void Frame::Read(size_t index, std::byte* to) const {
   const Entry& entry = entries_[index];
   Chunk& data = entry.chunk->data;
-  const auto read = [&] {
-    if (refills_[index]) data.CacheWeights();
-    if (field_ != v1::FIELD_STATE) return data.Read(field_, entry.piece, to);
-    for (const v1::Field each : data.layout().arrays) {
-      const std::span<const std::byte> view = data.View(each, entry.piece);
-      to = std::copy(view.begin(), view.end(), to);
+  if (refills_[index]) data.CacheWeights();
+  if (field_ != v1::FIELD_STATE) return data.Read(field_, entry.piece, to);
+  for (const v1::Field each : data.layout().arrays) {
+    const std::span<const std::byte> view = data.View(each, entry.piece);
+    to = std::copy(view.begin(), view.end(), to);
+  }
+}
+
+absl::StatusOr<std::vector<std::unique_ptr<std::byte[]>>> Frame::ReadPaged() const {
+  std::vector<std::unique_ptr<std::byte[]>> copies(entries_.size());
+  std::vector<Claim> claims;
+  std::vector<size_t> indices;
+  for (size_t i = 0; i < entries_.size(); ++i) {
+    if (!NeedsPage(entries_[i])) continue;
+    const Chunk& data = entries_[i].chunk->data;
+    const bool streamed = field_ == v1::FIELD_WEIGHT
+                              ? data.HoldsGradient()
+                              : field_ == v1::FIELD_MASTER && !data.layout().trained;
+    claims.push_back({entries_[i].chunk->page, streamed ? Access::kStream : Access::kRead});
+    indices.push_back(i);
+    copies[i] = std::make_unique_for_overwrite<std::byte[]>(WireBytesOf(field_, entries_[i]));
+  }
+  if (claims.empty()) return copies;
+  BufferPool& pool = claims.front().page->pool;
+  // A page is copied, since holding one while waiting for the next could empty the pool.
+  const auto copy = [&](size_t claim, BufferPool::Contents contents) {
+    const Entry& entry = entries_[indices[claim]];
+    std::byte* to = copies[indices[claim]].get();
+    if (contents.state != nullptr) {
+      entry.chunk->data.PlaceState(contents.state);
+      return Read(indices[claim], to);
     }
+    const int64_t width = SizeOf(entry.chunk->data.dtype());
+    entry.piece.ForEachRun([&](int64_t offset, int64_t done, int64_t run) {
+      std::memcpy(to + done * width, contents.weights + offset * width, run * width);
+    });
   };
-  if (NeedsPage(entry)) return WithState(*entry.chunk, Access::kRead, read);
-  read();
-  return absl::OkStatus();
+  FARSTEP_RETURN_IF_ERROR(pool.UseEach(std::move(claims), copy));
+  return copies;
 }
 
 absl::Status Frame::Deliver(v1::PullReply& reply, const Call& call) const {
-  for (const Entry& entry : entries_) {
-    if (NeedsPage(entry)) ReadAhead(*entry.chunk);
-  }
+  FARSTEP_ASSIGN_OR_RETURN(auto computed, ReadPaged());
   if (field_ == v1::FIELD_STATE) {
     const Entry& last = entries_.back();
     const StoredChunk* end = &last.tensor->chunks.back();
-    for (int i = 1; i <= kChunksAhead && i <= end - last.chunk; ++i) ReadAhead(last.chunk[i]);
+    for (int i = 1; i <= kChunksAhead && i <= end - last.chunk; ++i)
+      ReadAhead(last.chunk[i], Access::kRead);
   }
 
   const bool deltas =
       field_ == v1::FIELD_WEIGHT && std::ranges::any_of(entries_, &v1::Piece::delta, &Entry::wire);
   ByteSpans parts;
-  std::vector<std::unique_ptr<std::byte[]>> computed;
   for (size_t i = 0; i < entries_.size(); ++i) {
     const auto& [tensor, chunk, piece, wire] = entries_[i];
-    // A page is copied, since holding one while waiting for the next could empty the pool.
-    const bool paged = NeedsPage(entries_[i]);
+    const bool paged = computed[i] != nullptr;
     if (field_ == v1::FIELD_STATE && !paged) {
       for (const v1::Field each : chunk->data.layout().arrays) {
         parts.push_back(chunk->data.View(each, piece));
@@ -230,10 +264,12 @@ absl::Status Frame::Deliver(v1::PullReply& reply, const Call& call) const {
     }
     if (part.empty() && !paged) part = chunk->data.View(field_, piece);
     if (part.empty()) {
-      const size_t bytes = chunk->data.layout().WireBytes(field_, piece.size, chunk->data.dtype());
-      computed.push_back(std::make_unique_for_overwrite<std::byte[]>(bytes));
-      FARSTEP_RETURN_IF_ERROR(Read(i, computed.back().get()));
-      part = {computed.back().get(), bytes};
+      const size_t bytes = WireBytesOf(field_, entries_[i]);
+      if (!paged) {
+        computed[i] = std::make_unique_for_overwrite<std::byte[]>(bytes);
+        Read(i, computed[i].get());
+      }
+      part = {computed[i].get(), bytes};
     }
     parts.push_back(part);
   }

@@ -54,8 +54,10 @@ class Frame {
  private:
   // Whether a pull of the entry needs a page.
   bool NeedsPage(const Entry& entry) const;
-  // Computes or gathers the entry's bytes.
-  absl::Status Read(size_t index, std::byte* to) const;
+  // Computes or gathers the entry's bytes. Its state is in place, if it needs that.
+  void Read(size_t index, std::byte* to) const;
+  // By entry: the bytes of those that need a page, and otherwise null.
+  absl::StatusOr<std::vector<std::unique_ptr<std::byte[]>>> ReadPaged() const;
 
   v1::Field field_ = v1::FIELD_UNSPECIFIED;
   std::vector<Entry> entries_;

@@ -153,6 +153,7 @@ absl::StatusOr<Tensors> AdmitTensors(const v1::RegisterRequest& request, const T
       }
       const int64_t page_bytes = Disk::Align(Chunk::StateBytes(LayoutOf(tensor.spec), size));
       pages.emplace_back(new Page{storage.tier->pool(), page_bytes, node, name, index});
+      if (LayoutOf(tensor.spec).trained) pages.back()->weights = {size, DtypeOf(tensor.spec)};
     });
   }
   FARSTEP_ASSIGN_OR_RETURN(const std::shared_ptr<MemoryBudget::Block> block,

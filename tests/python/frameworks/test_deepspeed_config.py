@@ -95,6 +95,24 @@ def test_keys_that_change_nothing_here_are_accepted():
     assert vars(config) | {"report": 0} == vars(read({})) | {"report": 0}
 
 
+def test_every_key_of_reflow_has_a_reason_and_a_misspelt_one_is_refused(monkeypatch):
+    monkeypatch.setenv("DS_ACCELERATOR", "cpu")
+    from deepspeed.runtime.zero.config import DeepSpeedZeroConfig, ReflowConfig
+
+    zero = {"stage": 3, "offload_optimizer": {"device": "cpu"}}
+    without = read({"zero_optimization": zero})
+    every = {name: field.default or 1 for name, field in ReflowConfig.model_fields.items()}
+    for block in ({}, every):
+        assert DeepSpeedZeroConfig(**zero, reflow=block).reflow is not None
+        config = read({"zero_optimization": {**zero, "reflow": block}})
+        assert vars(config) | {"report": 0} == vars(without) | {"report": 0}
+        entries = [entry for entry in config.report if "reflow" in entry.key]
+        assert len(entries) == max(len(block), 1)
+        assert all(entry.verdict == "not needed" and entry.note for entry in entries)
+    misspelt = refusal({"zero_optimization": {**zero, "reflow": {"num_thread": 4}}})
+    assert "did you mean zero_optimization.reflow.num_threads?" in misspelt
+
+
 def test_auto_comes_from_the_caller_the_model_or_a_default():
     rates = dict.fromkeys(("warmup_min_lr", "warmup_max_lr", "warmup_num_steps"), "auto")
     source = {

@@ -24,13 +24,13 @@ fs::path PathOf(const Disk& disk) {
   throw std::runtime_error(disk.name() + " is not open");
 }
 
-// In chunk 1 of the first tensor, if all of that is on disk.
-void FlipBit(const Disk& disk) {
+// By default in chunk 1 of the first tensor, if all of that is on disk.
+void FlipBit(const Disk& disk, int64_t offset = kPage + 7) {
   const Descriptor file(open(PathOf(disk).c_str(), O_RDWR));
   char byte = 0;
-  ASSERT_EQ(pread(file.get(), &byte, 1, kPage + 7), 1);
+  ASSERT_EQ(pread(file.get(), &byte, 1, offset), 1);
   byte ^= 1;
-  ASSERT_EQ(pwrite(file.get(), &byte, 1, kPage + 7), 1);
+  ASSERT_EQ(pwrite(file.get(), &byte, 1, offset), 1);
   ASSERT_EQ(fsync(file.get()), 0);
 }
 
@@ -117,6 +117,16 @@ TEST_F(SpillFaultsTest, AnEditDoesNotHideDamage) {
   kernels::Array edit(Dtype::kBf16, Values{5});
   const Buffer buffer{0, edit.data(), Region{.offset = kChunkElements, .run = 1}};
   ExpectLost(trainer->AdoptEdits({&buffer, 1}).Wait(), "fail their checksum");
+}
+
+TEST_F(SpillFaultsTest, ADamagedCopyOfTheWeightsIsNeverPulled) {
+  Trainer trainer = Stepped(cluster.Options("run"));
+  const Region whole{.run = trainer.weight(0).size()};
+  ASSERT_OK(PullBehindAGradient(trainer, whole));
+  ASSERT_OK(trainer.Commit({{0}}));
+  ASSERT_TRUE(Eventually([&] { return disk().written() == 3 * kState + 2 * kState / 6; }));
+  FlipBit(*disks[0], kState + 7);
+  ExpectLost(PullBehindAGradient(trainer, whole).status(), "fail their checksum");
 }
 
 TEST_F(SpillFaultsTest, AFailedReadEndsTheJob) {

@@ -81,6 +81,51 @@ TEST_F(SpillTest, DeltasComeFromTheSlotAndWholeWeightsCostOneRead) {
   }
 }
 
+TEST_F(SpillTest, TheCopyOfTheWeightsFollowsUpdatesEditsAndLoadsAndGoesWhenUnused) {
+  const Cluster cluster(Wire::kInProcess, {Spilling(kNoPage)});
+  JobOptions options = cluster.Options();
+  options.deltas = Deltas::kOff;
+  Trainer trainer = Trained(1, options);
+  const auto expect_pull = [&](Region region, int64_t read) {
+    const Values masters = trainer.Read(State::kMaster, 0);
+    Values expected;
+    for (int64_t i = 0; i < region.size(); ++i) {
+      expected.push_back(masters[region.offset + i / region.run * region.stride + i % region.run]);
+    }
+    const int64_t before = disk().read();
+    EXPECT_EQ(PullBehindAGradient(trainer, region).value().AllBits(),
+              kernels::Array(Dtype::kBf16, expected).AllBits());
+    EXPECT_EQ(disk().read() - before, read);
+    ASSERT_OK(trainer.Commit({{0}}));
+  };
+  expect_pull({.run = kLarge}, kState);
+  expect_pull({.run = kLarge}, kState / 6);
+  EXPECT_EQ(disk().used(), kState + kState / 6);
+  ASSERT_OK(trainer->Save(scratch / "saved", "").Wait());
+  kernels::Array edit(Dtype::kBf16, Values{5, 6});
+  const Buffer buffer{0, edit.data(), Region{.offset = kChunkElements - 1, .run = 2}};
+  ASSERT_OK(trainer->AdoptEdits({&buffer, 1}).Wait());
+  expect_pull({.offset = 1021, .run = 5, .stride = 1024, .count = kLarge / 1024 - 1}, kState / 6);
+  ASSERT_OK(trainer.Load(scratch / "saved"));
+  expect_pull({.run = kLarge}, kState / 6);
+  trainer.Train(4);
+  EXPECT_EQ(disk().used(), kState);
+}
+
+TEST_F(SpillTest, CopiesOfTheWeightsMakeWayForState) {
+  const Cluster cluster(Wire::kInProcess, {Spilling(kNoPage + kMiB, kState + kPage)});
+  Trainer trainer = Trained(0, cluster.Options());
+  ASSERT_OK(PullBehindAGradient(trainer, {.run = kLarge}));
+  ASSERT_OK(trainer.Commit({{0}}));
+  EXPECT_EQ(disk().used(), kState + kState / 6);
+  EXPECT_EQ(disk().free(), kPage);
+  Trainer other(cluster.Options());
+  other.Add("w", Values(kChunkElements, 1));
+  EXPECT_EQ(disk().used(), kState + kPage);
+  EXPECT_EQ(PullBehindAGradient(trainer, {.run = kLarge}).value().AllBits(),
+            std::vector(kLarge, kernels::Encode(0.9, Dtype::kBf16)));
+}
+
 TEST_F(SpillTest, SumsOfTwoRanksAndEditsTakeTheirRoomFromPages) {
   const auto run = [](const Cluster& cluster) {
     Values state;

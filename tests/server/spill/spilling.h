@@ -5,6 +5,7 @@
 
 #include <thread>
 
+#include "common/base/status.h"
 #include "common/protocol/spill.h"
 #include "server/server.h"
 #include "tests/client/cluster.h"
@@ -46,6 +47,15 @@ class SpillTest : public testing::Test {
       std::this_thread::sleep_for(std::chrono::milliseconds(2));
     }
     return false;
+  }
+
+  // As a streaming trainer does in a later micro-batch: it pulls while the slots hold a gradient.
+  static absl::StatusOr<kernels::Array> PullBehindAGradient(Trainer& trainer, Region region) {
+    FARSTEP_RETURN_IF_ERROR(trainer.Push(0, Values(trainer.weight(0).size(), 1)));
+    kernels::Array weights(Dtype::kBf16, region.size());
+    const Buffer buffer{0, weights.data(), region};
+    FARSTEP_RETURN_IF_ERROR(trainer->Pull({&buffer, 1}, /*guard=*/false).Wait());
+    return weights;
   }
 
   v1::Spill disk(int index = 0) const { return disks[index]->Describe(); }

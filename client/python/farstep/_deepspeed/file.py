@@ -11,6 +11,7 @@ from typing import Any, TypeAlias
 import hjson
 
 from .._errors import UsageError
+from .keys import SWITCHES
 
 Source: TypeAlias = str | os.PathLike[str] | Mapping[str, Any]
 
@@ -90,7 +91,7 @@ class File:
 
 def _leaves(tree: Mapping[str, Any], prefix: str) -> Iterator[tuple[str, Any]]:
     for key, value in tree.items():
-        if isinstance(value, Mapping):
+        if isinstance(value, Mapping) and (value or f"{prefix}{key}" not in SWITCHES):
             yield from _leaves(value, f"{prefix}{key}.")
         else:
             yield f"{prefix}{key}", value

@@ -9,6 +9,7 @@ def _each(prefix: str, names: str, verdict: Any) -> dict[str, Any]:
 
 ZERO = "zero_optimization."
 _OFFLOAD = f"{ZERO}offload_optimizer."
+_REFLOW = f"{ZERO}reflow."
 
 # Older names, and the present ones.
 RENAMED = {
@@ -19,6 +20,9 @@ RENAMED = {
     f"{ZERO}cpu_offload_params": f"{ZERO}cpu_offload_param",
     "optimizer.params.adamw_mode": "optimizer.params.adam_w_mode",
 }
+
+# Blocks that switch something on even if they are empty.
+SWITCHES = (f"{ZERO}reflow",)
 
 # What may be given for "auto", whether or not a config has it.
 USUAL_AUTOS = (
@@ -31,7 +35,8 @@ NOT_NEEDED: dict[str, str] = {
         ZERO,
         """contiguous_gradients reduce_scatter reduce_bucket_size allgather_partitions
         allgather_bucket_size use_multi_rank_bucket_allreduce round_robin_gradients
-        sub_group_size parameter_alignment retain_gpu_grad_partition_until_step legacy_stage1""",
+        sub_group_size parameter_alignment retain_gpu_grad_partition_until_step legacy_stage1
+        reflow.h2d_chunk_size_mib""",
         "Farstep cuts and batches its own transfers",
     ),
     **_each(
@@ -41,7 +46,18 @@ NOT_NEEDED: dict[str, str] = {
         fp32_allreduce""",
         "gradients travel in their weights' dtype, and ranks and servers add them in fp32",
     ),
-    f"{ZERO}reflow.*": "the servers have their own threads, and always update behind the transfers",
+    f"{ZERO}reflow": "the update always overlaps with compute, and clipping stays exact",
+    **_each(
+        _REFLOW,
+        """num_threads worker_core_type bucketwise_worker_affinity bucketwise_cores_per_worker
+        state_update_cores state_update_backward_cores""",
+        "a server has its own workers, as many as `farstep serve --threads` says",
+    ),
+    **_each(
+        _REFLOW,
+        "enable_cpu_affinity main_thread_cores main_thread_core_type pin_main_thread",
+        "Farstep does not pin the trainer's threads; use taskset or numactl",
+    ),
     f"{ZERO}save_muon_momentum_buffer_in_memory": "it is for Muon, and this is Adam",
     "use_data_before_expert_parallelism": "it only orders the ranks of DeepSpeed's experts",
     f"{ZERO}overlap_comm": "transfers always overlap with compute",

@@ -40,7 +40,7 @@ class Cache:
             prefetch_order.start_from(self._arena.places)
             self._prefetch_order = prefetch_order
 
-    def make_room(self, layer: Layer, beyond: int) -> bool:
+    def make_room(self, layer: Layer, beyond: float) -> bool:
         """Returns whether the layer now has a place. It displaces only those that more than
         `beyond` other uses precede, and that are needed as late as can be.
         """
