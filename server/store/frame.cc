@@ -133,7 +133,8 @@ absl::Status Frame::Write(uint64_t attempt, const ByteSpans& payload) {
       if (data.Write(field_, entry.piece, reader) && !IsUnsaved(entry.tensor->spec)) {
         first_changed_ = std::min(first_changed_, entry.wire->tensor());
       }
-      if (entry.chunk->Spilled()) data.CacheWeights();
+      // A pull follows a load, which waits for its files with time to spare.
+      if (entry.chunk->Spilled() || field_ == v1::FIELD_STATE) data.CacheWeights();
     }));
   }
   return absl::OkStatus();
