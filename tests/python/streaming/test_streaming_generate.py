@@ -49,13 +49,12 @@ def test_generate_pulls_only_what_the_budget_cannot_keep(share, tied, device):
         tokens, pulled = pulled_by(optimizer, lambda: model.generate(prompt, **options))
     assert torch.equal(tokens, expected)
     missing = size_of(model) - budget
-    print("PULLED", share, pulled / NEW_TOKENS / block, missing / block)
     # One block computes and the next is on its way, and the layers do not fill the budget exactly.
-    assert missing <= pulled / NEW_TOKENS <= (missing + 2.5 * block if missing > 0 else 0)
+    assert missing <= pulled / NEW_TOKENS <= (missing + 2 * block if missing > 0 else 0)
 
 
 @pytest.mark.parametrize("kept", [1, 2, 3, 8, 15])
-def test_equal_layers_lose_two_places_to_the_transfers_and_training_none(kept):
+def test_equal_layers_lose_two_places_to_the_transfers(kept):
     model = nn.Sequential(*(nn.Linear(16, 16, bias=False) for _ in range(16))).eval()
     layer, inputs = size_of(model[0]), torch.ones(1, 16)
     with farstep.AdamW(model.named_parameters(), delta=False) as optimizer:
@@ -63,7 +62,7 @@ def test_equal_layers_lose_two_places_to_the_transfers_and_training_none(kept):
         with torch.no_grad():
             model(inputs)
             _, pulled = pulled_by(optimizer, lambda: [model(inputs) for _ in range(30)])
-        print("EQUAL", kept, pulled / 30 / layer)
         assert 16 - kept <= pulled / 30 / layer <= 16 - kept + 2
-        loss = model(inputs.requires_grad_()).sum()
-        assert pulled_by(optimizer, loss.backward)[1] == (16 - kept) * layer
+        # With gradients it keeps the last layers, with which backward begins.
+        model(inputs)
+        assert pulled_by(optimizer, lambda: model[-kept:](inputs))[1] == 0
