@@ -1,7 +1,9 @@
 """Saves and loads against the disk's own speed, their memory, and a background save's stall.
 
 The disk's speed is the better of one and four streams of direct transfers: writes of random blocks
-with a sync, and reads of the checkpoint's own files.
+with a sync, and reads of the checkpoint's own files. Each stream has one block, which stays in the
+cache, and a virtual disk is fastest so. One row compares with reads that fill as much memory as a
+load does.
 """
 
 import mmap
@@ -27,9 +29,9 @@ MEMORY_TARGET = 5
 STALL_TARGET = 20
 
 
-def new_block() -> mmap.mmap:
+def new_block(size: int = BLOCK) -> mmap.mmap:
     """In huge pages, like Farstep's buffers, since small ones slow a virtual disk down."""
-    block = mmap.mmap(-1, BLOCK, flags=mmap.MAP_PRIVATE)
+    block = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
     block.madvise(mmap.MADV_HUGEPAGE)
     return block
 
@@ -71,6 +73,20 @@ def raw_read(folder: Path, streams: int) -> float:
         os.close(file)
 
     with ThreadPoolExecutor(streams) as pool:
+        return seconds(lambda: list(pool.map(read, folder.glob("*.safetensors"))))
+
+
+def filling_read(folder: Path, memory: mmap.mmap) -> float:
+    """As raw_read with four streams, but each block has a place of its own."""
+    places = iter(range(0, len(memory), BLOCK))
+
+    def read(path: Path) -> None:
+        file = os.open(path, os.O_DIRECT | os.O_RDONLY)
+        for offset in range(0, path.stat().st_size, BLOCK):
+            os.preadv(file, [memoryview(memory)[next(places) :][:BLOCK]], offset)
+        os.close(file)
+
+    with ThreadPoolExecutor(4) as pool:
         return seconds(lambda: list(pool.map(read, folder.glob("*.safetensors"))))
 
 
@@ -136,6 +152,8 @@ def run() -> list[Row]:
         times = interleave(writes, ROUNDS)
         reads: dict[str, Callable[[], float]] = {
             **{f"read {n}": partial(raw_read, shared, n) for n in (1, 4)},
+            # The last block of each file is partly empty.
+            "filling read": partial(filling_read, shared, new_block(BYTES + 32 * BLOCK)),
             "load": partial(trainer.load, shared, True),
             "streamed load": partial(trainer.load, elsewhere, True),
             "checked load": partial(trainer.load, shared, False),
@@ -156,6 +174,9 @@ def run() -> list[Row]:
         speed_row("Save by the server, against the disk", times["save"], write),
         speed_row("Save through the trainer", times["streamed save"], write),
         speed_row("Load by the server, against the disk", times["load"], read),
+        speed_row(
+            "The same, against reads that fill memory", times["load"], times["filling read"], 0
+        ),
         speed_row("Load through the trainer", times["streamed load"], read),
         speed_row("Load over a trained job, which reads twice", times["checked load"], read, 0),
         Row(

@@ -18,7 +18,16 @@ from processes import OWN_DEVICES
 NETWORKED = ("overlap", "accumulation", "many_servers", "slow_link", "plan", "streaming")
 BENCHMARKS = (
     *("kernel", "embedded_step", "push", "many_tensors", "peak_memory", "scaling", "start_up"),
-    *("phases", "deltas", "checkpoints", "resume", "spill", "streamed_spill", *NETWORKED),
+    *(
+        "phases",
+        "deltas",
+        "checkpoints",
+        "slow_disk",
+        "resume",
+        "spill",
+        "streamed_spill",
+        *NETWORKED,
+    ),
 )
 
 

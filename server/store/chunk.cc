@@ -236,9 +236,9 @@ std::span<const std::byte> Chunk::DeltaFrom(uint64_t content_version, const Piec
   return delta.first(bytes < 2 * piece.size ? bytes : 0);
 }
 
-void Chunk::CacheWeights() {
+void Chunk::CacheWeights(const float* masters) {
   if (HoldsGradient() || !layout_->trained) return;
-  kernels::Narrow(State(v1::FIELD_MASTER), size_, dtype_, slot_);
+  kernels::Narrow(masters != nullptr ? masters : State(v1::FIELD_MASTER), size_, dtype_, slot_);
   content_ = Content::kWeights;
 }
 
@@ -246,7 +246,12 @@ bool Chunk::Write(v1::Field field, const Piece& piece, PartReader& reader) {
   if (!HoldsGradient()) content_ = Content::kNothing;
   content_version_ = NewContentVersion();
   if (field == v1::FIELD_STATE) {
+    const std::byte* masters = reader.Peek(size_ * SizeOf(kStateDtype));
     for (const v1::Field each : layout_->arrays) Write(each, piece, reader);
+    // A pull follows a load, and the payload is in the cache, which the copy of it has bypassed.
+    if (masters != nullptr && reinterpret_cast<uintptr_t>(masters) % alignof(float) == 0) {
+      CacheWeights(reinterpret_cast<const float*>(masters));
+    }
     return true;
   }
   if (field != v1::FIELD_WEIGHT) {

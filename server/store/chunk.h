@@ -82,8 +82,9 @@ class Chunk {
   bool HoldsGradient() const { return content_ == Content::kGradient || content_ == Content::kSum; }
   // If so, reading the weights does not use the masters.
   bool HoldsWeights() const { return content_ == Content::kWeights; }
-  // Puts the weights in the slot, if there is one and it holds no gradient.
-  void CacheWeights();
+  // Puts the weights in the slot, if there is one and it holds no gradient. `masters` may be a copy
+  // of the chunk's own.
+  void CacheWeights(const float* masters = nullptr);
 
   // Consumes the piece's elements of any field but the gradient. Returns false for weights that
   // were the rounded masters already.

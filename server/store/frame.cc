@@ -133,8 +133,7 @@ absl::Status Frame::Write(uint64_t attempt, const ByteSpans& payload) {
       if (data.Write(field_, entry.piece, reader) && !IsUnsaved(entry.tensor->spec)) {
         first_changed_ = std::min(first_changed_, entry.wire->tensor());
       }
-      // A pull follows a load, which waits for its files with time to spare.
-      if (entry.chunk->Spilled() || field_ == v1::FIELD_STATE) data.CacheWeights();
+      if (entry.chunk->Spilled() && !data.HoldsWeights()) data.CacheWeights();
     }));
   }
   return absl::OkStatus();
