@@ -86,28 +86,29 @@ TEST_F(SpillTest, TheCopyOfTheWeightsFollowsUpdatesEditsAndLoadsAndGoesWhenUnuse
   JobOptions options = cluster.Options();
   options.deltas = Deltas::kOff;
   Trainer trainer = Trained(1, options);
-  const auto expect_pull = [&](Region region, int64_t read) {
+  const auto expect_pull = [&](Region region) {
     const Values masters = trainer.Read(State::kMaster, 0);
     Values expected;
     for (int64_t i = 0; i < region.size(); ++i) {
       expected.push_back(masters[region.offset + i / region.run * region.stride + i % region.run]);
     }
     const int64_t before = disk().read();
-    EXPECT_EQ(PullBehindAGradient(trainer, region).value().AllBits(),
+    EXPECT_EQ(PullBehindAGradient(trainer, region).value(),
               kernels::Array(Dtype::kBf16, expected).AllBits());
-    EXPECT_EQ(disk().read() - before, read);
+    EXPECT_EQ(disk().read() - before, kState / 6);
     ASSERT_OK(trainer.Commit({{0}}));
   };
-  expect_pull({.run = kLarge}, kState);
-  expect_pull({.run = kLarge}, kState / 6);
+  ASSERT_OK(PullBehindAGradient(trainer, {.run = kLarge}));
+  ASSERT_OK(trainer.Commit({{0}}));
+  expect_pull({.run = kLarge});
   EXPECT_EQ(disk().used(), kState + kState / 6);
   ASSERT_OK(trainer->Save(scratch / "saved", "").Wait());
   kernels::Array edit(Dtype::kBf16, Values{5, 6});
   const Buffer buffer{0, edit.data(), Region{.offset = kChunkElements - 1, .run = 2}};
   ASSERT_OK(trainer->AdoptEdits({&buffer, 1}).Wait());
-  expect_pull({.offset = 1021, .run = 5, .stride = 1024, .count = kLarge / 1024 - 1}, kState / 6);
+  expect_pull({.offset = 1021, .run = 5, .stride = 1024, .count = kLarge / 1024 - 1});
   ASSERT_OK(trainer.Load(scratch / "saved"));
-  expect_pull({.run = kLarge}, kState / 6);
+  expect_pull({.run = kLarge});
   trainer.Train(4);
   EXPECT_EQ(disk().used(), kState);
 }
@@ -122,7 +123,7 @@ TEST_F(SpillTest, CopiesOfTheWeightsMakeWayForState) {
   Trainer other(cluster.Options());
   other.Add("w", Values(kChunkElements, 1));
   EXPECT_EQ(disk().used(), kState + kPage);
-  EXPECT_EQ(PullBehindAGradient(trainer, {.run = kLarge}).value().AllBits(),
+  EXPECT_EQ(PullBehindAGradient(trainer, {.run = kLarge}).value(),
             std::vector(kLarge, kernels::Encode(0.9, Dtype::kBf16)));
 }
 

@@ -50,12 +50,13 @@ class SpillTest : public testing::Test {
   }
 
   // As a streaming trainer does in a later micro-batch: it pulls while the slots hold a gradient.
-  static absl::StatusOr<kernels::Array> PullBehindAGradient(Trainer& trainer, Region region) {
+  static absl::StatusOr<std::vector<uint32_t>> PullBehindAGradient(Trainer& trainer,
+                                                                   Region region) {
     FARSTEP_RETURN_IF_ERROR(trainer.Push(0, Values(trainer.weight(0).size(), 1)));
     kernels::Array weights(Dtype::kBf16, region.size());
     const Buffer buffer{0, weights.data(), region};
     FARSTEP_RETURN_IF_ERROR(trainer->Pull({&buffer, 1}, /*guard=*/false).Wait());
-    return weights;
+    return weights.AllBits();
   }
 
   v1::Spill disk(int index = 0) const { return disks[index]->Describe(); }
