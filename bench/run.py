@@ -21,8 +21,8 @@ NETWORKED = (
 )
 BENCHMARKS = (
     *("kernel", "embedded_step", "push", "many_tensors", "peak_memory", "scaling", "start_up"),
-    *("slow_update", "phases", "deltas", "checkpoints", "resume", "spill"),
-    *(*NETWORKED, "held_out_loss"),
+    *("slow_update", "phases", "deltas", "checkpoints", "slow_disk", "resume", "spill"),
+    *("streamed_spill", *NETWORKED, "held_out_loss"),
 )
 
 

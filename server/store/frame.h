@@ -59,8 +59,10 @@ class Frame {
   // Whether a pull of the entry needs more than the slot, and so a page if the chunk has one.
   bool NeedsState(const Entry& entry) const;
   bool NeedsPage(const Entry& entry) const;
-  // Computes or gathers the entry's bytes.
-  absl::Status Read(size_t index, std::byte* to) const;
+  // Computes or gathers the entry's bytes. Its state is in place, if it needs that.
+  void Read(size_t index, std::byte* to) const;
+  // By entry: the bytes of those that need a page, and otherwise null.
+  absl::StatusOr<std::vector<std::unique_ptr<std::byte[]>>> ReadPaged() const;
 
   v1::Field field_ = v1::FIELD_UNSPECIFIED;
   std::vector<Entry> entries_;
