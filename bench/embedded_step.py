@@ -1,6 +1,7 @@
-"""A step on this host, embedded or through a server, against DeepSpeed's ZeRO-2 offload.
+"""A step on this host, embedded or through a server, against DeepSpeed and the bare kernel.
 
-All are in bf16, with clipping.
+All are in bf16, with clipping. Farstep's step includes the norm, the search for edited weights and
+every copy. Of its peers, only ZeRO-2's `engine.step()` does more than the update.
 """
 
 import os
@@ -13,14 +14,30 @@ import torch
 
 import farstep
 from harness import Row, interleave
+from kernel import GRAD_SCALE, PARAMETERS, DeepSpeedHost, kernel_bench, load_library
 from processes import default_threads, local_server
+from reflow import ReflowHost
 from workload import MI, make_parameters, seconds
 
-SIZES = [4 * MI] * 32
+SIZES = [PARAMETERS // 32] * 32
 ROUNDS = 11
-TARGET = 1.5
 ADAMW: dict[str, Any] = {"lr": 1e-4, "betas": (0.9, 0.999), "eps": 1e-8, "weight_decay": 0.01}
 MAX_GRAD_NORM = 1.0
+
+EMBEDDED, SAME_HOST = "Embedded step", "Step through a server on this host"
+KERNEL = "the kernel alone"
+REFLOW = "Reflow's two kernel passes"
+BARE = "DeepSpeed's scale, CPU Adam and cast"
+ZERO_2 = "ZeRO-2 offload's engine.step()"
+# The least speed of one of Farstep's steps against a peer.
+TARGETS = {
+    (EMBEDDED, KERNEL): 0.7,
+    (EMBEDDED, REFLOW): 1.5,
+    (EMBEDDED, BARE): 1.5,
+    (EMBEDDED, ZERO_2): 1.5,
+    (SAME_HOST, BARE): 1.3,
+    (SAME_HOST, ZERO_2): 1.5,
+}
 
 
 class Model(torch.nn.Module):
@@ -58,41 +75,60 @@ def check_same_work(ours: Model, theirs: Model) -> None:
         torch.testing.assert_close(mine, other, rtol=2**-7, atol=ADAMW["lr"] / 10)
 
 
-def run() -> list[Row]:
-    threads = default_threads()
-    torch.set_num_threads(threads)
-    ours, theirs = {name: Model() for name in ("Embedded", "Same-host server's")}, Model()
+def measure(threads: int) -> dict[str, float]:
+    """Returns each case's median seconds."""
+    ours, theirs = {name: Model() for name in (EMBEDDED, SAME_HOST)}, Model()
     engine = make_engine(theirs)
+    reflow = ReflowHost(PARAMETERS, threads, GRAD_SCALE)
+    library = load_library()
+    optimizers: dict[str, farstep.AdamW] = {}
 
-    def farstep_step(model: Model, optimizer: farstep.AdamW) -> float:
-        model().backward()
-        # engine.step() drops the gradients too.
-        return seconds(optimizer.step) + seconds(optimizer.zero_grad)
+    def farstep_step(name: str) -> float:
+        ours[name]().backward()
+        return seconds(optimizers[name].step)
 
-    def deepspeed_step() -> float:
+    def zero_2_step() -> float:
         engine.backward(engine())
         return seconds(engine.step)
 
-    cases: dict[str, Callable[[], float]] = {"deepspeed": deepspeed_step}
     with ExitStack() as stack:
+        bench = stack.enter_context(kernel_bench(library, threads))
+        cases: dict[str, Callable[[], float]] = {
+            KERNEL: partial(library.KernelBenchUpdate, bench, False),
+            REFLOW: reflow.two_passes,
+            BARE: DeepSpeedHost().three_passes,
+            ZERO_2: zero_2_step,
+        }
         address = stack.enter_context(local_server()).address
         for (name, model), servers in zip(ours.items(), (None, address), strict=True):
-            optimizer = farstep.AdamW(
-                model.named_parameters(), **ADAMW, max_grad_norm=MAX_GRAD_NORM, servers=servers
+            optimizers[name] = stack.enter_context(
+                farstep.AdamW(
+                    model.named_parameters(), **ADAMW, max_grad_norm=MAX_GRAD_NORM, servers=servers
+                )
             )
-            cases[name] = partial(farstep_step, model, stack.enter_context(optimizer))
+            cases[name] = partial(farstep_step, name)
+            cases[f"{name}: zero_grad"] = partial(seconds, optimizers[name].zero_grad)
         times = interleave(cases, ROUNDS)
     torch.distributed.destroy_process_group()
-
-    rate = {name: sum(SIZES) / time / 1e6 for name, time in times.items()}
-    rows = []
-    for name, model in ours.items():
+    reflow.check_both_passes_ran()
+    for model in ours.values():
         check_same_work(model, theirs)
-        speedup = rate[name] / rate["deepspeed"]
+    return times
+
+
+def run() -> list[Row]:
+    threads = default_threads()
+    torch.set_num_threads(threads)
+    times = measure(threads)
+    rows = []
+    for (name, peer), least in TARGETS.items():
+        # engine.step() drops the gradients too.
+        ours = times[name] + (times[f"{name}: zero_grad"] if peer == ZERO_2 else 0)
+        speedup = times[peer] / ours
         detail = (
-            f"{rate[name]:,.0f} against {rate['deepspeed']:,.0f} M parameters/s, "
-            f"{sum(SIZES) // MI} Mi parameters, {threads} threads"
+            f"{PARAMETERS / ours / 1e6:,.0f} against {PARAMETERS / times[peer] / 1e6:,.0f} "
+            f"M parameters/s, {PARAMETERS // MI} Mi parameters, {threads} threads"
         )
-        measure = f"{name} step rate against DeepSpeed ZeRO-2 offload"
-        rows.append(Row(measure, speedup, "x", f">= {TARGET}x", speedup >= TARGET, detail))
+        measured = f"{name} against {peer}"
+        rows.append(Row(measured, speedup, "x", f">= {least}x", speedup >= least, detail))
     return rows

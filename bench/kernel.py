@@ -3,7 +3,8 @@
 import ctypes
 import os
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from importlib import import_module, metadata
 from pathlib import Path
@@ -11,6 +12,7 @@ from pathlib import Path
 import torch
 
 from harness import Row, interleave
+from reflow import ReflowHost
 
 PARAMETERS = 128 << 20
 ROUNDS = 21
@@ -36,6 +38,18 @@ def load_library() -> ctypes.CDLL:
     library.KernelBenchRoof.restype = ctypes.c_double
     library.KernelBenchInstructionSet.restype = ctypes.c_char_p
     return library
+
+
+@contextmanager
+def kernel_bench(library: ctypes.CDLL, threads: int) -> Iterator[int]:
+    """The state on which the library's passes are timed."""
+    bench = library.KernelBenchNew(PARAMETERS, threads)
+    if bench is None:
+        raise MemoryError(f"no room for the state of {PARAMETERS} parameters")
+    try:
+        yield bench
+    finally:
+        library.KernelBenchDelete(bench)
 
 
 class DeepSpeedHost:
@@ -75,25 +89,22 @@ class DeepSpeedHost:
         return time.perf_counter() - begin
 
 
-def measure(library: ctypes.CDLL, threads: int) -> dict[str, float]:
+def measure(library: ctypes.CDLL, bench: int, threads: int) -> dict[str, float]:
     """Returns each case's millions of parameters per second."""
     deepspeed = DeepSpeedHost()
-    bench = library.KernelBenchNew(PARAMETERS, threads)
-    if bench is None:
-        raise MemoryError(f"no room for the state of {PARAMETERS} parameters")
+    reflow = ReflowHost(PARAMETERS, threads, GRAD_SCALE)
     cases: dict[str, Callable[[], float]] = {
         "kernel": partial(library.KernelBenchUpdate, bench, False),
         "decayed": partial(library.KernelBenchUpdate, bench, True),
         **{f"coded {lr}": partial(library.KernelBenchCoded, bench, lr) for lr in CODED_RATES},
         **{f"roof {d}": partial(library.KernelBenchRoof, bench, d) for d in ROOF_DISTANCES},
         "three passes": deepspeed.three_passes,
+        "reflow": reflow.two_passes,
     }
     if deepspeed.has_one_pass():
         cases["one pass"] = deepspeed.one_pass
-    try:
-        seconds = interleave(cases, ROUNDS)
-    finally:
-        library.KernelBenchDelete(bench)
+    seconds = interleave(cases, ROUNDS)
+    reflow.check_both_passes_ran()
     return {name: PARAMETERS / 1e6 / median for name, median in seconds.items()}
 
 
@@ -102,7 +113,8 @@ def run() -> list[Row]:
     # DeepSpeed's op shares PyTorch's OpenMP runtime, so this sets its threads too.
     torch.set_num_threads(threads)
     library = load_library()
-    rates = measure(library, threads)
+    with kernel_bench(library, threads) as bench:
+        rates = measure(library, bench, threads)
     setting = f"{library.KernelBenchInstructionSet().decode()}, {threads} threads"
 
     def row(name: str, ours: float, theirs: float, least: float, note: str = "") -> Row:
@@ -116,6 +128,7 @@ def run() -> list[Row]:
     rival = f"Kernel against DeepSpeed {metadata.version('deepspeed')}'s"
     rows = [
         row(f"{rival} scale, CPU Adam and cast", kernel, passes, 2, ceiling),
+        row(f"{rival} Reflow, both passes", kernel, rates["reflow"], 1.5),
         row("Kernel against the same loads and stores without arithmetic", kernel, roof, 0.95),
         # Equal speeds measure within a few percent; a slow path costs a multiple.
         row("Kernel after 1,500 zero gradients against ordinary", rates["decayed"], kernel, 0.95),
