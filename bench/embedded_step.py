@@ -14,7 +14,7 @@ import torch
 
 import farstep
 from harness import Row, interleave
-from kernel import GRAD_SCALE, PARAMETERS, DeepSpeedHost, kernel_bench, load_library
+from kernel import GRAD_SCALE, PARAMETERS, DeepSpeedHost, kernel_process
 from processes import default_threads, local_server
 from reflow import ReflowHost
 from workload import MI, make_parameters, seconds
@@ -80,7 +80,6 @@ def measure(threads: int) -> dict[str, float]:
     ours, theirs = {name: Model() for name in (EMBEDDED, SAME_HOST)}, Model()
     engine = make_engine(theirs)
     reflow = ReflowHost(PARAMETERS, threads, GRAD_SCALE)
-    library = load_library()
     optimizers: dict[str, farstep.AdamW] = {}
 
     def farstep_step(name: str) -> float:
@@ -92,9 +91,8 @@ def measure(threads: int) -> dict[str, float]:
         return seconds(engine.step)
 
     with ExitStack() as stack:
-        bench = stack.enter_context(kernel_bench(library, threads))
         cases: dict[str, Callable[[], float]] = {
-            KERNEL: partial(library.KernelBenchUpdate, bench, False),
+            KERNEL: stack.enter_context(kernel_process(threads)),
             REFLOW: reflow.two_passes,
             BARE: DeepSpeedHost().three_passes,
             ZERO_2: zero_2_step,

@@ -1,12 +1,14 @@
 """The update kernel against DeepSpeed's host passes and against the speed of memory."""
 
 import ctypes
+import multiprocessing
 import os
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 from importlib import import_module, metadata
+from multiprocessing.connection import Connection
 from pathlib import Path
 
 import torch
@@ -50,6 +52,37 @@ def kernel_bench(library: ctypes.CDLL, threads: int) -> Iterator[int]:
         yield bench
     finally:
         library.KernelBenchDelete(bench)
+
+
+def _answer_with_updates(pipe: Connection, threads: int) -> None:
+    library = load_library()
+    with kernel_bench(library, threads) as bench, suppress(EOFError):
+        while pipe.recv():
+            pipe.send(library.KernelBenchUpdate(bench, False))
+
+
+@contextmanager
+def kernel_process(threads: int) -> Iterator[Callable[[], float]]:
+    """Yields a function that times one update.
+
+    It is for a process that has imported farstep, where Protobuf would refuse the library's second
+    copy of the same messages.
+    """
+    context = multiprocessing.get_context("spawn")
+    ours, theirs = context.Pipe()
+    process = context.Process(target=_answer_with_updates, args=(theirs, threads))
+    process.start()
+    theirs.close()
+
+    def time_update() -> float:
+        ours.send(True)
+        return float(ours.recv())
+
+    try:
+        yield time_update
+    finally:
+        ours.close()
+        process.join()
 
 
 class DeepSpeedHost:

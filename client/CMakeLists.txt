@@ -9,9 +9,9 @@ add_library(farstep_client STATIC
   job.cc
   lifecycle/leader_tasks.cc lifecycle/loader.cc lifecycle/locate.cc lifecycle/migration.cc
   lifecycle/open_job.cc lifecycle/saver.cc
-  transfer/commit_forecast.cc
-  transfer/edit_search.cc transfer/frame_planner.cc transfer/pull_receiver.cc
-  transfer/quantized_frame.cc transfer/state_copier.cc transfer/transfer_engine.cc
+  transfer/commit_forecast.cc transfer/edit_search.cc transfer/frame_planner.cc
+  transfer/offered_weights.cc transfer/pull_receiver.cc transfer/quantized_frame.cc
+  transfer/state_copier.cc transfer/transfer_engine.cc
   transport/data_transport.cc transport/grpc.cc transport/received_error.cc
   transport/resolver.cc transport/shm.cc transport/transport_selector.cc transport/ucx.cc)
 target_link_libraries(farstep_client

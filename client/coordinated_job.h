@@ -17,6 +17,12 @@ class CoordinatedJob : public Job {
   // As Job::Open.
   static absl::StatusOr<std::unique_ptr<CoordinatedJob>> Open(JobOptions options);
 
+  // Between a step's pushes and its Commit, for weights that it updates and that are pulled right
+  // after it. An embedded server may then update them in place, which leaves that Pull nothing to
+  // copy. They are borrowed until it is done, the step is skipped, or another transfer, Abort or
+  // Close begins.
+  virtual absl::Status OfferWeights(std::span<const Buffer> weights) = 0;
+
   // As Coordinator::ExchangeNotes. After an error the caller must Abort, in its own words.
   virtual absl::StatusOr<std::string> Exchange(
       const std::string& purpose, const std::vector<uint32_t>& among, const std::string& note,

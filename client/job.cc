@@ -138,6 +138,7 @@ class JobImpl final : public CoordinatedJob {
                              OrAbort(ToWire(updates, options, context_.catalog)));
     context_.transfers->forecast().Judge(step);
     FARSTEP_ASSIGN_OR_RETURN(const v1::Outcome outcome, Conclude(std::move(step)));
+    if (outcome.skipped()) context_.transfers->WithdrawOffer();
     if (outcome.has_operator_request()) {
       FARSTEP_RETURN_IF_ERROR(OrAbort(saver_.Finish()));
       FARSTEP_RETURN_IF_ERROR(OrAbort(leader_tasks_.Grant(outcome.operator_request())));
@@ -205,6 +206,13 @@ class JobImpl final : public CoordinatedJob {
     FARSTEP_ASSIGN_OR_RETURN(const v1::Report report,
                              RunLeaderTask([&] { return leader_tasks_.Move(servers); }));
     return report.moved();
+  }
+
+  absl::Status OfferWeights(std::span<const Buffer> weights) override {
+    FARSTEP_RETURN_IF_ERROR(Settle());
+    FARSTEP_RETURN_IF_ERROR(OrAbort(context_.transfers->Flush()));
+    context_.transfers->OfferWeights(weights);
+    return absl::OkStatus();
   }
 
   absl::StatusOr<std::string> Exchange(const std::string& purpose,

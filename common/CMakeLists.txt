@@ -3,7 +3,7 @@ add_library(farstep_common STATIC
   net/address.cc net/secrets.cc net/shm.cc net/sockets.cc
   protocol/decision.cc protocol/endpoint.cc protocol/error_detail.cc protocol/group_options.cc
   protocol/layout.cc protocol/placement.cc protocol/spill.cc protocol/state_layout.cc
-  protocol/wire.cc)
+  protocol/weight_targets.cc protocol/wire.cc)
 target_link_libraries(farstep_common
   PUBLIC farstep_proto absl::statusor absl::strings absl::str_format fmt::fmt Threads::Threads
   PRIVATE nlohmann_json::nlohmann_json spdlog::spdlog)

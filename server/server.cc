@@ -157,6 +157,11 @@ absl::Status Server::Invoke(const Call& call) {
   return Handlers().at(call.request.GetDescriptor())(*this, call);
 }
 
+void Server::OfferWeights(const v1::Stamp& stamp, const std::shared_ptr<WeightTargets>& targets) {
+  // The seal reports a job that is missing.
+  if (const auto job = Find(stamp); job.ok()) (*job)->OfferWeights(stamp, targets);
+}
+
 absl::Status Server::CheckServing(const v1::Stamp& stamp) const {
   if (stopped_) return Stopping();
   if (stamp.incarnation() == incarnation_) return absl::OkStatus();

@@ -47,6 +47,7 @@ class Server final : public Endpoint {
   absl::Status spill_status() const { return tier_.status(); }
 
   absl::Status Invoke(const Call& call) override;
+  void OfferWeights(const v1::Stamp& stamp, const std::shared_ptr<WeightTargets>& targets) override;
   int Lanes() const override;
 
   // By job id.

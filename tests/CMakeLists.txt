@@ -21,7 +21,7 @@ endfunction()
 add_folder_test(common
   base/bytes_test.cc net/address_test.cc protocol/decision_test.cc protocol/error_detail_test.cc
   protocol/layout_test.cc protocol/placement_test.cc protocol/state_layout_test.cc
-  protocol/wire_test.cc)
+  protocol/weight_targets_test.cc protocol/wire_test.cc)
 add_folder_test(server
   host/host_test.cc host/memory_budget_test.cc host/workers_test.cc job/barrier_test.cc
   job/early_weights_test.cc

@@ -23,7 +23,7 @@ class ServerClient {
   absl::Status Invoke(const Call& call);
 
   const std::string& address() const { return address_; }
-  const Endpoint& endpoint() const { return *endpoint_; }
+  Endpoint& endpoint() const { return *endpoint_; }
   BandwidthEstimator& bandwidth() { return bandwidth_; }
   // Whether deltas are known to save time.
   bool SlowerThanCoder() const;

@@ -213,6 +213,9 @@ void BindTransfers(nb::module_& module, nb::class_<PyJob>& job) {
   job.def("pull", [](PyJob& self, bool guard, const nb::tuple& buffers) {
     return Start(buffers, [&](const auto& weights) { return self->Pull(weights, guard); });
   });
+  job.def("offer_weights", [](PyJob& self, const nb::tuple& buffers) {
+    Unlocked([&, weights = Buffers(buffers)] { return self->OfferWeights(weights); });
+  });
   job.def("read", [](PyJob& self, State state, const nb::tuple& buffers) {
     return Start(buffers, [&](const auto& values) { return self->Read(state, values); });
   });

@@ -131,9 +131,11 @@ absl::Status PullReceiver::PlaceOnHost(PartReader& reader) {
       FARSTEP_RETURN_IF_ERROR(Patch(slice, reader, arrivals_[i].delta_bytes));
     } else if (size >= kernels::kLeastStreamBytes && reader.Peek(size) != nullptr) {
       // Weights that lie in one place need not pass through the cache twice.
-      weights = reader.Peek(size);
-      kernels::StreamCopy(weights, size, slice.bytes.data());
+      const uint64_t checksum =
+          kernels::StreamCopyAndChecksum(reader.Peek(size), size, slice.bytes.data());
       reader.Skip(size);
+      if (weights_) Note(i, checksum);
+      continue;
     } else {
       reader.CopyTo(slice.bytes.data(), size);
     }

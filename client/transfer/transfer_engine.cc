@@ -89,6 +89,7 @@ void TransferEngine::MarkGradients(std::vector<PlannedFrame>& frames, bool sum) 
 }
 
 Transfer TransferEngine::Push(v1::Field field, std::span<const Buffer> buffers, bool sum) {
+  WithdrawOffer();
   while (!pushes_.empty() && pushes_.front()->Done() && !pushes_.front()->failed()) {
     pushes_.pop_front();
   }
@@ -113,13 +114,16 @@ Transfer TransferEngine::Push(v1::Field field, std::span<const Buffer> buffers, 
 }
 
 Transfer TransferEngine::Pull(v1::Field field, std::span<const Buffer> buffers, bool guard) {
+  if (field != v1::FIELD_WEIGHT || std::exchange(offer_pulled_, true)) WithdrawOffer();
   while (!pulls_.empty() && pulls_.front()->Done()) pulls_.pop_front();
   auto frames = Plan(field, buffers, catalog_, gpus_, FrameBytesOf(server_group_));
   if (!frames.ok()) return Failed(frames.status());
   return Transfer(pulls_.emplace_back(
       Queue(*std::move(frames), &ServerClient::pulls,
-            [this, field, guard, version = server_group_.version](
-                const PlannedFrame& frame, const v1::Stamp& stamp, const Batch& batch) {
+            [this, field, guard, version = server_group_.version, offer = offer_](
+                PlannedFrame& frame, const v1::Stamp& stamp, const Batch& batch) {
+              if (offer) pulled_ += offer->RemoveFilled(frame, [&] { return batch.failed(); });
+              if (frame.slices.empty()) return absl::OkStatus();
               v1::PullRequest request;
               *request.mutable_stamp() = stamp;
               request.set_version(version);
@@ -127,6 +131,22 @@ Transfer TransferEngine::Pull(v1::Field field, std::span<const Buffer> buffers, 
               AddPieces(frame.slices, *request.mutable_pieces());
               return Receive(request, frame, guard, batch);
             })));
+}
+
+void TransferEngine::OfferWeights(std::span<const Buffer> weights) {
+  WithdrawOffer();
+  const auto frames = Plan(v1::FIELD_WEIGHT, weights, catalog_, gpus_, FrameBytesOf(server_group_));
+  if (!frames.ok()) return;  // The pull reports it.
+  offer_ = std::make_shared<OfferedWeights>(*frames);
+  offer_pulled_ = false;
+  for (int server = 0; server < server_group_.size(); ++server) {
+    server_group_.client(server).endpoint().OfferWeights(server_group_.Stamp(server),
+                                                         offer_->targets());
+  }
+}
+
+void TransferEngine::WithdrawOffer() {
+  if (offer_) std::exchange(offer_, nullptr)->Withdraw();
 }
 
 absl::Status TransferEngine::Invoke(ServerClient& client, Call call, const Batch& batch) const {
@@ -280,6 +300,7 @@ void TransferEngine::Cancel() {
   for (const auto* batches : {&pushes_, &pulls_}) {
     for (const auto& batch : *batches) batch->Fail(absl::CancelledError("the step was abandoned"));
   }
+  WithdrawOffer();
   for (auto* batches : {&pushes_, &pulls_}) {
     for (const auto& batch : std::exchange(*batches, {})) batch->Cancel();
   }

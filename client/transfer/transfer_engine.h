@@ -15,6 +15,7 @@
 #include "client/transfer/commit_forecast.h"
 #include "client/transfer/edit_search.h"
 #include "client/transfer/frame_planner.h"
+#include "client/transfer/offered_weights.h"
 
 namespace farstep::client {
 
@@ -31,6 +32,10 @@ class TransferEngine {
   Transfer Push(v1::Field field, std::span<const Buffer> buffers, bool sum);
   Transfer Pull(v1::Field field, std::span<const Buffer> buffers, bool guard);
   static Transfer Failed(const absl::Status& status);
+
+  // As CoordinatedJob::OfferWeights. Needs the engine flushed.
+  void OfferWeights(std::span<const Buffer> weights);
+  void WithdrawOffer();
 
   // Whether this attempt has a gradient that has not been dropped.
   bool HasPushed() const;
@@ -84,6 +89,8 @@ class TransferEngine {
   CommitForecast forecast_;
   std::deque<std::shared_ptr<Batch>> pushes_;
   std::deque<std::shared_ptr<Batch>> pulls_;
+  std::shared_ptr<OfferedWeights> offer_;
+  bool offer_pulled_ = false;  // The one pull that may count on it has been queued.
   std::atomic<int64_t> pushed_ = 0;
   std::atomic<int64_t> pulled_ = 0;
 };

@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <chrono>
 #include <functional>
+#include <memory>
 #include <string_view>
 
 #include "absl/status/statusor.h"
@@ -15,6 +16,11 @@ class Message;
 }  // namespace google::protobuf
 
 namespace farstep {
+
+class WeightTargets;
+namespace v1 {
+class Stamp;
+}  // namespace v1
 
 using Clock = std::chrono::steady_clock;
 
@@ -72,7 +78,11 @@ class Endpoint {
   // Finds out, if it can by then, which transport will carry the frames.
   virtual void ChooseTransport(Clock::time_point /*deadline*/) {}
 
-  // These three may change with that, or with the first frame.
+  // Only a server in this process can accept any of them. They are for the next commit.
+  virtual void OfferWeights(const v1::Stamp& /*stamp*/,
+                            const std::shared_ptr<WeightTargets>& /*targets*/) {}
+
+  // These three may change with the transport, or with the first frame.
   // The number of frames worth having under way in each direction, if the way has no delay.
   virtual int Lanes() const = 0;
   // For frames in host memory.

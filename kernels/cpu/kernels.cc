@@ -32,15 +32,19 @@ void AdamWeights(const AdamStep& step, const AdamSpans& spans) {
 }
 
 double SumOfSquares(const void* values, Dtype dtype, int64_t size) {
+  return StreamCopyAndSumSquares(values, dtype, size, nullptr);
+}
+
+double StreamCopyAndSumSquares(const void* from, Dtype dtype, int64_t size, void* to) {
   const DtypeKernels& kernels = KernelsFor(dtype);
   {
     const ScopedFloatMode mode(Subnormals::kFlush);
-    const double sum = kernels.sum_of_squares_in_fp32(values, size);
+    const double sum = kernels.sum_of_squares_in_fp32(from, size, to);
     // Each flushed square was below 2^-126, so together they are at most 2^-26 of such a sum.
     if (std::isfinite(sum) && sum >= static_cast<double>(size) * 0x1p-100) return sum;
   }
   const ScopedFloatMode mode(Subnormals::kKeep);
-  return kernels.sum_of_squares_in_fp64(values, size);
+  return kernels.sum_of_squares_in_fp64(from, size);
 }
 
 void Widen(const void* from, Dtype dtype, int64_t size, float* to) {
@@ -63,8 +67,12 @@ void AdoptEdits(const void* weight, Dtype dtype, int64_t size, float* master) {
   KernelsFor(dtype).adopt_edits(weight, size, master);
 }
 
-uint64_t Checksum(const void* bytes, int64_t size) {
-  return ChosenTarget().kernels->checksum(bytes, size);
+uint64_t Checksum(const void* bytes, int64_t size, int64_t offset) {
+  return ChosenTarget().kernels->checksum(bytes, size, offset);
+}
+
+uint64_t StreamCopyAndChecksum(const void* from, int64_t size, void* to) {
+  return ChosenTarget().kernels->stream_copy_and_checksum(from, size, to);
 }
 
 void StreamCopy(const void* from, int64_t size, void* to) {

@@ -78,12 +78,17 @@ void Narrow(const float* from, int64_t size, Dtype dtype, void* to);
 void AdoptEdits(const void* weight, Dtype dtype, int64_t size, float* master);
 
 // The sum of ChecksumTerm (kernels/checksum.h) over the bytes' little-endian 64-bit words, the last
-// one padded with zeros. The same on every instruction set. Any alignment.
-uint64_t Checksum(const void* bytes, int64_t size);
+// one padded with zeros. The same on every instruction set. Any alignment. With `offset`, a
+// multiple of 8, it is the share of bytes that lie so far into a longer span.
+uint64_t Checksum(const void* bytes, int64_t size, int64_t offset = 0);
 
 // Copies `size` bytes without reading `to` into the cache, which saves a third of the memory
 // traffic where it will not be used soon. All stores are complete on return.
 void StreamCopy(const void* from, int64_t size, void* to);
+// These two also return the SumOfSquares, or the Checksum, of what they copy. It is the same to the
+// bit, and is computed while the copy waits for memory.
+double StreamCopyAndSumSquares(const void* from, Dtype dtype, int64_t size, void* to);
+uint64_t StreamCopyAndChecksum(const void* from, int64_t size, void* to);
 // Below this a plain copy is faster.
 inline constexpr int64_t kLeastStreamBytes = 64 << 10;
 

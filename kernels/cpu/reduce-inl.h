@@ -17,6 +17,7 @@
 #include "hwy/cache_control.h"
 #include "hwy/highway.h"
 #include "kernels/checksum.h"
+#include "kernels/cpu/copy-inl.h"
 #include "kernels/cpu/vectors-inl.h"
 
 HWY_BEFORE_NAMESPACE();
@@ -52,15 +53,19 @@ HWY_FLATTEN double SumOfSquaresInFp64(const void* values, int64_t size) {
 }
 
 // Faster, but a square may leave fp32's range. A square is rounded at most kRun + 2 times before it
-// reaches a double, which bounds the relative error by 10 * 2^-24 = 6e-7.
+// reaches a double, which bounds the relative error by 10 * 2^-24 = 6e-7. Unless `copy` is null,
+// the values are also streamed there.
 template <class Format>
-HWY_FLATTEN double SumOfSquaresInFp32(const void* values, int64_t size) {
+HWY_FLATTEN double SumOfSquaresInFp32(const void* values, int64_t size, void* copy) {
   constexpr int64_t kRun = 8;
   constexpr int64_t kBlock = 2 * kRun * kLanes;
   const auto* elements = static_cast<const typename Format::Element*>(values);
+  constexpr int64_t kWidth = sizeof(typename Format::Element);
+  const bool fused = copy != nullptr && StartsLine(copy);
   Doubles total = hn::Zero(kF64);
   int64_t i = 0;
   for (; i + kBlock <= size; i += kBlock) {
+    if (fused) StreamVectors<kBlock * kWidth>(values, i * kWidth, copy);
     Floats even = hn::Zero(kF32);
     Floats odd = hn::Zero(kF32);
 #pragma GCC unroll 8
@@ -74,6 +79,11 @@ HWY_FLATTEN double SumOfSquaresInFp32(const void* values, int64_t size) {
     Doubles upper;
     Promote(hn::Add(even, odd), lower, upper);
     total = hn::Add(total, hn::Add(lower, upper));
+  }
+  if (copy != nullptr) {
+    const int64_t done = fused ? i : 0;
+    StreamCopy(elements + done, (size - done) * kWidth,
+               static_cast<uint8_t*>(copy) + done * kWidth);
   }
   return hn::GetLane(hn::SumOfLanes(kF64, total)) +
          SumOfSquaresInFp64<Format>(elements + i, size - i);
@@ -93,7 +103,10 @@ HWY_INLINE Words Mix(Words words) {
 
 #endif
 
-inline uint64_t Checksum(const void* bytes, int64_t size) {
+// Reads `kParts` parts of the bytes side by side. With `kCopy` it streams them to `copy`, which
+// starts a line.
+template <int kParts, bool kCopy>
+HWY_FLATTEN uint64_t ChecksumLoop(const void* bytes, int64_t size, int64_t offset, void* copy) {
   constexpr int64_t kWordBytes = sizeof(uint64_t);
   const auto* data = static_cast<const uint8_t*>(bytes);
   uint64_t sum = 0;
@@ -101,33 +114,57 @@ inline uint64_t Checksum(const void* bytes, int64_t size) {
 #if HWY_TARGET != HWY_SCALAR
   constexpr hn::ScalableTag<uint8_t> kU8;
   constexpr int64_t kVectorBytes = hn::MaxLanes(kU8);
+  const int64_t part = size / (kParts * kVectorBytes) * kVectorBytes;
   std::array<uint64_t, hn::MaxLanes(kU64)> lanes{};
-  for (size_t lane = 0; lane < lanes.size(); ++lane) lanes[lane] = (lane + 1) * kChecksumStride;
-  const Words advance = hn::Set(kU64, lanes.size() * kChecksumStride);
-  Words seeds = hn::LoadU(kU64, lanes.data());
-  Words sums = hn::Zero(kU64);
-  for (; i + kVectorBytes <= size; i += kVectorBytes) {
-    // The hardware's own prefetching stops at the end of each 4 KiB page.
-    hwy::Prefetch(data + std::min(i + 2048, size - 1));
-    const Words words = hn::BitCast(kU64, hn::LoadU(kU8, data + i));
-    sums = hn::Add(sums, Mix(hn::Xor(words, Mix(seeds))));
-    seeds = hn::Add(seeds, advance);
+  for (size_t lane = 0; lane < lanes.size(); ++lane) {
+    lanes[lane] = (offset / kWordBytes + lane + 1) * kChecksumStride;
   }
+  const Words advance = hn::Set(kU64, lanes.size() * kChecksumStride);
+  const Words to_next_part = hn::Set(kU64, part / kWordBytes * kChecksumStride);
+  Words first_seeds = hn::LoadU(kU64, lanes.data());
+  Words sums = hn::Zero(kU64);
+  for (; i < part; i += kVectorBytes) {
+    Words seeds = first_seeds;
+#pragma GCC unroll 4
+    for (int k = 0; k < kParts; ++k) {
+      const int64_t at = k * part + i;
+      // The hardware's own prefetching stops at the end of each 4 KiB page.
+      hwy::Prefetch(data + std::min(at + 2048, size - 1));
+      if constexpr (kCopy) StreamVectors<kVectorBytes>(data, at, copy);
+      const Words words = hn::BitCast(kU64, hn::LoadU(kU8, data + at));
+      sums = hn::Add(sums, Mix(hn::Xor(words, Mix(seeds))));
+      seeds = hn::Add(seeds, to_next_part);
+    }
+    first_seeds = hn::Add(first_seeds, advance);
+  }
+  i = kParts * part;
   // GCC's AVX-512 SumOfLanes adds as signed, which must not wrap.
   hn::StoreU(sums, kU64, lanes.data());
   for (const uint64_t lane : lanes) sum += lane;
 #endif
+  if constexpr (kCopy) StreamCopy(data + i, size - i, static_cast<uint8_t*>(copy) + i);
   uint64_t word = 0;
   for (; i + kWordBytes <= size; i += kWordBytes) {
     std::memcpy(&word, data + i, kWordBytes);
-    sum += ChecksumTerm(word, i / kWordBytes);
+    sum += ChecksumTerm(word, (offset + i) / kWordBytes);
   }
   if (i < size) {
     word = 0;
     std::memcpy(&word, data + i, size - i);
-    sum += ChecksumTerm(word, i / kWordBytes);
+    sum += ChecksumTerm(word, (offset + i) / kWordBytes);
   }
   return sum;
+}
+
+inline uint64_t Checksum(const void* bytes, int64_t size, int64_t offset) {
+  // One stream of reads does not keep a core's share of the memory busy.
+  return ChecksumLoop<4, false>(bytes, size, offset, nullptr);
+}
+
+inline uint64_t StreamCopyAndChecksum(const void* from, int64_t size, void* to) {
+  if (StartsLine(to)) return ChecksumLoop<1, true>(from, size, 0, to);
+  StreamCopy(from, size, to);
+  return Checksum(from, size, 0);
 }
 
 }  // namespace farstep::kernels::HWY_NAMESPACE

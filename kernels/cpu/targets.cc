@@ -45,6 +45,7 @@ constexpr TargetKernels kKernels = {
     .fp16 = kDtypeKernels<Fp16>,
     .fp32 = kDtypeKernels<Fp32>,
     .checksum = Checksum,
+    .stream_copy_and_checksum = StreamCopyAndChecksum,
     .stream_copy = StreamCopy,
     .encode_block = EncodeBlock,
     .check_block = CheckBlock,

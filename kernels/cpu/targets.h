@@ -25,7 +25,7 @@ struct DtypeKernels {
   void (*adam_update_from_fp32)(const AdamStep& step, AdamSpans spans);
   void (*adam_weights)(const AdamStep& step, AdamSpans spans);
   void (*adam_weights_from_fp32)(const AdamStep& step, AdamSpans spans);
-  double (*sum_of_squares_in_fp32)(const void* values, int64_t size);
+  double (*sum_of_squares_in_fp32)(const void* values, int64_t size, void* copy);
   double (*sum_of_squares_in_fp64)(const void* values, int64_t size);
   void (*widen)(const void* from, int64_t size, float* to);
   void (*accumulate)(const void* from, int64_t size, float* sum);
@@ -41,7 +41,8 @@ struct TargetKernels {
   DtypeKernels bf16;
   DtypeKernels fp16;
   DtypeKernels fp32;
-  uint64_t (*checksum)(const void* bytes, int64_t size);
+  uint64_t (*checksum)(const void* bytes, int64_t size, int64_t offset);
+  uint64_t (*stream_copy_and_checksum)(const void* from, int64_t size, void* to);
   void (*stream_copy)(const void* from, int64_t size, void* to);
   int64_t (*encode_block)(const uint16_t* before, const uint16_t* after, std::byte* block,
                           const float* upcoming);

@@ -48,6 +48,9 @@ class Job : public std::enable_shared_from_this<Job> {
   absl::Status Dump(const v1::DumpRequest& request, v1::DumpReply& reply, const Call& call);
   absl::Status Load(const v1::LoadRequest& request, v1::LoadReply& reply, const Call& call);
 
+  // As in Endpoint.
+  void OfferWeights(const v1::Stamp& stamp, const std::shared_ptr<WeightTargets>& targets);
+
   Membership& membership() { return membership_; }
   SnapshotManager& snapshots() { return snapshots_; }
   // What the job was created with.

@@ -137,6 +137,20 @@ absl::Status Job::Push(const v1::PushRequest& request, v1::PushReply&, const Cal
   return status;
 }
 
+void Job::OfferWeights(const v1::Stamp& stamp, const std::shared_ptr<WeightTargets>& targets) {
+  const MutexLock lock(core_.mutex);
+  if (!core_.ended.ok() || !core_.machine.CheckEpoch(stamp).ok()) return;
+  for (size_t i = 0; i < targets->targets().size(); ++i) {
+    const WeightTargets::Target& target = targets->targets()[i];
+    if (target.tensor >= core_.tensors.size()) continue;
+    StoredChunk* chunk = core_.tensors[target.tensor]->Find(target.chunk);
+    // A page's slot keeps pulls from the disk, a delta is coded in the slot, and a save may put the
+    // update off for long.
+    if (chunk == nullptr || !chunk->Editable() || chunk->page != nullptr || chunk->code) continue;
+    chunk->data.OfferWeights(targets, i);
+  }
+}
+
 absl::Status Job::Seal(const v1::SealRequest& request, v1::SealReply& reply, const Call& call) {
   const MutexLock lock(core_.mutex);
   Tensors listed;

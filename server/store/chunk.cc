@@ -134,8 +134,7 @@ void Chunk::AddGradient(const Piece& piece, GradientVersion gradient_version, bo
   if (content_ == Content::kNothing && piece.size == size_ && bytes >= kernels::kLeastStreamBytes) {
     const std::byte* whole = reader.Peek(bytes);
     if (whole != nullptr && reinterpret_cast<uintptr_t>(whole) % width == 0) {
-      kernels::StreamCopy(whole, bytes, slot_);
-      sum_of_squares_ = kernels::SumOfSquares(whole, dtype_, size_);
+      sum_of_squares_ = kernels::StreamCopyAndSumSquares(whole, dtype_, size_, slot_);
       reader.Skip(bytes);
       content_ = Content::kGradient;
       received_ = size_;
@@ -239,6 +238,7 @@ void Chunk::TakeNewWeights(std::optional<int64_t> delta_bytes) {
 }
 
 void Chunk::Update(const UpdateStep& step, bool code) {
+  if (UpdateIntoTarget(step)) return;
   TakeNewWeights(
       UpdateAndCode(step, {&UpdateRule::Apply, slot_, content_ == Content::kSum, slot_}, code));
 }
@@ -258,6 +258,37 @@ void Chunk::PublishWeights() {
 
 void Chunk::WriteState(const UpdateStep& step) {
   UpdateRange(step, {&UpdateRule::Apply, spare_, kept_sum_, nullptr}, 0, size_);
+}
+
+void Chunk::OfferWeights(std::shared_ptr<WeightTargets> targets, size_t index) {
+  const std::span<std::byte> weights = targets->targets()[index].weights;
+  const int64_t width = SizeOf(dtype_);
+  if (!HoldsGradient() || layout_->early_weights || std::ssize(weights) != size_ * width ||
+      reinterpret_cast<uintptr_t>(weights.data()) % width != 0) {
+    return;
+  }
+  targets->Accept();
+  targets_ = std::move(targets);
+  target_index_ = index;
+}
+
+bool Chunk::UpdateIntoTarget(const UpdateStep& step) {
+  const std::shared_ptr<WeightTargets> targets = std::exchange(targets_, nullptr);
+  return targets != nullptr && targets->Fill(target_index_, [&](std::byte* weights) {
+    // A strip's weights are still in the cache for their checksum.
+    constexpr int64_t kStrip = 16384;
+    const int64_t width = SizeOf(dtype_);
+    const Pass pass{&UpdateRule::Apply, slot_, content_ == Content::kSum, weights};
+    uint64_t checksum = 0;
+    for (int64_t at = 0; at < size_; at += kStrip) {
+      const int64_t length = std::min(kStrip, size_ - at);
+      UpdateRange(step, pass, at, length);
+      checksum += kernels::Checksum(weights + at * width, length * width, at * width);
+    }
+    TakeNewWeights(std::nullopt);
+    content_ = Content::kNothing;  // The slot still has the spent gradient.
+    return checksum;
+  });
 }
 
 std::span<const std::byte> Chunk::DeltaFrom(uint64_t content_version, const Piece& piece) const {

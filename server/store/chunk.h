@@ -3,12 +3,14 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <memory>
 #include <optional>
 #include <span>
 
 #include "common/base/byte_spans.h"
 #include "common/protocol/layout.h"
 #include "common/protocol/state_layout.h"
+#include "common/protocol/weight_targets.h"
 #include "server/store/update_rule.h"
 
 namespace farstep::server {
@@ -74,6 +76,9 @@ class Chunk {
   // Absent if the gradient is older than `oldest`, or its pieces do not come to whole chunks.
   std::optional<double> SumOfSquares(GradientVersion oldest) const;
 
+  // If the target fits, the next Update writes the weights there and not in the slot.
+  void OfferWeights(std::shared_ptr<WeightTargets> targets, size_t index);
+
   // Needs a complete gradient. With `code`, it keeps the weights' delta if that is the smaller.
   void Update(const UpdateStep& step, bool code = false);
 
@@ -132,6 +137,8 @@ class Chunk {
     ForEachHalf(slot_, offset, length, visit);
   }
   void BeginSum();
+  // False, with nothing done, if there is no target or it has been closed.
+  bool UpdateIntoTarget(const UpdateStep& step);
   // Of a range of elements. All before it have been updated.
   void UpdateRange(const UpdateStep& step, const Pass& pass, int64_t offset, int64_t length) const;
   // Returns the bytes of the delta, if it has left one in place of the weights.
@@ -148,6 +155,8 @@ class Chunk {
   std::byte* slot_;
   std::byte* spare_;  // The same, without early weights.
   float* extension_ = nullptr;
+  std::shared_ptr<WeightTargets> targets_;
+  size_t target_index_ = 0;
   GradientVersion gradient_version_;
   int64_t received_ = 0;  // Elements of this gradient version, over all contributions.
   double sum_of_squares_ = 0;

@@ -53,6 +53,10 @@ TEST_P(ChecksumTest, IsTheSumOfTermsAtEveryLengthAndAlignment) {
     uint64_t expected = 0;
     for (uint64_t i = 0; i < words.size(); ++i) expected += ChecksumTerm(words[i], i);
     ASSERT_EQ(Checksum(bytes.data() + offset, size), expected) << size << " bytes";
+    const int64_t cut = size / 24 * 8;
+    ASSERT_EQ(Checksum(&bytes[offset], cut) + Checksum(&bytes[offset + cut], size - cut, cut),
+              expected)
+        << size << " bytes in two parts";
   }
 }
 

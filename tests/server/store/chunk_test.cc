@@ -99,6 +99,41 @@ TEST(ChunkTest, HoldsFourteenBytesPerParameterAndSixteenToSum) {
   EXPECT_EQ(Chunk::ExtensionBytes(kChunkElements, Dtype::kFp32), 0);
 }
 
+TEST(ChunkTest, UpdatesIntoAnOpenTargetAndOtherwiseIntoItsSlot) {
+  constexpr int64_t kSize = 70'001;
+  for (const bool sum : {false, true}) {
+    for (const bool open : {true, false}) {
+      GuardedChunk chunk(kSize, Dtype::kBf16);
+      Array weights(Dtype::kBf16, kSize, 1);
+      const auto targets = std::make_shared<WeightTargets>(std::vector<WeightTargets::Target>{
+          {0, 0, {static_cast<std::byte*>(weights.data()), 2 * kSize}}});
+      chunk.Add(Values(kSize, 1), sum);
+      chunk->OfferWeights(targets, 0);
+      if (!open) targets->Close();
+      chunk->Update(FirstStep());
+
+      EXPECT_EQ(chunk->HoldsWeights(), !open);
+      EXPECT_EQ(chunk.Read(v1::FIELD_WEIGHT), Values(kSize, 1 - kRate));
+      EXPECT_EQ(weights.AllBits(),
+                Array(Dtype::kBf16, Values(kSize, open ? 1 - kRate : 0)).AllBits());
+      EXPECT_EQ(targets->Close()[0],
+                open ? std::optional(kernels::Checksum(weights.data(), 2 * kSize)) : std::nullopt);
+    }
+  }
+}
+
+TEST(ChunkTest, PassesOverATargetOfAnotherSize) {
+  GuardedChunk chunk(4, Dtype::kBf16);
+  Array weights(Dtype::kBf16, 3);
+  const auto targets = std::make_shared<WeightTargets>(
+      std::vector<WeightTargets::Target>{{0, 0, {static_cast<std::byte*>(weights.data()), 6}}});
+  chunk.Add(Values(4, 1), /*sum=*/false);
+  chunk->OfferWeights(targets, 0);
+  chunk->Update(FirstStep());
+  EXPECT_TRUE(chunk->HoldsWeights());
+  EXPECT_EQ(targets->Close()[0], std::nullopt);
+}
+
 TEST(ChunkTest, SumsInFp32WhatBf16WouldRoundAway) {
   GuardedChunk chunk(3, Dtype::kBf16);
   chunk.Add(Values(3, 256), /*sum=*/false);

@@ -246,6 +246,12 @@ class JobHandle:
         self.timeline.watch("from the servers", fetch.transfer, buffers, direct)
         return fetch
 
+    def offer_weights(self, pieces: Iterable[Piece]) -> None:
+        """Lets an embedded server update these in place. They must be fetched after the commit,
+        under the same guard.
+        """
+        self.job.offer_weights(self._sort(pieces, None)[0])
+
     def track(self, transfer: _native.Transfer, target: Tensor) -> Fetch:
         """For a read that the caller has started, into memory that is no managed tensor's."""
         fetch = Fetch(None, None, transfer, [target], [], None)

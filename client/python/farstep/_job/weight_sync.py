@@ -64,6 +64,11 @@ class WeightSync:
         pieces = ((span, t.weight) for t in tensors if not t.streamed for span in t.own)
         self._handle.send(self._handle.job.adopt_edits, pieces)
 
+    def offer(self, tensors: Iterable[ManagedParam]) -> None:
+        """Before a commit that updates these, and that `wait_for_all` follows at once."""
+        on_host = (t for t in tensors if not t.streamed and t.device.type == "cpu")
+        self._handle.offer_weights((span, t.weight) for t in on_host for span in t.own)
+
     def owe(self, tensors: list[ManagedParam]) -> None:
         """Notes that exactly these have new masters. Nothing else may be under way."""
         if self.streamer:
