@@ -206,8 +206,12 @@ absl::Status Tier::Evict(const Pages& victims, Disk::Extent& space) {
   return absl::OkStatus();
 }
 
-absl::Status Tier::CheckFixed(std::span<const int64_t> bytes_per_node, int64_t bookkeeping) const {
-  const int64_t fixed = Cost(bytes_per_node, bookkeeping);
+absl::Status Tier::CheckFixed(std::span<const int64_t> bytes_per_node, int64_t bookkeeping) {
+  const MutexLock placing(placing_);
+  return CheckRoomFor(Cost(bytes_per_node, bookkeeping));
+}
+
+absl::Status Tier::CheckRoomFor(int64_t fixed) const {
   const int64_t most = std::max<int64_t>(Room() + Movable(), 0);
   if (fixed <= most) return absl::OkStatus();
   return Error(absl::StatusCode::kResourceExhausted,
@@ -220,8 +224,9 @@ absl::StatusOr<std::unique_ptr<MemoryBudget::Block>> Tier::Admit(
     std::span<const int64_t> bytes_per_node, int64_t bookkeeping, const Pages& pages) {
   const MutexLock placing(placing_);
   Compact();
-  FARSTEP_RETURN_IF_ERROR(CheckFixed(bytes_per_node, bookkeeping));
-  int64_t room = Room() - Cost(bytes_per_node, bookkeeping);
+  const int64_t fixed = Cost(bytes_per_node, bookkeeping);
+  FARSTEP_RETURN_IF_ERROR(CheckRoomFor(fixed));
+  int64_t room = Room() - fixed;
   const Pages victims = Victims(-room);
   const std::vector<size_t> order = Scattered(pages.size());
   Pages staying;

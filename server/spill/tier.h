@@ -28,7 +28,7 @@ class Tier {
   absl::StatusOr<std::unique_ptr<MemoryBudget::Block>> Admit(
       std::span<const int64_t> bytes_per_node, int64_t bookkeeping, const Pages& pages);
   // Whether so much could be in memory, once every page had left it.
-  absl::Status CheckFixed(std::span<const int64_t> bytes_per_node, int64_t bookkeeping) const;
+  absl::Status CheckFixed(std::span<const int64_t> bytes_per_node, int64_t bookkeeping);
 
   // Gives back the room of dead pages, and brings a few spilled ones into memory that is free.
   void Tidy();
@@ -43,6 +43,8 @@ class Tier {
   // The memory that may be filled.
   int64_t Room() const;
   int64_t Movable() const;
+  // Room and Movable add up only while nothing else is being admitted.
+  absl::Status CheckRoomFor(int64_t fixed) const ABSL_EXCLUSIVE_LOCKS_REQUIRED(placing_);
   std::vector<std::shared_ptr<Shelf>> Shelves() const;
   // One for each node that the pages are on, otherwise null.
   absl::StatusOr<std::vector<std::shared_ptr<Shelf>>> NewShelves(const Pages& pages);

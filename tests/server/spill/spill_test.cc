@@ -169,6 +169,19 @@ TEST_F(SpillTest, JobsShareThePoolAndMemoryGoesToWhoeverIsLeft) {
   EXPECT_EQ(second.ReadAll(), Undisturbed(3));
 }
 
+TEST_F(SpillTest, JobsThatRegisterAtTheSameTimeAreNotRefusedForEachOthersPages) {
+  // Either job's pages fill the memory, and the slots of both fit.
+  const Cluster cluster(Wire::kInProcess, {Spilling(kOnePage + 2 * kMiB)});
+  const auto register_often = [&] {
+    for (int i = 0; i < 50; ++i) {
+      Trainer job(cluster.Options());
+      EXPECT_OK(job->Add({{"large", {2 * kChunkElements}, Dtype::kBf16}}).status());
+    }
+  };
+  const std::jthread other(register_often);
+  register_often();
+}
+
 TEST_F(SpillTest, ASaveBesideStepsHoldsItsOwnStep) {
   const Values saved = Undisturbed(1);
   const Values later = Undisturbed(3);
