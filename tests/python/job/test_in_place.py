@@ -75,3 +75,34 @@ def test_a_load_brings_back_weights_that_were_updated_in_place(twins, tmp_path):
     saving.wait()
     embedded.load(tmp_path / "saved")
     assert_identical(snapshot(embedded), saved)
+
+
+class InterruptedAfterCommit:
+    """A job whose commit is done when Python handles a Ctrl-C."""
+
+    def __init__(self, job):
+        self.job = job
+
+    def __getattr__(self, name):
+        return getattr(self.job, name)
+
+    def commit(self, *args):
+        self.job.commit(*args)
+        raise KeyboardInterrupt
+
+
+@pytest.mark.parametrize("remote", [False, True])
+def test_an_interrupted_step_outdates_graphs_that_saved_its_weights(adamw, server, remote):
+    param = randn(CHUNK)
+    optimizer = adamw([param], servers=server.address if remote else None)
+    randomize_gradients([param])
+    optimizer.step()
+    loss = param.square().sum()
+    handle = optimizer._session.handle
+    handle.job = InterruptedAfterCommit(handle.job)
+    with pytest.raises(KeyboardInterrupt):
+        optimizer.step()
+    handle.job = handle.job.job
+    optimizer.synchronize()
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()

@@ -295,20 +295,21 @@ class Session:
         pushed = time.perf_counter()
 
         # If the commit is interrupted, nobody knows yet whether these have changed.
-        weights.owe(list(factors))
+        updated = list(factors)
+        weights.owe(updated)
         self.last_step.expect()
         self._last_commit = updates, max_grad_norm
+        by_id = self.registry.by_id
         try:
             result = job.commit(updates, groups, max_grad_norm, rank_state)
-        finally:  # A skip that raises NonFiniteError has lowered the scale too.
+            updated = [by_id[number] for number in result.updated if number in by_id]
+        finally:
+            torch.autograd.graph.increment_version([tensor.param for tensor in updated])
             progress = job.progress()
-            self.loss_scale = progress.loss_scale
-        by_id = self.registry.by_id
-        updated = [by_id[number] for number in result.updated if number in by_id]
+            self.loss_scale = progress.loss_scale  # A skip that raises has lowered it too.
         weights.owe(updated)
         decided = time.perf_counter()
 
-        torch.autograd.graph.increment_version([tensor.param for tensor in updated])
         if not self.schedule:
             weights.wait_for_all(together=True)
             if self.node:
