@@ -74,9 +74,10 @@ JobOptions WithAnOldLastServer(JobOptions options) {
   return options;
 }
 
-Values QuantizedRun(int steps, Gradients gradients = Gradients::kInt4) {
+// In 4 bits, since 8 hold Train's gradients exactly.
+Values QuantizedRun(int steps) {
   const Cluster cluster(Wire::kInProcess, 1);
-  Trainer trainer(Quantizing(cluster.Options(), gradients));
+  Trainer trainer(Quantizing(cluster.Options()));
   trainer.AddModel();
   trainer.Train(steps);
   return trainer.ReadAll();
@@ -203,18 +204,18 @@ TEST(QuantizedTest, ResumesMovesAndLoadsChangeNoBit) {
   const Cluster cluster(Wire::kInProcess, 2);
   const std::vector<std::string> servers = cluster.Options().servers;
   {
-    Trainer first(Quantizing(cluster.Options("run"), Gradients::kInt8));
+    Trainer first(Quantizing(cluster.Options("run")));
     first.AddModel();
     first.Train(1);
   }
-  Trainer second(Quantizing(cluster.Options("run", Resume::kYes), Gradients::kInt8));
+  Trainer second(Quantizing(cluster.Options("run", Resume::kYes)));
   second.Train(1);
   ASSERT_OK(second->Save(scratch / "saved", "").Wait());
   second.Train(1);
   ASSERT_OK(second.Load(scratch / "saved"));
   ASSERT_OK(second->Move({servers[1]}));
   second.Train(1);
-  const Values expected = QuantizedRun(3, Gradients::kInt8);
+  const Values expected = QuantizedRun(3);
   EXPECT_TRUE(second.ReadAll() == expected);
   EXPECT_FALSE(expected == Undisturbed(3));
 }
