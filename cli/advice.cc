@@ -96,13 +96,15 @@ std::optional<RunAdvice> BestWith(const Scenario& given, int servers, bool may_g
   return std::nullopt;
 }
 
-// They are not worth another server, nor more state on its disk.
-RunAdvice WithEarlyWeightsIfFaster(RunAdvice advice) {
+// They are not worth another server, nor more state on its disk. Without a step's time nothing
+// tells whether they are faster, so it is as `asked`.
+RunAdvice WithEarlyWeightsIfFaster(RunAdvice advice, bool asked) {
   Scenario run = advice.scenario;
   run.early_weights = true;
   const absl::StatusOr<Estimate> early = EstimateRun(run);
-  if (run.compute > 0 && early.ok() && Fits(run, *early) &&
-      early->step.total.overlap < kWorthwhile * advice.estimate.step.total.overlap) {
+  if (!early.ok() || !Fits(run, *early)) return advice;
+  if (run.compute > 0 ? early->step.total.overlap < kWorthwhile * advice.estimate.step.total.overlap
+                      : asked) {
     advice.scenario = run;
     advice.estimate = *early;
   }
@@ -143,7 +145,7 @@ RunAdvice Advise(const Scenario& given, const Estimate& estimate) {
       return {.verdict = Verdict::kNotNeeded, .scenario = run, .without_farstep = bytes};
     }
   }
-  return best ? WithEarlyWeightsIfFaster(*best) : RunAdvice{.scenario = given};
+  return best ? WithEarlyWeightsIfFaster(*best, given.early_weights) : RunAdvice{.scenario = given};
 }
 
 }  // namespace farstep::cli

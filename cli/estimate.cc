@@ -163,7 +163,8 @@ Estimate::Step TimeStep(const Scenario& scenario, int64_t trainable,
   const double state_written = weights_ready + (early ? kStatePassShare * step.update : 0);
   // Each chunk is pulled as soon as it has its weights.
   const double refresh = std::max(weights_ready, step.pull);
-  step.total.plain = std::max(scenario.compute + step.push + refresh, state_written);
+  step.total.plain = scenario.compute + step.push + refresh;
+  if (scenario.compute > 0) step.total.plain = std::max(step.total.plain, state_written);
 
   // Streaming fetches what the budget cannot keep, in every forward and every backward pass.
   const auto weights = static_cast<double>(scenario.model.parameters * scenario.element_bytes());

@@ -178,7 +178,10 @@ void PrintOptions(const Scenario& given, const RunAdvice& advice) {
   if (run.device_memory > 0) layout = ", stream the weights";
   fmt::print("Use {}{}{}.\n", Counted(estimate.servers.count, "server"), layout,
              run.checkpointing ? ", and checkpoint the activations" : "");
-  if (run.early_weights) {
+  if (given.early_weights && !run.early_weights) {
+    fmt::print(
+        "Leave early weights off: here they gain too little, or the servers lack the room.\n");
+  } else if (run.early_weights && run.compute > 0) {
     fmt::print(
         "Forward would wait for the update, so use early weights: {} more bytes per parameter on "
         "the servers.\n",

@@ -150,9 +150,17 @@ def test_early_weights_are_advised_where_forward_would_wait_for_the_update(flags
     plain = plan(*run)
     assert plain["advice"]["early_weights"] == advised
     assert ("early_weights=True" in run_command("plan", *run).stdout) == advised
+    asked = run_command("plan", *run, "--early-weights").stdout
+    assert ("Leave early weights off" in asked) != advised
     if advised:
         early = plan(*run, "--early-weights")
         assert early["seconds"]["overlap"] == plain["advice"]["seconds"]
         assert early["seconds"]["overlap"] < 0.9 * plain["seconds"]["overlap"]
         more = early["memory"]["server_state"] - plain["memory"]["server_state"]
         assert more == pytest.approx(2 * 8e9, rel=1e-3)
+
+
+def test_without_a_step_time_early_weights_are_planned_as_asked():
+    plain, early = plan("30B"), plan("30B", "--early-weights")
+    assert (plain["advice"]["early_weights"], early["advice"]["early_weights"]) == (False, True)
+    assert early["seconds"]["plain"] < plain["seconds"]["plain"]

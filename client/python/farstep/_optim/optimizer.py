@@ -98,8 +98,8 @@ class Adam(Optimizer):
     timeline: A file for Perfetto, of what this rank does when. By default $FARSTEP_TIMELINE.
     spill: A folder, or Spill, for the state that does not fit in an embedded server's memory.
     early_weights: The servers compute a step's weights first, and write its state afterwards. With
-        overlap, while steps do not clip, they do so during backward. No result changes. It helps
-        where forward waits for the update, and takes 2 more bytes for each 16-bit parameter.
+        overlap, while steps do not clip, they do so during backward. No result changes. It takes
+        2 more bytes for each 16-bit parameter, and more CPU time; `farstep plan` says if it pays.
 
     With several ranks, all must construct it, step it and load it together.
 
