@@ -63,6 +63,3 @@ def test_equal_layers_lose_two_places_to_the_transfers(kept):
             model(inputs)
             _, pulled = pulled_by(optimizer, lambda: [model(inputs) for _ in range(30)])
         assert 16 - kept <= pulled / 30 / layer <= 16 - kept + 2
-        # With gradients it keeps the last layers, with which backward begins.
-        model(inputs)
-        assert pulled_by(optimizer, lambda: model[-kept:](inputs))[1] == 0

@@ -160,8 +160,7 @@ class Streamer:
             self._cache.note_edits(self._arena.places)
             self._cache.follow(self._prefetch_orders[training])
             if not training:
-                # With gradients, a backward pass will want the last layers.
-                self._prefetch_orders[False].restart(cyclic=not torch.is_grad_enabled())
+                self._prefetch_orders[False].restart(cyclic=True)
         self._need([layer for layer in self._layers if layer.permanent])
 
     def _use(self, func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
