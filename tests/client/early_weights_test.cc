@@ -1,6 +1,7 @@
 // Early weights through the client, on servers with and without disks. The oracle is a job without
 // them, bit for bit.
 
+#include <algorithm>
 #include <atomic>
 
 #include "common/base/status.h"
@@ -73,7 +74,7 @@ class EarlyJobTest : public server::SpillTest {
         ASSERT_OK(early.Load(saved + "-plain"));
         ASSERT_OK(plain.Load(saved + "-early"));
       } else if (choice == 3) {
-        std::ranges::rotate(options.servers, options.servers.begin() + 1);
+        std::rotate(options.servers.begin(), options.servers.begin() + 1, options.servers.end());
         const std::vector<std::string> next(options.servers.begin(),
                                             options.servers.end() - random.Between(0, 1));
         ASSERT_OK(early->Move(next));

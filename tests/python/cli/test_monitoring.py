@@ -211,7 +211,7 @@ def test_the_alerts_pass_their_unit_tests(tools):
 def test_prometheus_answers_every_query_of_the_dashboard(adamw, prometheus, tools, tmp_path):
     servers, ask = prometheus
     addresses = [server.address for server in servers]
-    opt = adamw([ones(2 * CHUNK)], servers=addresses, job=HOSTILE)
+    opt = adamw([ones(2 * CHUNK)], servers=addresses, job=HOSTILE, early_weights=True)
     step_with(opt, 1.0)
     opt.save(tmp_path / "saved")
 

@@ -13,7 +13,7 @@ def varied_parameters():
     """Of every dtype, with tails, and some that start at no cache line or cannot be used as is."""
     params = [randn(2 * CHUNK + 77, dtype=dtype) for dtype in DTYPES]
     params += [torch.nn.Parameter(torch.randn(CHUNK + 3).bfloat16()[1:]), randn(5), randn(0)]
-    return [*params, torch.nn.Parameter(torch.randn(90, 70).bfloat16().t())]
+    return [*params, torch.nn.Parameter(torch.randn(190, 70).bfloat16().t())]
 
 
 @pytest.fixture
@@ -25,10 +25,11 @@ def twins(adamw, server):
         params,
         others,
         adamw(params, **options),
-        adamw(others, **options, servers=server.address),
+        adamw(others, **options, servers=server.address, delta=False),
     )
 
 
+@pytest.mark.filterwarnings("ignore:step . was skipped")
 def test_steps_skips_and_edits_give_the_bits_of_a_pull(twins):
     params, others, embedded, pulling = twins
     for step in range(6):
@@ -49,6 +50,7 @@ def test_steps_skips_and_edits_give_the_bits_of_a_pull(twins):
     assert_identical(snapshot(embedded), snapshot(pulling))
 
 
+@pytest.mark.filterwarnings("ignore:step . was skipped")
 def test_memory_that_a_skipped_step_offered_is_never_written(twins):
     params, others, embedded, pulling = twins
     randomize_gradients(params, others)
@@ -99,10 +101,10 @@ def test_an_interrupted_step_outdates_graphs_that_saved_its_weights(adamw, serve
     optimizer.step()
     loss = param.square().sum()
     handle = optimizer._session.handle
-    handle.job = InterruptedAfterCommit(handle.job)
+    handle._job = InterruptedAfterCommit(handle.job)
     with pytest.raises(KeyboardInterrupt):
         optimizer.step()
-    handle.job = handle.job.job
+    handle._job = handle.job.job
     optimizer.synchronize()
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         loss.backward()

@@ -291,7 +291,7 @@ class Session:
         self.handle.drain()
         # Other ranks would have to pull these weights from the masters, which are twice as large.
         if self.embedded and not self.schedule and len(self.ranks.members) == 1:
-            weights.offer(t for t in factors if t.group is not None)
+            weights.offer(factors)
         pushed = time.perf_counter()
 
         # If the commit is interrupted, nobody knows yet whether these have changed.

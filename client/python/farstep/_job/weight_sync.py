@@ -11,6 +11,9 @@ from .._tensors.managed_param import ManagedParam
 from .job_handle import Fetch, JobHandle
 from .node_reducer import Bucket, NodeReducer
 
+# Fewer bytes are copied in less time than Python takes to offer them.
+_LEAST_OFFERED = 16 << 10
+
 
 class Streaming(Protocol):
     """Looks after the weights of streamed tensors. Except for `close`, under the handle's guard."""
@@ -66,7 +69,8 @@ class WeightSync:
 
     def offer(self, tensors: Iterable[ManagedParam]) -> None:
         """Before a commit that updates these, and that `wait_for_all` follows at once."""
-        on_host = (t for t in tensors if not t.streamed and t.device.type == "cpu")
+        large = [t for t in tensors if t.nbytes >= _LEAST_OFFERED and t.group is not None]
+        on_host = (t for t in large if not t.streamed and t.device.type == "cpu")
         self._handle.offer_weights((span, t.weight) for t in on_host for span in t.own)
 
     def owe(self, tensors: list[ManagedParam]) -> None:
