@@ -20,6 +20,7 @@ NETWORKED = (
     "smaller_pushes",
 )
 BENCHMARKS = (
+    "rules",
     *("kernel", "embedded_step", "push", "many_tensors", "peak_memory", "scaling", "start_up"),
     *("phases", "deltas", "checkpoints", "resume", "spill", *NETWORKED, "held_out_loss"),
 )

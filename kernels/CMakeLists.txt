@@ -1,4 +1,5 @@
-add_library(farstep_kernels STATIC cpu/delta.cc cpu/kernels.cc cpu/quantize.cc cpu/targets.cc)
+add_library(farstep_kernels STATIC cpu/delta.cc cpu/kernels.cc cpu/quantize.cc cpu/targets.cc
+                                   cpu/update.cc)
 
 # Only an explicit MulAdd may fuse, or a loop's body and tail could round differently. An update in
 # place writes 16-bit weights over fp32 gradients, which type-based alias analysis rules out.
