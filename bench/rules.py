@@ -12,7 +12,7 @@ from harness import Row
 PARAMETERS = 64 << 20
 ROUNDS = 7
 # The roof is the best of these prefetch distances, in elements.
-ROOF_DISTANCES = (0, 128, 512)
+ROOF_DISTANCES = (0, 128, 512, 1024)
 # In the order of kernels::Rule and kernels::MomentFormat.
 RULES = ("Adam", "Adam with amsgrad", "SGD", "SGD with momentum", "Lion", "Adagrad")
 FORMATS = ("fp32", "bf16", "int8")

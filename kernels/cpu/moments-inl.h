@@ -8,6 +8,7 @@
 #define FARSTEP_KERNELS_CPU_MOMENTS_INL_H_
 #endif
 
+#include <algorithm>
 #include <cstddef>
 #include <cstdint>
 #include <optional>
@@ -68,34 +69,42 @@ struct Int8 {
     return {hn::Sub(lowest, hn::Set(kU32, 1) << shift), shift};
   }
 
-  // Limited to the largest that lies on every grid, so that no rounding carries into the sign.
-  static HWY_INLINE Ints Magnitude(Floats values) {
-    return hn::Min(hn::BitCast(kI32, hn::Abs(values)),
-                   hn::Set(kI32, kSigned ? 0x7fc00000 : 0x7f800000));
+  // An unsigned moment has a sign only if it is a NaN.
+  static HWY_INLINE Uints Magnitude(Floats values) {
+    return hn::BitCast(kU32, kSigned ? hn::Abs(values) : values);
+  }
+
+  // To the largest magnitude that lies on every grid, so that no rounding carries past it.
+  static HWY_INLINE Ints Limit(Uints magnitude) {
+    return hn::BitCast(kI32, hn::Min(magnitude, hn::Set(kU32, kSigned ? 0x7fc00000 : 0x7f800000)));
   }
 
   // The headers of the groups whose first elements are at `values`.
-  static HWY_INLINE Uints ChooseHeader(const float* values) {
-    const Ints least_normal = hn::Set(kI32, kLeastNormal);
-    Ints most = hn::Zero(kI32);
+  static HWY_INLINE Ints ChooseHeader(const float* values) {
+    const Uints least_normal = hn::Set(kU32, kLeastNormal);
+    Uints highest = hn::Zero(kU32);
     Uints excess = hn::Set(kU32, 0xffffffff);
-#pragma GCC unroll 4
-    for (int64_t row = 0; row < kRows; ++row) {
-      const Ints magnitude = Magnitude(Fp32::Load(values + row * kInt8Groups));
-      most = hn::Max(most, magnitude);
+#pragma GCC unroll 8
+    for (int64_t row = 0; row < kRows; row += 2) {
+      const Uints even = Magnitude(Fp32::Load(values + row * kInt8Groups));
+      const Uints odd = Magnitude(Fp32::Load(values + (row + 1) * kInt8Groups));
+      highest = hn::Max(highest, hn::Max(even, odd));
       // Zeros wrap around, and so lose.
-      excess = hn::Min(excess, hn::BitCast(kU32, hn::Sub(magnitude, least_normal)));
+      excess = hn::Min(excess, hn::Min(hn::Sub(even, least_normal), hn::Sub(odd, least_normal)));
     }
-    const Ints least =
-        hn::Max(hn::BitCast(kI32, hn::Add(excess, hn::BitCast(kU32, least_normal))), least_normal);
+    const Ints most = Limit(highest);
+    const Ints least = Limit(hn::Max(hn::Add(excess, least_normal), least_normal));
 
+    // A shift that fits implies that all larger ones do, so the tests need not wait for each other.
     Ints extra_shift = hn::Zero(kI32);
     Ints lowest = hn::And(least, hn::Set(kI32, -(1 << kHeaderShift)));
 #pragma GCC unroll 8
     for (int shift = kLeastShift; shift < kMostShift; ++shift) {
-      const auto too_fine = hn::Gt(hn::Sub(most, lowest), hn::Set(kI32, (kLastCode - 1) << shift));
+      const Ints start = hn::And(least, hn::Set(kI32, -(1 << std::max(shift, kHeaderShift))));
+      const auto too_fine = hn::Gt(hn::Sub(most, start), hn::Set(kI32, (kLastCode - 1) << shift));
       extra_shift = hn::IfThenElse(too_fine, hn::Set(kI32, shift + 1 - kLeastShift), extra_shift);
-      lowest = hn::IfThenElse(too_fine, hn::And(lowest, hn::Set(kI32, -(2 << shift))), lowest);
+      if (shift < kHeaderShift) continue;
+      lowest = hn::IfThenElse(too_fine, hn::And(least, hn::Set(kI32, -(2 << shift))), lowest);
     }
     if constexpr (kSigned) {
       constexpr int32_t kSpacing = 1 << kMostShift;
@@ -103,18 +112,16 @@ struct Int8 {
           hn::And(hn::Add(most, hn::Set(kI32, kSpacing - 1)), hn::Set(kI32, -kSpacing));
       lowest = hn::Max(lowest, hn::Sub(top, hn::Set(kI32, (kLastCode - 1) * kSpacing)));
     }
-    return hn::BitCast(kU32, hn::Or(hn::ShiftRight<kHeaderShift - 3>(lowest), extra_shift));
+    return hn::Or(hn::ShiftRight<kHeaderShift - 3>(lowest), extra_shift);
   }
 
-  // The code in byte kByte of a word that is otherwise zero. It rounds up if `fraction` of 2^32
-  // carries.
+  // The code in byte kByte of a word that is otherwise zero. `offset` is the noise less the base.
   template <int kByte>
-  static HWY_INLINE Uints Code(const float* from, const Grid& grid, Uints fraction) {
+  static HWY_INLINE Uints Code(const float* from, Uints offset, Uints shift) {
     const Floats values = Fp32::Load(from + kByte * kInt8Groups);
-    const Uints noise = fraction >> hn::Sub(hn::Set(kU32, 32), grid.shift);
-    const Uints above = hn::Add(hn::BitCast(kU32, Magnitude(values)), hn::Sub(noise, grid.base));
-    const Uints code = hn::BitCast(kU32, hn::Max(hn::BitCast(kI32, above), hn::Zero(kI32)));
-    const Uints placed = hn::ShiftLeft<8 * kByte>(code >> grid.shift);
+    const Ints above = hn::Add(Limit(Magnitude(values)), hn::BitCast(kI32, offset));
+    const Uints code = hn::BitCast(kU32, hn::Max(above, hn::Zero(kI32))) >> shift;
+    const Uints placed = hn::ShiftLeft<8 * kByte>(code);
     if constexpr (!kSigned) return placed;
     return hn::OrAnd(placed, hn::ShiftRight<24 - 8 * kByte>(hn::BitCast(kU32, values)),
                      hn::Set(kU32, 0x80U << 8 * kByte));
@@ -146,31 +153,36 @@ struct Int8 {
     }
   }
 
-  // Rounds at random by `key`, where the block is at index `first`, or to nearest without one.
-  static HWY_FLATTEN void Encode(const float* from, std::optional<uint64_t> key, uint32_t first,
-                                 std::byte* block) {
+  static HWY_FLATTEN void EncodeHeaders(const float* from, std::byte* block) {
+    auto* headers = reinterpret_cast<uint16_t*>(block);
+    for (int64_t group = 0; group < kInt8Groups; group += kLanes) {
+      hn::StoreU(hn::DemoteTo(kU16, ChooseHeader(from + group)), kU16, headers + group);
+    }
+  }
+
+  // Follows EncodeHeaders. Rounds at random by `key`, where the block is at index `first`, or to
+  // nearest without one.
+  static HWY_FLATTEN void EncodeCodes(const float* from, std::optional<uint64_t> key,
+                                      uint32_t first, std::byte* block) {
     auto* headers = reinterpret_cast<uint16_t*>(block);
     auto* codes = reinterpret_cast<uint32_t*>(headers + kInt8Groups);
     for (int64_t group = 0; group < kInt8Groups; group += kLanes) {
-      const Uints header = ChooseHeader(from + group);
-      hn::StoreU(hn::DemoteTo(kU16, hn::BitCast(kI32, header)), kU16, headers + group);
-      const Grid grid = GridOf(header);
+      const Grid grid = GridOf(hn::PromoteTo(kU32, hn::LoadU(kU16, headers + group)));
+      const Uints spacing = hn::Set(kU32, 1) << grid.shift;
+      const Uints mask = key ? hn::Sub(spacing, hn::Set(kU32, 1)) : hn::Zero(kU32);
+      const Uints start = hn::Sub(key ? hn::Zero(kU32) : hn::ShiftRight<1>(spacing), grid.base);
+      const auto offset = [&](Uints bits) HWY_ATTR { return hn::Add(start, hn::And(bits, mask)); };
       for (int64_t at = 0; at < kInt8Block; at += 4 * kInt8Groups) {
         const float* values = from + at + group;
-        Uints even = hn::Set(kU32, 0x80000000);
-        Uints odd = even;
-        Uints even_next = even;
-        Uints odd_next = even;
-        if (key) {
-          // Two elements share one draw.
-          even = RandomLanes(*key, first + at + group);
-          odd = hn::ShiftLeft<16>(even);
-          even_next = RandomLanes(*key, first + at + group + 2 * kInt8Groups);
-          odd_next = hn::ShiftLeft<16>(even_next);
-        }
-        const Uints low = hn::Or(Code<0>(values, grid, even), Code<1>(values, grid, odd));
-        hn::StoreU(hn::Or3(low, Code<2>(values, grid, even_next), Code<3>(values, grid, odd_next)),
-                   kU32, codes + at / 4 + group);
+        // Four elements share a draw. Each one's noise is uniform, and leads with a byte of its
+        // own.
+        const Uints bits = RandomLanes(key.value_or(0), first + at + group);
+        const Uints word =
+            hn::Or3(hn::Or(Code<0>(values, offset(bits), grid.shift),
+                           Code<1>(values, offset(hn::RotateRight<8>(bits)), grid.shift)),
+                    Code<2>(values, offset(hn::RotateRight<16>(bits)), grid.shift),
+                    Code<3>(values, offset(hn::RotateRight<24>(bits)), grid.shift));
+        hn::StoreU(word, kU32, codes + at / 4 + group);
       }
     }
   }

@@ -17,7 +17,7 @@
 // Code 0 is zero, and code c has the bits lowest + ((c - 1) << shift). A signed moment's code has
 // the sign on top. Its shift stops at 21, and elements below 2^-31 of the group's largest may
 // become zero. An unsigned one's goes to 23, which spans all of fp32: no normal number ever becomes
-// zero. It holds a NaN as infinity. Subnormals count as zero.
+// zero. It drops a sign, and holds a NaN as infinity. Subnormals count as zero.
 
 #ifndef FARSTEP_KERNELS_CPU_MOMENTS_H_
 #define FARSTEP_KERNELS_CPU_MOMENTS_H_
@@ -52,7 +52,8 @@ void DecodeMoments(const void* stored, MomentFormat format, MomentSign sign, int
                    int64_t size, float* to);
 
 // Writes an aligned range, rounded to nearest. Values that came from DecodeMoments are kept
-// exactly, so state may travel as fp32. Both give the same bits on every instruction set.
+// exactly, so state may travel as fp32. Both functions give the same bits on every instruction set.
+// To change part of an int8 block, decode it and encode it again; that may round the rest of it.
 void EncodeMoments(const float* from, int64_t size, MomentFormat format, MomentSign sign, void* to);
 
 }  // namespace farstep::kernels

@@ -14,6 +14,7 @@
 #include <array>
 #include <cstddef>
 #include <cstdint>
+#include <optional>
 #include <type_traits>
 
 #include "hwy/highway.h"
@@ -30,8 +31,8 @@ namespace farstep::kernels::HWY_NAMESPACE {
 
 inline constexpr int64_t kUpdateBlock = kInt8Block;
 inline constexpr int64_t kLineFloats = 16;
-// In elements.
-inline constexpr int64_t kUpdateAhead = 256;
+// In elements. On Zen 5, SGD needs this much and the other rules hardly mind.
+inline constexpr int64_t kUpdateAhead = 512;
 
 struct RuleBlock {
   int64_t size;
@@ -47,9 +48,9 @@ struct RuleBlock {
   int64_t gradient_width;
 };
 
-// The arguments are copies, so that the compiler knows that no store changes them.
 template <class Arithmetic, class Format>
 HWY_NOINLINE HWY_FLATTEN void AdvanceBlock(const Arithmetic& arithmetic, const RuleBlock& where) {
+  // Copies, so that the compiler knows that no store changes them.
   const Arithmetic rule = arithmetic;
   const RuleBlock block = where;
   using Element = typename Format::Element;
@@ -102,11 +103,21 @@ inline void DecodeInt8(const std::byte* block, MomentSign sign, float* to) {
   Int8<MomentSign::kUnsigned>::Decode(block, to);
 }
 
-inline void EncodeInt8(const float* from, MomentSign sign, std::optional<uint64_t> key,
-                       uint32_t first, std::byte* block) {
+inline void EncodeHeaders(const float* from, MomentSign sign, std::byte* block) {
+  if (sign == MomentSign::kSigned) return Int8<MomentSign::kSigned>::EncodeHeaders(from, block);
+  Int8<MomentSign::kUnsigned>::EncodeHeaders(from, block);
+}
+
+inline void EncodeCodes(const float* from, MomentSign sign, std::optional<uint64_t> key,
+                        uint32_t first, std::byte* block) {
   if (sign == MomentSign::kSigned)
-    return Int8<MomentSign::kSigned>::Encode(from, key, first, block);
-  Int8<MomentSign::kUnsigned>::Encode(from, key, first, block);
+    return Int8<MomentSign::kSigned>::EncodeCodes(from, key, first, block);
+  Int8<MomentSign::kUnsigned>::EncodeCodes(from, key, first, block);
+}
+
+inline void EncodeInt8(const float* from, MomentSign sign, std::byte* block) {
+  EncodeHeaders(from, sign, block);
+  EncodeCodes(from, sign, std::nullopt, 0, block);
 }
 
 template <class Arithmetic>
@@ -152,16 +163,21 @@ void UpdateBy(const RuleStep& step, const RuleSpans& spans, const DtypeKernels& 
       AdvanceBlock<Arithmetic, Fp32>(rule, block);
     }
 
+    // Headers end a long chain of dependent steps, so other work goes between them and their use.
     for (int k = 0; store && int8 && k < kCount; ++k) {
-      EncodeInt8(decoded[k].data(), SignOf(Arithmetic::kRule, k), ExtendKey(key, k), block.first,
-                 stored[k]);
+      EncodeHeaders(decoded[k].data(), SignOf(Arithmetic::kRule, k), stored[k]);
     }
     if (store && spans.average != nullptr) {
       AverageBlock(average, block.new_master, block.size, spans.average + at);
     }
-    if (spans.weight == nullptr) continue;
-    dtype.narrow(block.new_master, block.size,
-                 static_cast<std::byte*>(spans.weight) + at * SizeOf(spans.weight_dtype));
+    if (spans.weight != nullptr) {
+      dtype.narrow(block.new_master, block.size,
+                   static_cast<std::byte*>(spans.weight) + at * SizeOf(spans.weight_dtype));
+    }
+    for (int k = 0; store && int8 && k < kCount; ++k) {
+      EncodeCodes(decoded[k].data(), SignOf(Arithmetic::kRule, k), ExtendKey(key, k), block.first,
+                  stored[k]);
+    }
   }
 }
 

@@ -6,9 +6,9 @@
 #include <algorithm>
 #include <array>
 #include <cassert>
+#include <cmath>
 #include <cstddef>
 #include <cstdint>
-#include <optional>
 #include <string_view>
 
 #include "kernels/cpu/float_mode.h"
@@ -110,8 +110,10 @@ void EncodeMoments(const float* from, int64_t size, MomentFormat format, MomentS
   for (int64_t at = 0; at < size; at += kInt8Block) {
     std::array<float, kInt8Block> block{};
     std::copy_n(from + at, std::min(kInt8Block, size - at), block.data());
-    encode(block.data(), sign, std::nullopt, 0,
-           static_cast<std::byte*>(to) + MomentBytes(format, at));
+    if (sign == MomentSign::kUnsigned) {
+      for (float& value : block) value = std::abs(value);
+    }
+    encode(block.data(), sign, static_cast<std::byte*>(to) + MomentBytes(format, at));
   }
 }
 

@@ -127,8 +127,7 @@ class MomentsTest : public ForcedTest, public testing::WithParamInterface<std::s
         errors += (got - wanted) * (got - wanted);
       }
     }
-    const Moves moves = {std::sqrt(errors / squares), products / squares};
-    return moves;
+    return {std::sqrt(errors / squares), products / squares};
   }
 
   Values normals_ = Values(1 << 15);
@@ -215,7 +214,7 @@ TEST_P(MomentsTest, RoundingIsUnbiasedAndIndependent) {
     EXPECT_EQ(rounds_up(key, 1, 0, 0), ups);
     std::vector<Values> others = {rounds_up(key + 1, 1, 0, 0), rounds_up(key, 2, 0, 0),
                                   rounds_up(key, 1, kSize, 0), rounds_up(key, 1, 0, 1)};
-    for (const int lag : {1, 16, 32, 256}) {
+    for (const int lag : {1, 16, 32, 48, 64, 256}) {
       std::ranges::rotate_copy(ups, ups.begin() + lag, others.emplace_back(kSize).begin());
     }
     // Five standard errors.
@@ -237,7 +236,7 @@ TEST_P(MomentsTest, SecondMomentDecaysAtTheRightRateUnderSmallGradients) {
     Train(kAdam, 3000, exact, small, [](int64_t /*step*/, int64_t /*i*/) { return 0.01F; });
     const Ratio ratio(small.Moment(1), exact.Moment(1));
     EXPECT_NEAR(ratio.mean, 1, format == kBf16 ? 0.02 : 0.04);
-    EXPECT_LT(ratio.spread, format == kBf16 ? 0.16 : 0.3);
+    EXPECT_LT(ratio.spread, format == kBf16 ? 0.16 : 0.2);
   }
 }
 
@@ -248,12 +247,12 @@ TEST_P(MomentsTest, EveryRuleMovesAsItDoesInFp32) {
     double int8_error;
   };
   const Case cases[] = {
-      {kAdam, 0.05, 0.1},
-      {{.rule = Rule::kAmsgrad, .lr = 1, .beta1 = 0.9, .beta2 = 0.999}, 0.05, 0},
+      {kAdam, 0.025, 0.08},
+      {{.rule = Rule::kAmsgrad, .lr = 1, .beta1 = 0.9, .beta2 = 0.999}, 0.025, 0},
       {{.rule = Rule::kMomentumSgd, .lr = 1, .momentum = 0.9}, 0.01, 0.06},
-      // A sign that flips is off by 2, so this is a share of 0.06% and of 1.5%.
+      // A sign that flips is off by 2, so this is a share of 0.6% and of 4%.
       {{.rule = Rule::kLion, .lr = 1, .beta1 = 0.9, .beta2 = 0.99}, 0.15, 0.4},
-      {{.rule = Rule::kAdagrad, .lr = 1}, 0.05, 0.1},
+      {{.rule = Rule::kAdagrad, .lr = 1}, 0.02, 0.04},
   };
   for (const Case& each : cases) {
     for (const MomentFormat format : kSmallFormats) {
