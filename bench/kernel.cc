@@ -118,7 +118,7 @@ class KernelBench {
     options->set_weight_decay(adam.weight_decay);
     options->set_decoupled(adam.decoupled);
     options->set_grad_scale(adam.grad_scale);
-    const server::UpdateStep step{server::UpdateRuleOf(v1::RULE_ADAM), options, adam.step};
+    const server::UpdateStep step{options, adam.step};
     return Time(ordinary_, [&](Chunk& chunk) {
       server::Chunk(LayoutOf(v1::RULE_ADAM), kChunkSize, Dtype::kBf16,
                     reinterpret_cast<std::byte*>(chunk.master.data()),

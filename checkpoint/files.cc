@@ -17,6 +17,7 @@
 #include "checkpoint/damage.h"
 #include "common/base/status.h"
 #include "common/protocol/limits.h"
+#include "common/protocol/state_layout.h"
 
 namespace farstep::checkpoint {
 namespace {
@@ -26,7 +27,7 @@ namespace fs = std::filesystem;
 constexpr int64_t kBlock = 4096;
 constexpr int64_t kHugePage = 2 << 20;
 // The most that a writer is given at once, and the least that it writes at once.
-constexpr int64_t kMostAtOnce = kMaxPayloadBytes;
+constexpr int64_t kMostAtOnce = std::max(kMaxPayloadBytes, kMaxChunkBytes);
 constexpr int64_t kLeastWrite = 2 << 20;
 
 constexpr int64_t RoundUp(int64_t bytes) { return (bytes + kBlock - 1) / kBlock * kBlock; }

@@ -17,6 +17,7 @@
 #include "common/protocol/layout.h"
 #include "common/protocol/limits.h"
 #include "common/protocol/state_layout.h"
+#include "common/protocol/unsaved.h"
 
 namespace farstep::checkpoint {
 namespace {
@@ -52,7 +53,8 @@ absl::Status CheckRanges(const v1::Manifest& manifest, const std::vector<int64_t
       const int64_t chunk = range.begin() / kChunkElements;
       if (range.tensor() >= elements.size() ||
           range.size() != ChunkSize(elements[range.tensor()], chunk) ||
-          range.rule() != manifest.tensors(static_cast<int>(range.tensor())).rule() ||
+          !LayoutOf(range).SameState(
+              LayoutOf(manifest.tensors(static_cast<int>(range.tensor())))) ||
           seen[first_chunks[range.tensor()] + chunk]) {
         return Invalid("a range of tensor {} is not one of its chunks, or comes twice",
                        range.tensor());
@@ -73,10 +75,10 @@ absl::Status Check(const v1::Manifest& manifest) {
   std::vector<int64_t> elements;
   for (const v1::Tensor& tensor : manifest.tensors()) {
     FARSTEP_ASSIGN_OR_RETURN(elements.emplace_back(), CountElements(tensor));
-    // The first readers of this format would take any tensor for Adam's.
-    if (tensor.rule() != v1::RULE_ADAM) {
+    const StateLayout& layout = LayoutOf(tensor);
+    if (!layout.trained() || (manifest.format() == 1 && !layout.IsDefault())) {
       return Invalid("tensor {} has the rule {}, which format {} cannot hold",
-                     Quoted(tensor.name()), LayoutOf(tensor).rule_name, kFormat);
+                     Quoted(tensor.name()), layout.Name(), manifest.format());
     }
     if (!names.insert(tensor.name()).second) {
       return Invalid("two tensors are named {}", Quoted(tensor.name()));
@@ -86,6 +88,13 @@ absl::Status Check(const v1::Manifest& manifest) {
 }
 
 }  // namespace
+
+uint32_t FormatFor(const v1::Manifest& manifest) {
+  const auto fits_first = [](const v1::Tensor& tensor) {
+    return LayoutOf(tensor).IsDefault() || IsUnsaved(tensor);
+  };
+  return std::ranges::all_of(manifest.tensors(), fits_first) ? 1 : 2;
+}
 
 absl::StatusOr<std::string> EncodeManifest(const v1::Manifest& manifest) {
   google::protobuf::util::JsonPrintOptions options;
@@ -112,9 +121,9 @@ absl::StatusOr<v1::Manifest> DecodeManifest(std::string_view text) {
   v1::Manifest manifest;
   const auto parsed = google::protobuf::util::JsonStringToMessage("{" + rest, &manifest, options);
   if (!parsed.ok()) return BadFile("it is malformed: {}", Printable(parsed.ToString()));
-  if (manifest.format() != kFormat) {
-    return BadFile("it has format {}, but this Farstep reads format {}; upgrade it",
-                   manifest.format(), kFormat);
+  if (manifest.format() < 1 || manifest.format() > kNewestFormat) {
+    return BadFile("it has format {}, but this Farstep reads formats 1 to {}; upgrade it",
+                   manifest.format(), kNewestFormat);
   }
   if (const absl::Status status = Check(manifest); !status.ok()) {
     return BadFile("it is malformed: {}", MessageOf(status));

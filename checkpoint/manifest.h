@@ -13,8 +13,13 @@
 
 namespace farstep::checkpoint {
 
-inline constexpr uint32_t kFormat = 1;
+// Readers pass over fields and enum values that they do not know, so a new rule or layout needs a
+// new format.
+inline constexpr uint32_t kNewestFormat = 2;
 inline constexpr const char* kManifestName = "manifest.json";
+
+// The oldest format that can hold its tensors. Format 1 has only fp32 Adam, without an average.
+uint32_t FormatFor(const v1::Manifest& manifest);
 
 absl::StatusOr<std::string> EncodeManifest(const v1::Manifest& manifest);
 // Checks all that can be checked without the shards.

@@ -15,7 +15,13 @@
 
 namespace farstep::checkpoint {
 
-int64_t BytesOf(const v1::Range& range) { return LayoutOf(range.rule()).Bytes(range.size()); }
+int64_t BytesOf(const v1::Range& range) { return LayoutOf(range).Bytes(range.size()); }
+
+void SetLayout(const StateLayout& layout, v1::Range& range) {
+  range.set_rule(layout.rule());
+  range.set_moments(layout.moments());
+  range.set_average(layout.average());
+}
 
 uint64_t Checksum(Bytes bytes) { return XXH3_64bits(bytes.data(), bytes.size()); }
 
@@ -27,10 +33,11 @@ void Run::AddPieces(google::protobuf::RepeatedPtrField<v1::Piece>& pieces) const
   }
 }
 
-void AddChunk(uint32_t tensor, v1::Rule rule, int64_t elements, int64_t chunk, v1::Shard& shard) {
+void AddChunk(uint32_t tensor, const StateLayout& layout, int64_t elements, int64_t chunk,
+              v1::Shard& shard) {
   v1::Range& range = *shard.add_ranges();
   range.set_tensor(tensor);
-  range.set_rule(rule);
+  SetLayout(layout, range);
   range.set_begin(chunk * kChunkElements);
   range.set_size(ChunkSize(elements, chunk));
   range.set_offset(shard.bytes());
@@ -40,7 +47,7 @@ void AddChunk(uint32_t tensor, v1::Rule rule, int64_t elements, int64_t chunk, v
 absl::StatusOr<std::vector<Run>> RunsOf(const v1::Shard& shard) {
   std::vector<Run> runs;
   for (const v1::Range& range : shard.ranges()) {
-    FARSTEP_RETURN_IF_ERROR(CheckRule(range.rule()));
+    FARSTEP_RETURN_IF_ERROR(CheckLayout(range.rule(), range.moments(), range.average()));
     if (range.begin() < 0 || range.begin() % kChunkElements != 0 ||
         range.begin() / kChunkElements >= kMaxChunks || range.size() < 1 ||
         range.size() > kChunkElements || range.offset() < 0) {
@@ -61,10 +68,14 @@ std::string LayOut(const v1::Manifest& manifest, v1::Shard& shard) {
   std::vector<Entry> entries;
   for (const v1::Range& range : shard.ranges()) {
     const std::string& name = manifest.tensors(static_cast<int>(range.tensor())).name();
-    entries.push_back({fmt::format("{}[{}:{}]", name, range.begin(), range.begin() + range.size()),
-                       "F32",
-                       {std::ssize(LayoutOf(range.rule()).arrays), range.size()},
-                       BytesOf(range)});
+    Entry& entry = entries.emplace_back(
+        Entry{fmt::format("{}[{}:{}]", name, range.begin(), range.begin() + range.size()),
+              "U8",
+              {BytesOf(range)},
+              BytesOf(range)});
+    if (range.moments() != v1::MOMENTS_FP32) continue;
+    entry.dtype = "F32";
+    entry.shape = {std::ssize(LayoutOf(range).arrays()), range.size()};
   }
   std::string header = EncodeHeader(entries);
   shard.set_header_bytes(std::ssize(header));

@@ -10,14 +10,16 @@
 #include <vector>
 
 #include "checkpoint/files.h"
+#include "common/protocol/state_layout.h"
 #include "farstep/v1/checkpoint.pb.h"
 
 namespace farstep::checkpoint {
 
 uint64_t Checksum(Bytes bytes);
 
-// Its rule has been checked, as RunsOf does.
+// Its layout has been checked, as RunsOf does.
 int64_t BytesOf(const v1::Range& range);
+void SetLayout(const StateLayout& layout, v1::Range& range);
 
 // Ranges that follow each other in a file, and whose FIELD_STATE fits in one frame.
 struct Run {
@@ -28,7 +30,8 @@ struct Run {
 };
 
 // Appends a chunk of a tensor of so many elements, as if the file had no header.
-void AddChunk(uint32_t tensor, v1::Rule rule, int64_t elements, int64_t chunk, v1::Shard& shard);
+void AddChunk(uint32_t tensor, const StateLayout& layout, int64_t elements, int64_t chunk,
+              v1::Shard& shard);
 
 // Refuses ranges that are not chunks.
 absl::StatusOr<std::vector<Run>> RunsOf(const v1::Shard& shard);

@@ -107,6 +107,9 @@ class JobImpl final : public CoordinatedJob {
   Transfer Pull(std::span<const Buffer> weights, bool guard) override {
     return Receive(v1::FIELD_WEIGHT, weights, guard);
   }
+  Transfer PullAverage(std::span<const Buffer> weights, bool guard) override {
+    return Receive(v1::FIELD_AVERAGE_WEIGHT, weights, guard);
+  }
   Transfer Read(State state, std::span<const Buffer> values) override {
     return Receive(ToWire(state), values, /*guard=*/false);
   }
@@ -424,6 +427,11 @@ absl::StatusOr<std::unique_ptr<CoordinatedJob>> CoordinatedJob::Open(JobOptions 
 }
 
 }  // namespace client
+
+Transfer Job::PullAverage(std::span<const Buffer> /*weights*/, bool /*guard*/) {
+  return client::TransferEngine::Failed(
+      absl::UnimplementedError("this subclass of Job has no PullAverage"));
+}
 
 absl::StatusOr<std::unique_ptr<Job>> Job::Open(JobOptions options) {
   return client::CoordinatedJob::Open(std::move(options));

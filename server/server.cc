@@ -215,6 +215,10 @@ absl::Status Server::Describe(const v1::DescribeRequest&, v1::DescribeReply& rep
   for (int rule = v1::Rule_MIN; rule <= v1::Rule_MAX; ++rule) {
     reply.add_rules(static_cast<v1::Rule>(rule));
   }
+  for (int moments = v1::Moments_MIN; moments <= v1::Moments_MAX; ++moments) {
+    reply.add_moments(static_cast<v1::Moments>(moments));
+  }
+  reply.set_averages(true);
   if (tier() != nullptr) *reply.mutable_spill() = tier()->Describe();
   for (const auto& job : Jobs()) *reply.add_jobs() = job->Summary();
   // After the jobs, so that one that moves meanwhile is seen twice rather than not at all.

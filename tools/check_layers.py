@@ -46,7 +46,8 @@ def in_order(layers: list[str], base: list[str]) -> dict[str, list[str]]:
 MAY_INCLUDE = {
     **in_order(COMMON, []),
     "kernels": ["include"],
-    "checkpoint": COMMON,
+    "common/protocol": ["include", "kernels", "common/base"],
+    "checkpoint": [*COMMON, "kernels"],
     **in_order(SERVER, SHARED),
     **in_order(CLIENT, SHARED),
     # These three know nothing of the rest of the server or the client.

@@ -26,6 +26,7 @@ class Catalog {
     uint64_t content_version = 0;
     int64_t offset = 0;
     int64_t size = 0;
+    bool average = false;  // They were pulled as the average, and so are no base for edits.
   };
 
   struct Entry {

@@ -1,7 +1,10 @@
 #include "client/base/proto_convert.h"
 
+#include <algorithm>
+#include <array>
 #include <cmath>
 #include <map>
+#include <tuple>
 #include <utility>
 
 #include "common/net/address.h"
@@ -11,6 +14,31 @@
 #include "common/protocol/limits.h"
 
 namespace farstep::client {
+namespace {
+
+// By State.
+constexpr std::array kStateFields = {
+    v1::FIELD_MASTER,          v1::FIELD_EXP_AVG, v1::FIELD_EXP_AVG_SQ, v1::FIELD_MAX_EXP_AVG_SQ,
+    v1::FIELD_MOMENTUM_BUFFER, v1::FIELD_SUM,     v1::FIELD_AVERAGE};
+
+v1::Group GroupOf(const GroupOptions& options, double scale, bool average) {
+  v1::Group group;
+  group.set_lr(options.lr);
+  group.set_beta1(options.beta1);
+  group.set_beta2(options.beta2);
+  group.set_eps(options.eps);
+  group.set_weight_decay(options.weight_decay);
+  group.set_decoupled(options.decoupled);
+  group.set_grad_scale(options.maximize ? -scale : scale);
+  group.set_momentum(options.momentum);
+  group.set_dampening(options.dampening);
+  group.set_nesterov(options.nesterov);
+  group.set_lr_decay(options.lr_decay);
+  if (average) group.set_average_decay(options.average_decay);
+  return group;
+}
+
+}  // namespace
 
 absl::Status CheckOptions(const JobOptions& options) {
   FARSTEP_RETURN_IF_ERROR(CheckLossScale(options.loss_scale));
@@ -77,6 +105,8 @@ v1::Tensor ToWire(const TensorSpec& spec) {
   tensor.mutable_shape()->Add(spec.shape.begin(), spec.shape.end());
   tensor.set_dtype(static_cast<v1::Dtype>(spec.dtype));
   tensor.set_rule(static_cast<v1::Rule>(spec.rule));
+  tensor.set_moments(static_cast<v1::Moments>(spec.moments));
+  tensor.set_average(spec.average);
   return tensor;
 }
 
@@ -84,7 +114,18 @@ TensorSpec FromWire(const v1::Tensor& tensor) {
   return {tensor.name(),
           {tensor.shape().begin(), tensor.shape().end()},
           DtypeOf(tensor),
-          static_cast<Rule>(tensor.rule())};
+          static_cast<Rule>(tensor.rule()),
+          static_cast<Moments>(tensor.moments()),
+          tensor.average()};
+}
+
+v1::Field ToWire(State state) {
+  const auto index = static_cast<size_t>(state);
+  return index < kStateFields.size() ? kStateFields[index] : v1::FIELD_UNSPECIFIED;
+}
+
+State FromWire(v1::Field array) {
+  return static_cast<State>(std::ranges::find(kStateFields, array) - kStateFields.begin());
 }
 
 v1::Progress ToWire(const Progress& progress) {
@@ -129,7 +170,7 @@ absl::StatusOr<v1::StepProposal> ToWire(std::span<const Update> updates, const S
   v1::StepProposal proposal;
   proposal.set_max_grad_norm(options.max_grad_norm);
   proposal.set_state(options.state);
-  std::map<std::pair<int, double>, uint32_t> groups;
+  std::map<std::tuple<int, double, bool>, uint32_t> groups;
   std::vector<bool> listed(catalog.size());
   for (const Update& update : updates) {
     FARSTEP_RETURN_IF_ERROR(catalog.CheckId(update.tensor));
@@ -139,17 +180,17 @@ absl::StatusOr<v1::StepProposal> ToWire(std::span<const Update> updates, const S
                      Quoted(catalog[update.tensor].spec.name()), options.groups.size());
     }
     listed[update.tensor] = true;
-    const auto [entry, added] = groups.try_emplace({update.group, update.scale}, groups.size());
+    const v1::Tensor& spec = catalog[update.tensor].spec;
+    const GroupOptions& own = options.groups[update.group];
+    if (own.momentum != 0 && spec.rule() == v1::RULE_SGD) {
+      return Invalid(
+          "tensor {} has the rule sgd, which keeps no momentum; add it with momentum_sgd",
+          Quoted(spec.name()));
+    }
+    const auto [entry, added] =
+        groups.try_emplace({update.group, update.scale, spec.average()}, groups.size());
     if (added) {
-      const AdamOptions& adam = options.groups[update.group];
-      v1::Group& group = *proposal.add_groups();
-      group.set_lr(adam.lr);
-      group.set_beta1(adam.beta1);
-      group.set_beta2(adam.beta2);
-      group.set_eps(adam.eps);
-      group.set_weight_decay(adam.weight_decay);
-      group.set_decoupled(adam.decoupled);
-      group.set_grad_scale(adam.maximize ? -update.scale : update.scale);
+      const v1::Group& group = *proposal.add_groups() = GroupOf(own, update.scale, spec.average());
       FARSTEP_RETURN_IF_ERROR(At(fmt::format("group {}", update.group), CheckGroup(group)));
     }
     proposal.add_tensors(update.tensor);

@@ -26,9 +26,8 @@ Progress FromWire(const v1::Progress& progress);
 
 StepResult FromWire(const v1::Outcome& outcome);
 
-inline v1::Field ToWire(State state) {
-  return static_cast<v1::Field>(v1::FIELD_MASTER + static_cast<int>(state));
-}
+v1::Field ToWire(State state);
+State FromWire(v1::Field array);
 
 v1::Refusal ToWire(const absl::Status& status);
 absl::Status FromWire(const v1::Refusal& refusal);

@@ -22,21 +22,21 @@ inline absl::Status CheckEarlyWeights(ServerGroup& servers, const Descriptions& 
   return absl::OkStatus();
 }
 
-// Refuses tensors whose update rule or early weights one of the servers lacks. It must come before
+// Refuses tensors whose layout or early weights one of the servers lacks. It must come before
 // they are registered, since the oldest servers would accept them as plain Adam's.
 inline absl::Status CheckRules(const v1::TensorList& tensors, ServerGroup& servers,
                                const Descriptions& descriptions) {
   if (std::ranges::any_of(tensors.tensors(), &v1::Tensor::early_weights)) {
     FARSTEP_RETURN_IF_ERROR(CheckEarlyWeights(servers, descriptions));
   }
-  std::set<v1::Rule> checked;
+  std::set<const StateLayout*> checked;
   for (const v1::Tensor& tensor : tensors.tensors()) {
-    if (!checked.insert(tensor.rule()).second) continue;
+    if (!checked.insert(&LayoutOf(tensor)).second) continue;
     for (int server = 0; server < servers.size(); ++server) {
       FARSTEP_RETURN_IF_ERROR(
           At(fmt::format("server {} cannot hold tensor {}", servers.client(server).address(),
                          Quoted(tensor.name())),
-             CheckServerHas(tensor.rule(), descriptions[server])));
+             CheckServerHas(LayoutOf(tensor), descriptions[server])));
     }
   }
   return absl::OkStatus();

@@ -53,7 +53,7 @@ absl::Status Leader::Admit(v1::TensorList& added) {
   const auto placed = [](const v1::Tensor& tensor) { return !tensor.placement().empty(); };
   if (std::none_of(added.tensors().begin(), added.tensors().end(), placed)) {
     for (v1::Tensor& tensor : *added.mutable_tensors()) {
-      tensor.set_early_weights(server_group_.options().early_weights && LayoutOf(tensor).trained);
+      tensor.set_early_weights(server_group_.options().early_weights && LayoutOf(tensor).trained());
     }
     FARSTEP_RETURN_IF_ERROR(Place(added));
   }

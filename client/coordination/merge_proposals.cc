@@ -7,12 +7,13 @@
 #include "common/protocol/decision.h"
 #include "common/protocol/error_detail.h"
 #include "common/protocol/group_options.h"
+#include "common/protocol/state_layout.h"
 
 namespace farstep::client {
 namespace {
 
 bool SameType(const v1::Tensor& a, const v1::Tensor& b) {
-  return a.dtype() == b.dtype() && a.rule() == b.rule() &&
+  return a.dtype() == b.dtype() && LayoutOf(a).SameState(LayoutOf(b)) &&
          std::equal(a.shape().begin(), a.shape().end(), b.shape().begin(), b.shape().end());
 }
 
@@ -56,9 +57,13 @@ absl::StatusOr<v1::TensorList> MergeTensors(std::span<const v1::Proposal> propos
       if (const std::optional<int> id = catalog.Find(tensor.name())) {
         const v1::Tensor& known = catalog[*id].spec;
         if (SameType(tensor, known)) continue;
+        const StateLayout& held = LayoutOf(known);
+        const bool convertible = tensor.rule() == held.rule() && !held.SameState(LayoutOf(tensor));
         return WithReason(
-            Invalid("tensor {} is {} on rank {}, but {} in the job", Quoted(tensor.name()),
-                    TypeOf(tensor), rank, TypeOf(known)),
+            Invalid("tensor {} is {} on rank {}, but {} in the job{}", Quoted(tensor.name()),
+                    TypeOf(tensor), rank, TypeOf(known),
+                    convertible ? "; to change moments or average, load a checkpoint into a new job"
+                                : ""),
             tensor.dtype() == known.dtype() ? v1::REASON_UNSPECIFIED : v1::REASON_OTHER_DTYPE);
       }
       const auto [entry, added] = first_proposed.try_emplace(tensor.name(), &tensor, rank);

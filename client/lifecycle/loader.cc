@@ -5,6 +5,7 @@
 #include <set>
 #include <utility>
 
+#include "checkpoint/convert.h"
 #include "checkpoint/damage.h"
 #include "checkpoint/series.h"
 #include "client/base/proto_convert.h"
@@ -17,10 +18,14 @@ namespace {
 
 using checkpoint::Checkpoint;
 
+// How many tensors go from one layout to another, by the names of the two.
+using Conversions = std::map<std::pair<std::string, std::string>, int>;
+
 // Renumbers the manifest's tensors as the job does, which must have the same ones, apart from the
 // `optional`.
-absl::Status Fit(const RankContext& context, const std::set<std::string>& optional,
-                 Checkpoint& saved) {
+absl::StatusOr<Conversions> Fit(const RankContext& context, const std::set<std::string>& optional,
+                                Checkpoint& saved) {
+  Conversions conversions;
   const Catalog& catalog = context.catalog;
   v1::Manifest& manifest = saved.manifest;
   const std::string where = Quoted(saved.folder.path());
@@ -49,8 +54,16 @@ absl::Status Fit(const RankContext& context, const std::set<std::string>& option
           where, Quoted(own.name()), Quoted(saved_ids.empty() ? "" : saved_ids.begin()->first));
     }
     const v1::Tensor& tensor = manifest.tensors(found->second);
-    if (own.rule() != tensor.rule() || !std::equal(own.shape().begin(), own.shape().end(),
-                                                   tensor.shape().begin(), tensor.shape().end())) {
+    const StateLayout& from = LayoutOf(tensor);
+    const StateLayout& to = LayoutOf(own);
+    if (from.rule() != to.rule()) {
+      return Invalid(
+          "tensor {} has the update rule {} in the job, but {} in {}. Load it into that optimizer, "
+          "or start from its weights alone (`farstep checkpoint export`)",
+          Quoted(own.name()), kRules[to.rule()].name, kRules[from.rule()].name, where);
+    }
+    if (!from.SameState(to)) ++conversions[{from.Name(), to.Name()}];
+    if (!std::ranges::equal(own.shape(), tensor.shape())) {
       return Invalid("tensor {} is {} in the job, but {} in {}", Quoted(own.name()), TypeOf(own),
                      TypeOf(tensor), where);
     }
@@ -76,7 +89,7 @@ absl::Status Fit(const RankContext& context, const std::set<std::string>& option
     }
     shard.mutable_ranges()->Swap(&wanted);
   }
-  return absl::OkStatus();
+  return conversions;
 }
 
 // A scale that does not adapt is the trainer's to choose.
@@ -153,10 +166,17 @@ class Reading {
 
   absl::Status ReadHere(const StateCopier& copier, int server, const v1::Shard& share,
                         bool check_only, const Batch& batch) const {
+    const auto wanted = [&](uint32_t id) {
+      return &LayoutOf(saved_.manifest.tensors(static_cast<int>(id)));
+    };
+    const auto write = [&](const checkpoint::Run& run, checkpoint::Bytes bytes) {
+      return copier.Write(server, run, bytes, batch);
+    };
     return checkpoint::ReadShard(
         saved_.folder, share, [&](const checkpoint::Run& run, checkpoint::Bytes bytes) {
           if (batch.failed()) return absl::CancelledError("the load was cancelled");
-          return check_only ? absl::OkStatus() : copier.Write(server, run, bytes, batch);
+          return check_only ? absl::OkStatus()
+                            : checkpoint::VisitConverted(run, bytes, wanted, write);
         });
   }
 
@@ -216,7 +236,8 @@ absl::StatusOr<v1::Report> Load(RankContext& context, const std::string& folder,
   const uint64_t attempt = context.server_group->attempt;
   const absl::Status status = [&]() -> absl::Status {
     FARSTEP_ASSIGN_OR_RETURN(Checkpoint saved, checkpoint::OpenCheckpoint(folder));
-    FARSTEP_RETURN_IF_ERROR(Fit(context, {optional.begin(), optional.end()}, saved));
+    FARSTEP_ASSIGN_OR_RETURN(const Conversions conversions,
+                             Fit(context, {optional.begin(), optional.end()}, saved));
     Reading reading(*context.server_group, saved);
     FARSTEP_RETURN_IF_ERROR(reading.Prepare());
     // Only state that training has made is worth reading everything twice.
@@ -228,6 +249,10 @@ absl::StatusOr<v1::Report> Load(RankContext& context, const std::string& folder,
     loading.set_loading(true);
     FARSTEP_RETURN_IF_ERROR(Rewrite(context, loading, {}));
     FARSTEP_RETURN_IF_ERROR(reading.Run(/*check_only=*/false));
+    for (const auto& [names, tensors] : conversions) {
+      LogWarning("the state of {} tensors in {} has been converted from ({}) to ({})", tensors,
+                 Quoted(saved.folder.path()), names.first, names.second);
+    }
     report.set_folder(saved.folder.path());
     report.set_saver_state(saved.manifest.saver_state());
     return Rewrite(context, ProgressOf(saved.manifest, context.options.loss_scale),

@@ -81,8 +81,8 @@ absl::StatusOr<int64_t> Copy(RankContext& context, ServerGroup& next,
       const auto from = static_cast<int>(entry.spec.placement(chunk));
       const auto to = static_cast<int>(tensors.tensors(id).placement(chunk));
       if (stayers[from] == to) continue;
-      checkpoint::AddChunk(id, entry.spec.rule(), entry.elements, chunk, routes[{from, to}]);
-      if (LayoutOf(entry.spec).trained) parameters += ChunkSize(entry.elements, chunk);
+      checkpoint::AddChunk(id, LayoutOf(entry.spec), entry.elements, chunk, routes[{from, to}]);
+      if (LayoutOf(entry.spec).trained()) parameters += ChunkSize(entry.elements, chunk);
     }
   }
   const StateCopier source(*context.server_group, context.options.interrupted);

@@ -166,6 +166,7 @@ absl::StatusOr<std::optional<Opened>> TakeOver(ServerGroup& server_group,
   if (unfit && sighting.step > 0) return LacksEarlyWeights(options.name);
   v1::AttachRequest request;
   request.set_ranks(options.ranks);
+  request.set_knows_layouts(true);
   auto attached = server_group.Broadcast<v1::AttachReply>(request, server_group.timeout());
   // An earlier trainer that found it as empty may have sent a removal that has only now arrived.
   if (absl::IsNotFound(attached.status()) && sighting.step == 0) attached.emplace();

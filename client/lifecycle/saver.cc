@@ -42,7 +42,7 @@ void AddShards(const Catalog& catalog, std::vector<uint32_t> order, int servers,
         shard = manifest.add_shards();
         writers.push_back(server);
       }
-      checkpoint::AddChunk(id, entry.spec.rule(), entry.elements, chunk, *shard);
+      checkpoint::AddChunk(id, LayoutOf(entry.spec), entry.elements, chunk, *shard);
     }
   }
 }
@@ -159,7 +159,6 @@ absl::Status Saver::Begin(Work& work) {
   work.folder = std::filesystem::current_path(ignored) / work.folder;
 
   v1::Manifest& manifest = work.manifest;
-  manifest.set_format(checkpoint::kFormat);
   manifest.set_job(options.name);
   manifest.set_job_id(context_.server_group->join_info().job());
   *manifest.mutable_tensors() = context_.catalog.specs().tensors();
@@ -167,6 +166,7 @@ absl::Status Saver::Begin(Work& work) {
     tensor.clear_placement();
     tensor.clear_early_weights();
   }
+  manifest.set_format(checkpoint::FormatFor(manifest));
   *manifest.mutable_progress() = context_.progress;
   *manifest.mutable_rank_states() = context_.leader->states();
   if (manifest.rank_states().empty()) manifest.add_rank_states(work.state);

@@ -12,6 +12,7 @@
 #include "client/python/calls.h"
 #include "client/python/context.h"
 #include "client/python/embedded.h"
+#include "client/python/layouts.h"
 #include "client/python/writer.h"
 #include "common/protocol/state_layout.h"
 #include "common/protocol/unsaved.h"
@@ -42,16 +43,43 @@ std::vector<std::string> NamesOf(std::vector<TensorSpec> tensors) {
   return names;
 }
 
-// Converts a list of tuples to aggregates whose first members have the types `Fields`.
+// Converts a tuple to an aggregate whose first members have the types `Fields`.
 template <typename Struct, typename... Fields>
-std::vector<Struct> Structs(const nb::list& tuples) {
-  std::vector<Struct> structs;
+Struct StructOf(nb::handle tuple) {
+  return std::apply([](auto... fields) { return Struct{std::move(fields)...}; },
+                    nb::cast<std::tuple<Fields...>>(tuple));
+}
+
+template <typename Convert>
+auto Structs(const nb::list& tuples, Convert convert) {
+  std::vector<decltype(convert(nb::handle()))> structs;
   structs.reserve(tuples.size());
-  for (const nb::handle tuple : tuples) {
-    std::apply([&](auto... fields) { structs.push_back({std::move(fields)...}); },
-               nb::cast<std::tuple<Fields...>>(tuple));
-  }
+  for (const nb::handle tuple : tuples) structs.push_back(convert(tuple));
   return structs;
+}
+
+std::vector<Update> Updates(const nb::list& tuples) {
+  return Structs(tuples, StructOf<Update, int, int, double>);
+}
+
+// A short tuple has Adam's options alone.
+GroupOptions GroupOf(nb::handle tuple) {
+  if (nb::len(tuple) == 7) {
+    return StructOf<GroupOptions, double, double, double, double, double, bool, bool>(tuple);
+  }
+  return StructOf<GroupOptions, double, double, double, double, double, bool, bool, double, double,
+                  bool, double, double>(tuple);
+}
+
+// `rule` is for a short tuple, which ends with the dtype.
+TensorSpec SpecOf(nb::handle tuple, Rule rule) {
+  using Shape = std::vector<int64_t>;
+  if (nb::len(tuple) > 3) {
+    return StructOf<TensorSpec, std::string, Shape, Dtype, Rule, Moments, bool>(tuple);
+  }
+  auto spec = StructOf<TensorSpec, std::string, Shape, Dtype>(tuple);
+  spec.rule = rule;
+  return spec;
 }
 
 std::vector<Buffer> Buffers(const nb::tuple& columns) {
@@ -113,11 +141,6 @@ void BindValues(nb::module_& module) {
       .value("BF16", Dtype::kBf16)
       .value("FP16", Dtype::kFp16)
       .value("FP32", Dtype::kFp32);
-  nb::enum_<Rule>(module, "Rule").value("ADAM", Rule::kAdam).value("RAW_BYTES", Rule::kRawBytes);
-  nb::enum_<State>(module, "State")
-      .value("MASTER", State::kMaster)
-      .value("EXP_AVG", State::kExpAvg)
-      .value("EXP_AVG_SQ", State::kExpAvgSq);
   nb::enum_<Resume>(module, "Resume")
       .value("NO", Resume::kNo)
       .value("YES", Resume::kYes)
@@ -213,6 +236,9 @@ void BindTransfers(nb::module_& module, nb::class_<PyJob>& job) {
   job.def("pull", [](PyJob& self, bool guard, const nb::tuple& buffers) {
     return Start(buffers, [&](const auto& weights) { return self->Pull(weights, guard); });
   });
+  job.def("pull_average", [](PyJob& self, bool guard, const nb::tuple& buffers) {
+    return Start(buffers, [&](const auto& weights) { return self->PullAverage(weights, guard); });
+  });
   job.def("offer_weights", [](PyJob& self, const nb::tuple& buffers) {
     Unlocked([&, weights = Buffers(buffers)] { return self->OfferWeights(weights); });
   });
@@ -226,8 +252,7 @@ void BindTransfers(nb::module_& module, nb::class_<PyJob>& job) {
 
 void BindSteps(nb::class_<PyJob>& job) {
   const auto add = [](PyJob& self, const nb::list& tensors, Rule rule) {
-    auto specs = Structs<TensorSpec, std::string, std::vector<int64_t>, Dtype>(tensors);
-    for (TensorSpec& spec : specs) spec.rule = rule;
+    const auto specs = Structs(tensors, [&](nb::handle tuple) { return SpecOf(tuple, rule); });
     return Unlocked([&] { return self->Add(specs); });
   };
   job.def("add", add, nb::arg("tensors"), nb::arg("rule") = Rule::kAdam);
@@ -248,17 +273,15 @@ void BindSteps(nb::class_<PyJob>& job) {
     Unlocked([&] { return self->DropGradients(tensors); });
   });
   static constexpr auto kOptionsOf = [](const nb::list& groups, double clip) {
-    return StepOptions{
-        .groups = Structs<AdamOptions, double, double, double, double, double, bool, bool>(groups),
-        .max_grad_norm = clip};
+    return StepOptions{.groups = Structs(groups, GroupOf), .max_grad_norm = clip};
   };
-  job.def("expect_commit", [](PyJob& self, const nb::list& updates, const nb::list& groups,
-                              double clip) {
-    self->ExpectCommit(Structs<Update, int, int, double>(updates), kOptionsOf(groups, clip));
-  });
+  job.def("expect_commit",
+          [](PyJob& self, const nb::list& updates, const nb::list& groups, double clip) {
+            self->ExpectCommit(Updates(updates), kOptionsOf(groups, clip));
+          });
   job.def("commit", [](PyJob& self, const nb::list& updates, const nb::list& groups, double clip,
                        const nb::bytes& state) {
-    const auto tensors = Structs<Update, int, int, double>(updates);
+    const auto tensors = Updates(updates);
     StepOptions options = kOptionsOf(groups, clip);
     options.state = ToString(state);
     return Unlocked([&] { return self->Commit(tensors, options); });
@@ -324,6 +347,7 @@ NB_MODULE(_native, module) {
     if (python::Interrupted()) throw nb::python_error();
   });
   python::BindValues(module);
+  python::BindLayouts(module);
   python::BindWriter(module);
   python::BindContext(module);
 

@@ -28,7 +28,6 @@ constexpr int kShardRanges = 1 << 14;
 
 absl::StatusOr<v1::Manifest> Plan(const Tensors& tensors, const Progress& progress) {
   v1::Manifest manifest;
-  manifest.set_format(checkpoint::kFormat);
   *manifest.mutable_progress() = client::ToWire(progress);
   FARSTEP_RETURN_IF_ERROR(CheckProgress(manifest.progress()));
   v1::Shard* shard = nullptr;
@@ -44,9 +43,10 @@ absl::StatusOr<v1::Manifest> Plan(const Tensors& tensors, const Progress& progre
           shard->ranges_size() == kShardRanges) {
         shard = manifest.add_shards();
       }
-      checkpoint::AddChunk(id, tensor.rule(), elements, chunk, *shard);
+      checkpoint::AddChunk(id, LayoutOf(tensor), elements, chunk, *shard);
     }
   }
+  manifest.set_format(checkpoint::FormatFor(manifest));
   return manifest;
 }
 

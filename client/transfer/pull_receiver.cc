@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <utility>
 
+#include "common/protocol/state_layout.h"
 #include "kernels/cpu/delta.h"
 #include "kernels/cpu/kernels.h"
 
@@ -47,7 +48,8 @@ absl::Status Patch(const Slice& slice, PartReader& reader, int64_t bytes) {
 PullReceiver::PullReceiver(const PlannedFrame& frame, v1::Field field, bool guard,
                            std::function<bool()> cancelled)
     : frame_(frame),
-      weights_(field == v1::FIELD_WEIGHT),
+      weights_(IsModelField(field)),
+      average_(field == v1::FIELD_AVERAGE_WEIGHT),
       guard_(guard),
       cancelled_(std::move(cancelled)),
       arrivals_(frame.slices.size()) {}
@@ -117,7 +119,7 @@ void PullReceiver::Note(size_t index, uint64_t checksum) const {
   const Slice& slice = frame_.slices[index];
   const Piece piece = slice.piece();
   slice.known() = {checksum, piece.contiguous() ? arrivals_[index].content_version : 0,
-                   piece.offset(), piece.size};
+                   piece.offset(), piece.size, average_};
 }
 
 absl::Status PullReceiver::PlaceOnHost(PartReader& reader) {

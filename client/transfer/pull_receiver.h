@@ -55,6 +55,7 @@ class PullReceiver {
 
   const PlannedFrame& frame_;
   const bool weights_;
+  const bool average_;
   const bool guard_;
   const std::function<bool()> cancelled_;
   std::vector<Arrival> arrivals_;  // By slice.

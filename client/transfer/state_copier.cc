@@ -6,6 +6,7 @@
 
 #include "common/base/log.h"
 #include "common/base/status.h"
+#include "common/protocol/limits.h"
 #include "common/protocol/save_report.h"
 
 namespace farstep::client {
@@ -52,8 +53,10 @@ absl::Status StateCopier::Read(int server, const checkpoint::Run& run, uint64_t 
   pull.set_snapshot(snapshot);
   run.AddPieces(*pull.mutable_pieces());
   v1::PullReply pulled;
-  FARSTEP_RETURN_IF_ERROR(Send(server, pull, pulled, batch, {},
-                               [&](const ByteSpans& parts) { return CopyExactly(parts, to); }));
+  FARSTEP_RETURN_IF_ERROR(Send(
+      server, pull, pulled, batch, {},
+      [&](const ByteSpans& parts) { return CopyExactly(parts, to); },
+      run.bytes > kMaxPayloadBytes));
   if (snapshot == 0) return absl::OkStatus();
   v1::ThawRequest thaw;
   thaw.set_snapshot(snapshot);
@@ -68,7 +71,8 @@ absl::Status StateCopier::Write(int server, const checkpoint::Run& run, checkpoi
   push.set_field(v1::FIELD_STATE);
   run.AddPieces(*push.mutable_pieces());
   v1::PushReply pushed;
-  return Send(server, std::move(push), pushed, batch, {from});
+  return Send(server, std::move(push), pushed, batch, {from}, nullptr,
+              run.bytes > kMaxPayloadBytes);
 }
 
 template <typename Reply, typename Request>

@@ -34,14 +34,16 @@ class StateCopier {
   template <typename Request>
   absl::Status Send(int server, Request request, google::protobuf::Message& reply,
                     const Batch& batch, ByteSpans payload = {},
-                    std::function<absl::Status(const ByteSpans&)> deliver = nullptr) const {
+                    std::function<absl::Status(const ByteSpans&)> deliver = nullptr,
+                    bool oversized = false) const {
     if constexpr (requires { request.stamp(); }) *request.mutable_stamp() = stamps_[server];
     return clients_[server]->Invoke({.request = request,
                                      .reply = reply,
                                      .payload = std::move(payload),
                                      .deliver = std::move(deliver),
                                      .deadline = Clock::now() + timeout_,
-                                     .cancelled = [&] { return batch.failed(); }});
+                                     .cancelled = [&] { return batch.failed(); },
+                                     .oversized = oversized});
   }
 
   // Reads from a snapshot, and thaws what it has read, or else from the server group's version.

@@ -8,6 +8,7 @@
 #include "client/transfer/pull_receiver.h"
 #include "client/transfer/quantized_frame.h"
 #include "common/protocol/coding.h"
+#include "common/protocol/state_layout.h"
 
 namespace farstep::client {
 namespace {
@@ -224,6 +225,11 @@ absl::Status TransferEngine::SendEdits(PlannedFrame& frame, EditSearch& search,
   size_t edited = 0;
   for (size_t i = 0; i < checksums.size(); ++i) {
     if (frame.slices[i].known().checksum == checksums[i]) continue;
+    if (frame.slices[i].known().average) {
+      return OutOfOrder(
+          "tensor {} was edited while it held its average; pull its weights before editing them",
+          Quoted(frame.slices[i].entry->spec.name()));
+    }
     // If the outcome stays unknown, the masters match neither the old weights nor the new.
     frame.slices[i].known() = {};
     frame.slices[edited] = frame.slices[i];
@@ -238,7 +244,7 @@ absl::Status TransferEngine::SendEdits(PlannedFrame& frame, EditSearch& search,
 
 absl::Status TransferEngine::Receive(v1::PullRequest& request, const PlannedFrame& frame,
                                      bool guard, const Batch& batch) {
-  const bool weights = request.field() == v1::FIELD_WEIGHT;
+  const bool weights = IsModelField(request.field());
   const auto cancelled = [&] { return batch.failed(); };
   ServerClient& client = server_group_.client(frame.server);
   std::shared_ptr<void> claim;
@@ -247,7 +253,8 @@ absl::Status TransferEngine::Receive(v1::PullRequest& request, const PlannedFram
   }
   PullReceiver receiver(frame, request.field(), guard, cancelled);
   const Deltas deltas = server_group_.options().deltas;
-  if (weights && (deltas == Deltas::kOn || (deltas == Deltas::kAuto && client.SlowerThanCoder()))) {
+  if (request.field() == v1::FIELD_WEIGHT &&
+      (deltas == Deltas::kOn || (deltas == Deltas::kAuto && client.SlowerThanCoder()))) {
     FARSTEP_RETURN_IF_ERROR(receiver.AskForDeltas(request));
   }
   v1::PullReply reply;

@@ -46,7 +46,8 @@ class TransportSelector final : public Endpoint {
 
   absl::Status Invoke(const Call& call) override {
     const auto* type = call.request.GetDescriptor();
-    if (type == v1::PushRequest::descriptor() || type == v1::PullRequest::descriptor()) {
+    if (!call.oversized &&
+        (type == v1::PushRequest::descriptor() || type == v1::PullRequest::descriptor())) {
       return SendFrame(call);
     }
     // A job begins with this, so a refusal comes before anything is created or fenced.

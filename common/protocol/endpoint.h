@@ -65,6 +65,8 @@ struct Call {
   GpuPayload* gpu_payload = nullptr;
   // Tells a server what has brought the call.
   std::string_view transport_name = "in-process";
+  // Its payload, or its reply's, is above kMaxPayloadBytes, which only gRPC can carry.
+  bool oversized = false;
 };
 
 // Something that answers calls: a server itself, or a connection to one. Thread-safe.

@@ -21,7 +21,8 @@ absl::Status CheckGroup(const v1::Group& group);
 // Equal for groups that give the same update.
 inline auto GroupKey(const v1::Group& group) {
   return std::tuple(group.lr(), group.beta1(), group.beta2(), group.eps(), group.weight_decay(),
-                    group.decoupled(), group.grad_scale());
+                    group.decoupled(), group.grad_scale(), group.momentum(), group.dampening(),
+                    group.nesterov(), group.lr_decay(), group.average_decay());
 }
 
 std::string DescribeGroup(const v1::Group& group);

@@ -17,12 +17,13 @@ absl::StatusOr<int64_t> CountElements(const v1::Tensor& tensor) {
     return Invalid("tensor {} has the unknown dtype {}", Quoted(tensor.name()),
                    static_cast<int>(tensor.dtype()));
   }
-  if (const absl::Status status = CheckRule(tensor.rule()); !status.ok()) {
+  if (const absl::Status status = CheckLayout(tensor.rule(), tensor.moments(), tensor.average());
+      !status.ok()) {
     return At("tensor " + Quoted(tensor.name()), status);
   }
-  if (!LayoutOf(tensor).trained && !IsUnsaved(tensor)) {
+  if (!LayoutOf(tensor).trained() && !IsUnsaved(tensor)) {
     return Invalid("tensor {} has the rule {}, which no checkpoint holds; begin its name with {}",
-                   Quoted(tensor.name()), LayoutOf(tensor).rule_name, Quoted(kUnsavedPrefix));
+                   Quoted(tensor.name()), LayoutOf(tensor).Name(), Quoted(kUnsavedPrefix));
   }
   if (tensor.shape_size() > kMaxDimensions) {
     return Invalid("tensor {} has {} dimensions; the limit is {}", Quoted(tensor.name()),
@@ -42,8 +43,8 @@ absl::StatusOr<int64_t> CountElements(const v1::Tensor& tensor) {
 std::string TypeOf(const v1::Tensor& tensor) {
   std::string type =
       fmt::format("{}[{}]", NameOf(DtypeOf(tensor)), absl::StrJoin(tensor.shape(), ", "));
-  if (tensor.rule() == v1::RULE_ADAM) return type;
-  return fmt::format("{} ({})", type, LayoutOf(tensor).rule_name);
+  if (LayoutOf(tensor).IsDefault()) return type;
+  return fmt::format("{} ({})", type, LayoutOf(tensor).Name());
 }
 
 absl::Status CheckRegion(const Region& region, int64_t elements) {

@@ -21,12 +21,12 @@ constexpr int64_t ChunkSize(int64_t elements, int64_t chunk) {
   return std::min(kChunkElements, elements - chunk * kChunkElements);
 }
 
-// Checks the name, dtype, rule and shape, and returns the number of elements.
+// Checks the name, dtype, layout and shape, and returns the number of elements.
 absl::StatusOr<int64_t> CountElements(const v1::Tensor& tensor);
 
 inline Dtype DtypeOf(const v1::Tensor& tensor) { return static_cast<Dtype>(tensor.dtype()); }
 
-// Such as "bf16[768, 3072]", followed by any rule but the default. The rule has been checked.
+// Such as "bf16[768, 3072]", followed by any layout but the default. That has been checked.
 std::string TypeOf(const v1::Tensor& tensor);
 
 absl::Status CheckRegion(const Region& region, int64_t elements);

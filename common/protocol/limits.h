@@ -8,6 +8,7 @@
 namespace farstep {
 
 inline constexpr int kMaxMessageBytes = 64 << 20;
+// Only the FIELD_STATE of one chunk may be larger.
 inline constexpr int64_t kMaxPayloadBytes = 4 << 20;
 inline constexpr int kMaxPiecesPerFrame = 4096;
 // A frame's Envelope or Receipt.

@@ -18,8 +18,8 @@ namespace farstep {
 inline constexpr int64_t kLeastSpilledElements = 4096;
 
 // A chunk's arrays are spilled, through a buffer that has room for any layout's. Its slot is not.
-inline constexpr int64_t kSpillBufferBytes = kLargestLayout.Bytes(kChunkElements);
-inline constexpr int64_t kMostSpillBuffers = 128;
+inline constexpr int64_t kSpillBufferBytes = kMaxChunkBytes;
+inline constexpr int64_t kMostSpillBuffers = 76;
 
 // The part of a memory budget that the tier's buffers take.
 constexpr int64_t SpillPoolBytes(int64_t memory) {

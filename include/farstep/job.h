@@ -133,8 +133,16 @@ struct Buffer {
   std::optional<Gpu> gpu;  // Absent for host memory.
 };
 
-// The fp32 state that the servers hold for each parameter.
-enum class State : uint8_t { kMaster, kExpAvg, kExpAvgSq };
+// The arrays that the servers hold. A tensor has the masters, those of its Rule, and any average.
+enum class State : uint8_t {
+  kMaster,
+  kExpAvg,
+  kExpAvgSq,
+  kMaxExpAvgSq,
+  kMomentumBuffer,
+  kSum,
+  kAverage,  // Until the tensor's first step, it reads as the masters.
+};
 
 // A tensor that takes part in a step.
 struct Update {
@@ -210,7 +218,7 @@ class Job {
   virtual ~Job() = default;
 
   // Admits the tensors' memory and returns their ids. Their masters are zero until their weights
-  // are given to AdoptEdits. A name that the job already has, with that shape and dtype, gives its
+  // are given to AdoptEdits. A name that the job already has, with the same spec, gives its
   // id. Collective, but ranks may name different tensors, and a rank with none may be in Commit
   // instead.
   virtual absl::StatusOr<std::vector<int>> Add(const std::vector<TensorSpec>& tensors) = 0;
@@ -249,7 +257,8 @@ class Job {
   // overwritten.
   virtual Transfer Pull(std::span<const Buffer> weights, bool guard) = 0;
 
-  // These buffers are fp32.
+  // These buffers are fp32. Smaller moments are read exactly, and rounded to nearest when written.
+  // Writing part of a block of 256 int8 moments may round the rest of it again.
   virtual Transfer Read(State state, std::span<const Buffer> values) = 0;
   virtual Transfer Write(State state, std::span<const Buffer> values) = 0;
   // Collective. Replaces the counters, and ends a series of writes. A tensor's count stays as it is
@@ -263,9 +272,10 @@ class Job {
   virtual Transfer Save(const std::string& folder, const std::string& state) = 0;
   // The tensors of a checkpoint, or of a series' newest. Collective, with rank 0's `folder`.
   virtual absl::StatusOr<std::vector<TensorSpec>> ListSaved(const std::string& folder) = 0;
-  // Replaces the job's state; it must have exactly those tensors. Pull the weights afterwards.
-  // A job that has taken a step is not touched until all the files have been checked. Otherwise a
-  // failure may leave it `loading`. Collective, with rank 0's `folder`.
+  // Replaces the job's state; it must have exactly those tensors, with the same rules. Moments are
+  // converted, and an average that was not saved starts as the masters. Pull the weights
+  // afterwards. A job that has taken a step is not touched until all the files have been checked.
+  // Otherwise a failure may leave it `loading`. Collective, with rank 0's `folder`.
   virtual absl::StatusOr<Loaded> Load(const std::string& folder) = 0;
 
   // Puts the job on other servers, between two steps, and returns the number of parameters that
@@ -321,6 +331,9 @@ class Job {
   // servers can then compute each chunk's weights as its gradient arrives. A wrong guess costs only
   // their time, and none is passed on after a wrong one or after a step that was clipped.
   virtual void ExpectCommit(std::span<const Update> /*updates*/, const StepOptions& /*options*/) {}
+  // As Pull, but gives the rounded average of the tensors that have one. Pull the weights again
+  // before the next step. Until then AdoptEdits refuses any change, so no master takes the average.
+  virtual Transfer PullAverage(std::span<const Buffer> weights, bool guard);
 };
 
 }  // namespace farstep

@@ -15,21 +15,41 @@ namespace farstep {
 // Servers hold tensors in chunks of this many elements, counted in row-major order.
 inline constexpr int64_t kChunkElements = int64_t{1} << 18;
 
-// How the servers update a tensor, and so what they keep for it. The numbers are those of the wire.
-// Job::Add and Job::Move refuse a server that is too old for a tensor's rule, and change nothing.
+// How the servers update a tensor, and so what they keep for it beside its masters. The formulas
+// are those of torch.optim. The numbers are those of the wire.
 enum class Rule : uint8_t {
-  kAdam,  // Adam and AdamW: masters and two moments.
+  kAdam,  // Adam and AdamW: State::kExpAvg and kExpAvgSq.
   // Never updated: Job::Write and Job::Read keep any four bytes for each element, as
   // State::kMaster. The tensor's name must begin with "~unsaved/", which keeps it out of
   // checkpoints.
   kRawBytes,
+  kAmsgrad,      // Adam's, and State::kMaxExpAvgSq.
+  kSgd,          // Nothing more, so it takes no momentum.
+  kMomentumSgd,  // State::kMomentumBuffer, which the first step sets to the gradient.
+  kLion,         // State::kExpAvg. Its weight decay is always decoupled.
+  kAdagrad,      // State::kSum. It starts at zero, unless Job::Write gives it another value.
 };
 
+// How a rule's arrays are stored: in 4, 2 or 1.125 bytes for each element. The small ones are
+// rounded at random and without bias, as a function of the tensor's name, its step count and the
+// element. Rule::kAmsgrad cannot have kInt8.
+enum class Moments : uint8_t { kFp32, kBf16, kInt8 };
+
+constexpr std::string_view NameOf(Moments moments) {
+  if (moments == Moments::kFp32) return "fp32";
+  return moments == Moments::kBf16 ? "bf16" : "int8";
+}
+
+// Job::Add and Job::Move refuse a server that is too old for a tensor's rule, moments or average,
+// and change nothing.
 struct TensorSpec {
   std::string name;  // Unique within the job.
   std::vector<int64_t> shape;
   Dtype dtype = Dtype::kBf16;
   Rule rule = Rule::kAdam;
+  Moments moments = Moments::kFp32;
+  // The servers keep an fp32 moving average of the masters, from those before its first step on.
+  bool average = false;
 };
 
 // Part of a tensor: `count` runs of `run` elements, the first at `offset` and each `stride` after
@@ -43,7 +63,8 @@ struct Region {
   int64_t size() const { return run * count; }
 };
 
-// The hyper-parameters of a group of tensors, with the meanings and defaults of torch.optim.AdamW.
+// The hyper-parameters of a group of tensors, with their meanings in torch.optim. A rule ignores
+// those that it does not have. The defaults are AdamW's for every rule.
 struct AdamOptions {
   double lr = 1e-3;
   double beta1 = 0.9;
@@ -52,7 +73,13 @@ struct AdamOptions {
   double weight_decay = 1e-2;
   bool decoupled = true;  // AdamW. Otherwise the decay joins the gradient, as in Adam.
   bool maximize = false;
+  double momentum = 0;
+  double dampening = 0;
+  bool nesterov = false;
+  double lr_decay = 0;
+  double average_decay = 0.999;  // The share of a tensor's average that each of its steps keeps.
 };
+using GroupOptions = AdamOptions;  // A better name for it, with any other rule.
 
 // The factor by which the trainer multiplies its loss. The defaults leave it at one.
 struct LossScale {

@@ -133,19 +133,18 @@ struct AdagradRule {
 
   explicit AdagradRule(const RuleStep& step)
       : c(DeriveConstants(AsAdam(step, /*decoupled=*/false))),
-        lr(static_cast<float>(step.lr / (1 + static_cast<double>(step.step - 1) * step.lr_decay))),
-        initial(static_cast<float>(step.fresh ? step.initial_accumulator_value : 0)) {}
+        lr(static_cast<float>(step.lr / (1 + static_cast<double>(step.step - 1) * step.lr_decay))) {
+  }
 
   HWY_INLINE Floats Apply(Floats gradient, Floats w, Floats* moments) const {
     const Floats g = ScaleAndDecay(c, gradient, w);
-    moments[0] = hn::MulAdd(g, g, hn::Add(moments[0], hn::Set(kF32, initial)));
+    moments[0] = hn::MulAdd(g, g, moments[0]);
     const Floats ratio = hn::Div(g, hn::Add(hn::Sqrt(moments[0]), hn::Set(kF32, c.eps)));
     return hn::NegMulAdd(hn::Set(kF32, lr), ratio, w);
   }
 
   AdamConstants c;
   float lr;
-  float initial;
 };
 
 }  // namespace farstep::kernels::HWY_NAMESPACE

@@ -157,6 +157,9 @@ void UpdateBy(const RuleStep& step, const RuleSpans& spans, const DtypeKernels& 
       block.moments[k] = decoded[k].data();
     }
 
+    if (store && step.fresh && spans.average != nullptr) {
+      std::copy_n(block.master, block.size, spans.average + at);
+    }
     if (kCount > 0 && spans.format == MomentFormat::kBf16) {
       AdvanceBlock<Arithmetic, TruncatedBf16>(rule, block);
     } else {

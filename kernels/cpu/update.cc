@@ -71,18 +71,24 @@ Dtype DtypeOf(MomentFormat format) {
   return format == MomentFormat::kBf16 ? Dtype::kBf16 : Dtype::kFp32;
 }
 
+// The default has loops of its own.
+bool IsPlainAdam(const RuleStep& step, const RuleSpans& spans) {
+  return step.rule == Rule::kAdam && spans.format == MomentFormat::kFp32;
+}
+
 }  // namespace
 
 void Update(const RuleStep& step, const RuleSpans& spans) {
-  // The default has a loop of its own.
-  if (step.rule == Rule::kAdam && spans.format == MomentFormat::kFp32 && spans.average == nullptr &&
-      spans.weight != nullptr) {
+  if (IsPlainAdam(step, spans) && spans.average == nullptr) {
     return AdamUpdate(HWY_STATIC_DISPATCH(AsAdam)(step, step.decoupled), AsAdamSpans(spans));
   }
   RunRule(step, spans, /*store=*/true);
 }
 
 void PreviewUpdate(const RuleStep& step, const RuleSpans& spans) {
+  if (IsPlainAdam(step, spans)) {
+    return AdamWeights(HWY_STATIC_DISPATCH(AsAdam)(step, step.decoupled), AsAdamSpans(spans));
+  }
   RunRule(step, spans, /*store=*/false);
 }
 

@@ -14,7 +14,7 @@
 //   Lion          w = w * (1 - lr * weight_decay) - lr * sign(lerp(m, g, 1 - beta1))
 //                 m = lerp(m, g, 1 - beta2)
 //   Adagrad       g = g + weight_decay * w
-//                 s = (fresh ? initial_accumulator_value : s) + g * g
+//                 s = s + g * g
 //                 w = w - lr / (1 + (step - 1) * lr_decay) * g / (sqrt(s) + eps)
 //
 // The master moves by the new moments before they are rounded. bf16 and int8 moments are then
@@ -72,11 +72,10 @@ struct RuleStep {
   double dampening = 0;
   bool nesterov = false;
   double lr_decay = 0;
-  double initial_accumulator_value = 0;
-  // The moments are still zeroed memory: no step has stored them, and none were loaded.
+  // It is the tensor's first step, so a momentum buffer is still zeroed memory.
   bool fresh = false;
 
-  // average = lerp(average, new master, 1 - average_decay)
+  // average = lerp(fresh ? old master : average, new master, 1 - average_decay)
   double average_decay = 0;
   // Differs between tensors, and is the same for one on every server and after every restart.
   uint64_t key = 0;
@@ -91,7 +90,7 @@ struct RuleSpans {
   float* master = nullptr;
   MomentFormat format = MomentFormat::kFp32;
   std::array<void*, kMostMoments> moments{};
-  float* average = nullptr;  // Optional. The caller starts it as a copy of the masters.
+  float* average = nullptr;  // Optional.
   // May start at `gradient` or before it. Nothing else may overlap. With null, Update writes only
   // the state.
   void* weight = nullptr;

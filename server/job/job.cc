@@ -37,6 +37,12 @@ absl::Status Job::Attach(const v1::AttachRequest& request, v1::AttachReply& repl
   const auto ranks = static_cast<int>(request.ranks());
   const MutexLock lock(core_.mutex);
   FARSTEP_RETURN_IF_ERROR(core_.ended);
+  for (const auto& tensor : core_.tensors) {
+    const StateLayout& layout = LayoutOf(tensor->spec);
+    if (request.knows_layouts() || layout.IsDefault() || !layout.trained()) continue;
+    return OutOfOrder("tensor {} is {}, which this client is too old to train; upgrade it",
+                      Quoted(tensor->spec.name()), TypeOf(tensor->spec));
+  }
   FARSTEP_ASSIGN_OR_RETURN(const Delivery delivery,
                            core_.machine.Fence(request.stamp().epoch(), ranks));
   if (delivery == Delivery::kNew) {
@@ -129,12 +135,15 @@ v1::JobSummary Job::Summary() const {
   summary.set_step(core_.machine.record()->progress().step());
   summary.set_tensors(std::ssize(core_.tensors));
   int64_t parameters = 0;
+  std::set<const StateLayout*> layouts;
   for (const auto& tensor : core_.tensors) {
-    if (!LayoutOf(tensor->spec).trained) continue;
+    if (!LayoutOf(tensor->spec).trained()) continue;
+    layouts.insert(&LayoutOf(tensor->spec.rule(), tensor->spec.moments(), tensor->spec.average()));
     if (tensor->spec.early_weights()) summary.set_early_weights(true);
     for (const StoredChunk& chunk : tensor->chunks) parameters += chunk.data.size();
   }
   summary.set_parameters(parameters);
+  for (const StateLayout* layout : layouts) summary.add_layouts(layout->Name());
   const Footprint bytes = FootprintOf(core_.tensors);
   summary.set_memory(bytes.memory);
   summary.set_spilled(bytes.disk);

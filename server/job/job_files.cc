@@ -1,5 +1,6 @@
 // The calls that move a job's state to and from a checkpoint's files.
 
+#include "checkpoint/convert.h"
 #include "checkpoint/shard.h"
 #include "common/base/status.h"
 #include "server/job/job.h"
@@ -38,22 +39,31 @@ absl::Status Job::Dump(const v1::DumpRequest& request, v1::DumpReply& reply, con
 
 absl::Status Job::Load(const v1::LoadRequest& request, v1::LoadReply&, const Call& call) {
   FARSTEP_ASSIGN_OR_RETURN(const checkpoint::Folder folder, data_dir_.Open(request.folder()));
+  const auto wanted = [&](uint32_t id) -> absl::StatusOr<const StateLayout*> {
+    const MutexLock lock(core_.mutex);
+    FARSTEP_RETURN_IF_ERROR(core_.ended);
+    if (id < core_.tensors.size()) return &LayoutOf(core_.tensors[id]->spec);
+    return Invalid("there is no tensor {} in a job of {}", id, core_.tensors.size());
+  };
+  const auto write = [&](const checkpoint::Run& run, checkpoint::Bytes bytes) {
+    v1::PushRequest push;
+    *push.mutable_stamp() = request.stamp();
+    push.set_field(v1::FIELD_STATE);
+    run.AddPieces(*push.mutable_pieces());
+    v1::PushReply pushed;
+    return Push(push, pushed,
+                {.request = push,
+                 .reply = pushed,
+                 .payload = {bytes},
+                 .deadline = call.deadline,
+                 .cancelled = call.cancelled});
+  };
   return checkpoint::ReadShard(folder, request.shard(),
                                [&](const checkpoint::Run& run, checkpoint::Bytes bytes) {
                                  if (call.cancelled())
                                    return absl::CancelledError("the call was cancelled");
                                  if (request.check_only()) return absl::OkStatus();
-                                 v1::PushRequest push;
-                                 *push.mutable_stamp() = request.stamp();
-                                 push.set_field(v1::FIELD_STATE);
-                                 run.AddPieces(*push.mutable_pieces());
-                                 v1::PushReply pushed;
-                                 return Push(push, pushed,
-                                             {.request = push,
-                                              .reply = pushed,
-                                              .payload = {bytes},
-                                              .deadline = call.deadline,
-                                              .cancelled = call.cancelled});
+                                 return checkpoint::VisitConverted(run, bytes, wanted, write);
                                });
 }
 

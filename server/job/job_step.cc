@@ -62,6 +62,9 @@ absl::Status Job::AdmitSums(const Frame& frame, const Call& call) {
 }
 
 absl::Status Job::Push(const v1::PushRequest& request, v1::PushReply&, const Call& call) {
+  if (request.field() == v1::FIELD_AVERAGE_WEIGHT) {
+    return Invalid("the rounded average cannot be pushed");
+  }
   const uint64_t attempt = request.stamp().attempt();
   Frame frame;
   const bool changes_state = request.field() != v1::FIELD_GRADIENT;
@@ -247,7 +250,7 @@ absl::Status Job::CheckPull(const v1::PullRequest& request, const Frame& frame) 
 
 absl::Status Job::Pull(const v1::PullRequest& request, v1::PullReply& reply, const Call& call) {
   if (request.field() == v1::FIELD_GRADIENT) return Invalid("gradients cannot be pulled");
-  const bool weights = request.field() == v1::FIELD_WEIGHT;
+  const bool weights = IsModelField(request.field());
   Frame frame;
   {
     const MutexLock lock(core_.mutex);
@@ -255,6 +258,7 @@ absl::Status Job::Pull(const v1::PullRequest& request, v1::PullReply& reply, con
     FARSTEP_RETURN_IF_ERROR(CheckPull(request, frame));
     FARSTEP_ASSIGN_OR_RETURN(frame,
                              Frame::Resolve(request.field(), request.pieces(), core_.tensors));
+    frame.ReplaceMissingAverages(core_.machine.record()->progress());
     if (weights) core_.stats.pull.Mark();
     const Frame::Entry* busy = nullptr;
     FARSTEP_RETURN_IF_ERROR(core_.Await(

@@ -20,9 +20,9 @@ void UpdateScheduler::Start() {
   for (int i = 0; i < record.tensors_size(); ++i) {
     const auto id = static_cast<int>(record.tensors(i));
     const v1::Group& group = record.groups(static_cast<int>(record.tensor_groups(i)));
-    const UpdateStep step{.rule = UpdateRuleOf(core_.tensors[id]->spec.rule()),
-                          .options = {core_.machine.record(), &group},
-                          .count = record.progress().tensor_steps(id)};
+    const UpdateStep step{.options = {core_.machine.record(), &group},
+                          .count = record.progress().tensor_steps(id),
+                          .key = core_.tensors[id]->rounding_key};
     for (StoredChunk& chunk : core_.tensors[id]->chunks) {
       chunk.updating = true;
       chunk.expected.reset();
@@ -69,7 +69,7 @@ UpdateScheduler::Work UpdateScheduler::Plan(const Update& update) {
   const bool ready = prepared && prepared->SameAs(update.step);
   if (prepared) (ready ? core_.stats.predicted : core_.stats.mispredicted) += chunk.data.size();
   // Two passes over a spilled page would read it twice, and the disk is slower than either.
-  work.publish = ready || (chunk.data.layout().early_weights && !chunk.Spilled());
+  work.publish = ready || (chunk.data.layout().early_weights() && !chunk.Spilled());
   work.prepare = work.publish && !ready;
   work.update = !work.publish;
   if (work.publish) ++unpublished_;
@@ -118,15 +118,15 @@ void UpdateScheduler::Expect(const Frame& frame, const v1::PushRequest& request)
       std::make_shared<const google::protobuf::RepeatedPtrField<v1::Group>>(request.expected());
   const auto& steps = core_.machine.record()->progress().tensor_steps();
   Chunks chunks;
-  for (const auto& [tensor, chunk, piece, wire] : frame.entries()) {
-    if (wire->expected() == 0 || !chunk->data.layout().early_weights || chunk->Spilled() ||
+  for (const auto& [tensor, chunk, piece, wire, field] : frame.entries()) {
+    if (wire->expected() == 0 || !chunk->data.layout().early_weights() || chunk->Spilled() ||
         !chunk->data.SeemsComplete()) {
       continue;
     }
     const auto id = static_cast<int>(wire->tensor());
-    chunk->expected = {.rule = UpdateRuleOf(tensor->spec.rule()),
-                       .options = {groups, &groups->Get(static_cast<int>(wire->expected()) - 1)},
-                       .count = (id < steps.size() ? steps[id] : 0) + 1};
+    chunk->expected = {.options = {groups, &groups->Get(static_cast<int>(wire->expected()) - 1)},
+                       .count = (id < steps.size() ? steps[id] : 0) + 1,
+                       .key = tensor->rounding_key};
     chunks.emplace_back(tensor, chunk);
   }
   QueueBetweenCommits(chunks);

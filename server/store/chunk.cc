@@ -17,11 +17,32 @@ namespace {
 
 constexpr int64_t WholeLines(int64_t bytes) { return (bytes + 63) / 64 * 64; }
 
-// The distance from one of a chunk's arrays to the next.
-constexpr int64_t Pitch(int64_t size) { return WholeLines(size * SizeOf(kStateDtype)); }
+// The distance from the start of a chunk's state to that of one of its arrays.
+int64_t OffsetOf(const StateLayout& layout, int64_t size, int64_t index) {
+  int64_t offset = 0;
+  for (const StateArray& array : layout.arrays().first(index))
+    offset += WholeLines(array.Bytes(size));
+  return offset;
+}
 
-// The number of an fp32 sum's elements that fit in the slot.
-constexpr int64_t InSlot(int64_t size, Dtype dtype) { return size * SizeOf(dtype) / 4; }
+// The number of an fp32 sum's elements that lie in the slot. The rest are updated apart from those,
+// so they must not begin within a block of moments.
+int64_t InSlot(const StateLayout& layout, int64_t size, Dtype dtype) {
+  if (dtype == Dtype::kFp32) return size;
+  const int64_t block = kernels::MomentAlignment(layout.format());
+  return size / 2 / block * block;
+}
+
+void CopyState(PartReader& reader, int64_t bytes, std::byte* to) {
+  reader.Take(bytes, [&](std::span<const std::byte> part) {
+    if (std::ssize(part) >= kernels::kLeastStreamBytes) {
+      kernels::StreamCopy(part.data(), std::ssize(part), to);
+    } else {
+      std::memcpy(to, part.data(), part.size());
+    }
+    to += part.size();
+  });
+}
 
 // From a random start, so that a content version of another server's, before a move, is not
 // mistaken.
@@ -52,26 +73,27 @@ bool AreRounded(const std::byte* weights, Dtype dtype, int64_t size, const float
 }  // namespace
 
 int64_t Chunk::StateBytes(const StateLayout& layout, int64_t size) {
-  return std::ssize(layout.arrays) * Pitch(size);
+  return OffsetOf(layout, size, std::ssize(layout.arrays()));
 }
 
 int64_t Chunk::SlotBytes(const StateLayout& layout, int64_t size, Dtype dtype) {
   return layout.slots() * WholeLines(layout.SlotBytes(size, dtype) / layout.slots());
 }
 
-int64_t Chunk::ExtensionBytes(int64_t size, Dtype dtype) {
-  return WholeLines(4 * (size - InSlot(size, dtype)));
+int64_t Chunk::ExtensionBytes(const StateLayout& layout, int64_t size, Dtype dtype) {
+  return WholeLines(4 * (size - InSlot(layout, size, dtype)));
 }
 
 Chunk::Chunk(const StateLayout& layout, int64_t size, Dtype dtype, std::byte* state,
-             std::byte* slot)
+             std::byte* slot, uint32_t index)
     : layout_(&layout),
+      first_(index * kChunkElements),
       size_(size),
       dtype_(dtype),
       state_(state),
       slots_(slot),
       slot_(slot),
-      spare_(layout.early_weights ? slot + SlotBytes(layout, size, dtype) / 2 : slot),
+      spare_(layout.early_weights() ? slot + SlotBytes(layout, size, dtype) / 2 : slot),
       content_version_(NewContentVersion()),
       last_received_(size) {}
 
@@ -81,13 +103,11 @@ void Chunk::PlaceSlot(std::byte* slot) {
   slots_ = slot;
 }
 
-float* Chunk::ArrayAt(int64_t index) const {
-  return reinterpret_cast<float*>(state_ + index * Pitch(size_));
-}
+std::byte* Chunk::ArrayAt(int64_t index) const { return state_ + OffsetOf(*layout_, size_, index); }
 
 template <typename Visit>
 void Chunk::ForEachHalf(std::byte* slot, int64_t offset, int64_t length, Visit visit) const {
-  const int64_t half = InSlot(size_, dtype_);
+  const int64_t half = InSlot(*layout_, size_, dtype_);
   const int64_t end = offset + length;
   if (offset < half) {
     visit(reinterpret_cast<float*>(slot) + offset, offset, std::min(end, half) - offset);
@@ -190,14 +210,22 @@ std::optional<double> Chunk::SumOfSquares(GradientVersion oldest) const {
 
 void Chunk::UpdateRange(const UpdateStep& step, const Pass& pass, int64_t offset,
                         int64_t length) const {
+  const kernels::RuleStep options = step.ForKernel(*layout_);
   const auto update = [&](const void* gradient, Dtype gradient_dtype, int64_t at, int64_t size) {
-    UpdateSpans spans{.size = size,
-                      .gradient = gradient,
-                      .gradient_dtype = gradient_dtype,
-                      .weight = pass.weights ? pass.weights + at * SizeOf(dtype_) : nullptr,
-                      .weight_dtype = dtype_};
-    for (int64_t i = 0; i < std::ssize(layout_->arrays); ++i) spans.state[i] = ArrayAt(i) + at;
-    (step.rule->*pass.method)(*step.options, step.count, spans);
+    kernels::RuleSpans spans{.first = first_ + at,
+                             .size = size,
+                             .gradient = gradient,
+                             .gradient_dtype = gradient_dtype,
+                             .master = Masters() + at,
+                             .format = layout_->format(),
+                             .weight = pass.weights ? pass.weights + at * SizeOf(dtype_) : nullptr,
+                             .weight_dtype = dtype_};
+    int64_t next = 1;
+    if (layout_->average()) spans.average = reinterpret_cast<float*>(ArrayAt(next++)) + at;
+    for (int i = 0; i < kernels::MomentCount(options.rule); ++i) {
+      spans.moments[i] = ArrayAt(next++) + kernels::MomentBytes(spans.format, at);
+    }
+    pass.kernel(options, spans);
   };
   if (!pass.sum) return update(pass.gradient + offset * SizeOf(dtype_), dtype_, offset, length);
   // In one slot, the weights land on sums that are spent by then.
@@ -220,7 +248,7 @@ std::optional<int64_t> Chunk::UpdateAndCode(const UpdateStep& step, const Pass& 
   int64_t bytes = 0;
   for (int64_t at = 0; at < size_; at += kStrip) {
     const int64_t length = std::min(kStrip, size_ - at);
-    const float* masters = State(v1::FIELD_MASTER) + at;
+    const float* masters = Masters() + at;
     kernels::Narrow(masters, length, dtype_, before.data());
     UpdateRange(step, pass, at, length);
     bytes += kernels::EncodeDelta(before.data(), after + at, length, &delta[bytes],
@@ -240,12 +268,12 @@ void Chunk::TakeNewWeights(std::optional<int64_t> delta_bytes) {
 void Chunk::Update(const UpdateStep& step, bool code) {
   if (UpdateIntoTarget(step)) return;
   TakeNewWeights(
-      UpdateAndCode(step, {&UpdateRule::Apply, slot_, content_ == Content::kSum, slot_}, code));
+      UpdateAndCode(step, {kernels::Update, slot_, content_ == Content::kSum, slot_}, code));
 }
 
 void Chunk::PrepareWeights(const UpdateStep& step, bool code) {
-  prepared_delta_bytes_ = UpdateAndCode(
-      step, {&UpdateRule::ComputeWeights, slot_, content_ == Content::kSum, spare_}, code);
+  prepared_delta_bytes_ =
+      UpdateAndCode(step, {kernels::PreviewUpdate, slot_, content_ == Content::kSum, spare_}, code);
 }
 
 void Chunk::PublishWeights() {
@@ -257,13 +285,13 @@ void Chunk::PublishWeights() {
 }
 
 void Chunk::WriteState(const UpdateStep& step) {
-  UpdateRange(step, {&UpdateRule::Apply, spare_, kept_sum_, nullptr}, 0, size_);
+  UpdateRange(step, {kernels::Update, spare_, kept_sum_, nullptr}, 0, size_);
 }
 
 void Chunk::OfferWeights(std::shared_ptr<WeightTargets> targets, size_t index) {
   const std::span<std::byte> weights = targets->targets()[index].weights;
   const int64_t width = SizeOf(dtype_);
-  if (!HoldsGradient() || layout_->early_weights || std::ssize(weights) != size_ * width ||
+  if (!HoldsGradient() || layout_->early_weights() || std::ssize(weights) != size_ * width ||
       reinterpret_cast<uintptr_t>(weights.data()) % width != 0) {
     return;
   }
@@ -278,7 +306,7 @@ bool Chunk::UpdateIntoTarget(const UpdateStep& step) {
     // A strip's weights are still in the cache for their checksum.
     constexpr int64_t kStrip = 16384;
     const int64_t width = SizeOf(dtype_);
-    const Pass pass{&UpdateRule::Apply, slot_, content_ == Content::kSum, weights};
+    const Pass pass{kernels::Update, slot_, content_ == Content::kSum, weights};
     uint64_t checksum = 0;
     for (int64_t at = 0; at < size_; at += kStrip) {
       const int64_t length = std::min(kStrip, size_ - at);
@@ -303,9 +331,32 @@ std::span<const std::byte> Chunk::DeltaFrom(uint64_t content_version, const Piec
 }
 
 void Chunk::CacheWeights(const float* masters) {
-  if (HoldsGradient() || !layout_->trained) return;
-  kernels::Narrow(masters != nullptr ? masters : State(v1::FIELD_MASTER), size_, dtype_, slot_);
+  if (HoldsGradient() || !layout_->trained()) return;
+  kernels::Narrow(masters != nullptr ? masters : Masters(), size_, dtype_, slot_);
   content_ = Content::kWeights;
+}
+
+void Chunk::WriteArray(int64_t index, const Piece& piece, PartReader& reader) {
+  const auto [field, format, sign] = layout_->arrays()[index];
+  std::byte* const stored = ArrayAt(index);
+  if (format == kernels::MomentFormat::kFp32) {
+    piece.ForEachRun([&](int64_t offset, int64_t, int64_t run) {
+      CopyState(reader, 4 * run, stored + 4 * offset);
+    });
+    return;
+  }
+  // Each block is rounded once, however many runs lie in it. Those between them keep their values.
+  const int64_t block = kernels::MomentAlignment(format);
+  const int64_t begin = piece.offset() / block * block;
+  int64_t end = 0;
+  piece.ForEachRun([&](int64_t offset, int64_t, int64_t run) { end = offset + run; });
+  std::vector<float> values(std::min((end + block - 1) / block * block, size_) - begin);
+  kernels::DecodeMoments(stored, format, sign, begin, std::ssize(values), values.data());
+  piece.ForEachRun([&](int64_t offset, int64_t, int64_t run) {
+    reader.CopyTo(reinterpret_cast<std::byte*>(&values[offset - begin]), 4 * run);
+  });
+  kernels::EncodeMoments(values.data(), std::ssize(values), format, sign,
+                         stored + kernels::MomentBytes(format, begin));
 }
 
 bool Chunk::Write(v1::Field field, const Piece& piece, PartReader& reader) {
@@ -313,7 +364,9 @@ bool Chunk::Write(v1::Field field, const Piece& piece, PartReader& reader) {
   content_version_ = NewContentVersion();
   if (field == v1::FIELD_STATE) {
     const std::byte* masters = reader.Peek(size_ * SizeOf(kStateDtype));
-    for (const v1::Field each : layout_->arrays) Write(each, piece, reader);
+    for (int64_t i = 0; i < std::ssize(layout_->arrays()); ++i) {
+      CopyState(reader, layout_->arrays()[i].Bytes(size_), ArrayAt(i));
+    }
     // A pull follows a load, and the payload is in the cache, which the copy of it has bypassed.
     if (masters != nullptr && reinterpret_cast<uintptr_t>(masters) % alignof(float) == 0) {
       CacheWeights(reinterpret_cast<const float*>(masters));
@@ -321,34 +374,38 @@ bool Chunk::Write(v1::Field field, const Piece& piece, PartReader& reader) {
     return true;
   }
   if (field != v1::FIELD_WEIGHT) {
-    piece.ForEachRun([&](int64_t offset, int64_t, int64_t run) {
-      auto* to = reinterpret_cast<std::byte*>(State(field) + offset);
-      reader.Take(run * SizeOf(kStateDtype), [&](std::span<const std::byte> part) {
-        if (std::ssize(part) >= kernels::kLeastStreamBytes) {
-          kernels::StreamCopy(part.data(), std::ssize(part), to);
-        } else {
-          std::memcpy(to, part.data(), part.size());
-        }
-        to += part.size();
-      });
-    });
+    WriteArray(layout_->IndexOf(field), piece, reader);
     return true;
   }
   const auto weights = Gather(reader, piece.size * SizeOf(dtype_));
   bool changed = false;
   piece.ForEachRun([&](int64_t offset, int64_t done, int64_t run) {
     const std::byte* from = &weights[done * SizeOf(dtype_)];
-    float* masters = State(v1::FIELD_MASTER) + offset;
+    float* masters = Masters() + offset;
     changed = changed || !AreRounded(from, dtype_, run, masters);
     if (changed) kernels::AdoptEdits(from, dtype_, run, masters);
   });
   return changed;
 }
 
+ByteSpans Chunk::StoredArrays() const {
+  ByteSpans arrays;
+  for (int64_t i = 0; i < std::ssize(layout_->arrays()); ++i) {
+    arrays.emplace_back(ArrayAt(i), layout_->arrays()[i].Bytes(size_));
+  }
+  return arrays;
+}
+
 std::span<const std::byte> Chunk::View(v1::Field field, const Piece& piece) const {
-  const bool weights = field == v1::FIELD_WEIGHT;
-  if (!piece.contiguous() || (weights && content_ != Content::kWeights)) return {};
-  const std::byte* base = weights ? slot_ : reinterpret_cast<const std::byte*>(State(field));
+  if (!piece.contiguous()) return {};
+  const std::byte* base = slot_;
+  if (IsModelField(field)) {
+    if (field != v1::FIELD_WEIGHT || !HoldsWeights()) return {};
+  } else {
+    const int64_t index = layout_->IndexOf(field);
+    if (layout_->arrays()[index].format != kernels::MomentFormat::kFp32) return {};
+    base = ArrayAt(index);
+  }
   const int64_t width = SizeOf(WireDtype(field, dtype_));
   std::span<const std::byte> view;
   piece.ForEachRun([&](int64_t offset, int64_t, int64_t run) {
@@ -365,10 +422,20 @@ void Chunk::Read(v1::Field field, const Piece& piece, std::byte* to) const {
     });
     return;
   }
-  const float* from = State(field == v1::FIELD_WEIGHT ? v1::FIELD_MASTER : field);
-  const Dtype dtype = WireDtype(field, dtype_);
+  if (IsModelField(field)) {
+    const int64_t index = field == v1::FIELD_WEIGHT ? 0 : layout_->IndexOf(v1::FIELD_AVERAGE);
+    const auto* from = reinterpret_cast<const float*>(ArrayAt(index));
+    piece.ForEachRun([&](int64_t offset, int64_t done, int64_t run) {
+      kernels::Narrow(from + offset, run, dtype_, to + done * SizeOf(dtype_));
+    });
+    return;
+  }
+  const int64_t index = layout_->IndexOf(field);
+  const StateArray& array = layout_->arrays()[index];
+  const std::byte* const stored = ArrayAt(index);
   piece.ForEachRun([&](int64_t offset, int64_t done, int64_t run) {
-    kernels::Narrow(from + offset, run, dtype, to + done * SizeOf(dtype));
+    kernels::DecodeMoments(stored, array.format, array.sign, offset, run,
+                           reinterpret_cast<float*>(to) + done);
   });
 }
 

@@ -11,7 +11,7 @@
 #include "common/protocol/layout.h"
 #include "common/protocol/state_layout.h"
 #include "common/protocol/weight_targets.h"
-#include "server/store/update_rule.h"
+#include "server/store/update_step.h"
 
 namespace farstep::server {
 
@@ -41,10 +41,12 @@ class Chunk {
   // All are multiples of the cache line. The extension's is zero for fp32.
   static int64_t StateBytes(const StateLayout& layout, int64_t size);
   static int64_t SlotBytes(const StateLayout& layout, int64_t size, Dtype dtype);
-  static int64_t ExtensionBytes(int64_t size, Dtype dtype);
+  static int64_t ExtensionBytes(const StateLayout& layout, int64_t size, Dtype dtype);
 
-  // Both are zeroed. `state` is null if it has a page. The layout outlives the chunk.
-  Chunk(const StateLayout& layout, int64_t size, Dtype dtype, std::byte* state, std::byte* slot);
+  // Both are zeroed. `state` is null if it has a page. The layout outlives the chunk. `index` is
+  // its place in its tensor.
+  Chunk(const StateLayout& layout, int64_t size, Dtype dtype, std::byte* state, std::byte* slot,
+        uint32_t index = 0);
 
   const StateLayout& layout() const { return *layout_; }
   int64_t size() const { return size_; }
@@ -110,6 +112,8 @@ class Chunk {
   // Consumes the piece's elements of any field but the gradient. Returns false for weights that
   // were the rounded masters already.
   bool Write(v1::Field field, const Piece& piece, PartReader& reader);
+  // Together they are its FIELD_STATE.
+  ByteSpans StoredArrays() const;
   // These two take any field but the gradient and FIELD_STATE.
   // The piece's bytes where they lie, or nothing if they have to be computed or gathered.
   std::span<const std::byte> View(v1::Field field, const Piece& piece) const;
@@ -121,14 +125,16 @@ class Chunk {
 
   // One pass of the update rule over the chunk.
   struct Pass {
-    decltype(&UpdateRule::Apply) method;
+    decltype(&kernels::Update) kernel;
     std::byte* gradient;  // One of the slots, as is `weights`.
     bool sum;
     std::byte* weights;
   };
 
-  float* ArrayAt(int64_t index) const;
-  float* State(v1::Field field) const { return ArrayAt(layout_->IndexOf(field)); }
+  std::byte* ArrayAt(int64_t index) const;
+  float* Masters() const { return reinterpret_cast<float*>(state_); }
+  // Consumes the piece's elements of one array, in fp32.
+  void WriteArray(int64_t index, const Piece& piece, PartReader& reader);
   // Calls visit(sum, offset in the chunk, length) for the halves of the sum within a range.
   template <typename Visit>
   void ForEachHalf(std::byte* slot, int64_t offset, int64_t length, Visit visit) const;
@@ -147,6 +153,7 @@ class Chunk {
   void TakeNewWeights(std::optional<int64_t> delta_bytes);
 
   const StateLayout* layout_;
+  int64_t first_;  // Its first element's index in the tensor.
   int64_t size_;
   Dtype dtype_;
   Content content_ = Content::kNothing;

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cstring>
+#include <iterator>
 
 #include "common/base/status.h"
 #include "common/protocol/limits.h"
@@ -61,7 +62,7 @@ absl::StatusOr<Frame> Frame::Resolve(v1::Field field, const WirePieces& pieces,
     }
     const StateLayout& layout = chunk->data.layout();
     if (!layout.Has(field)) {
-      return Invalid("tensor {} has the rule {}, and so no {}", Quoted(name), layout.rule_name,
+      return Invalid("tensor {} has the rule {}, and so no {}", Quoted(name), layout.Name(),
                      v1::Field_Name(field));
     }
     Region region{.run = tensor->elements};
@@ -81,17 +82,27 @@ absl::StatusOr<Frame> Frame::Resolve(v1::Field field, const WirePieces& pieces,
     } else {
       frame.bytes_ += layout.WireBytes(field, piece.size, chunk->data.dtype());
     }
-    frame.entries_.push_back({tensor, chunk, piece, &wire});
+    frame.entries_.push_back({tensor, chunk, piece, &wire, field});
     chunks.push_back(chunk);
   }
   std::ranges::sort(chunks);
   if (std::ranges::adjacent_find(chunks) != chunks.end()) {
     return Invalid("a frame names one chunk twice");
   }
-  if (frame.bytes_ > kMaxPayloadBytes) {
+  if (frame.bytes_ > kMaxPayloadBytes && pieces.size() > 1) {
     return Invalid("a frame may carry {} bytes, not {}", kMaxPayloadBytes, frame.bytes_);
   }
   return frame;
+}
+
+void Frame::ReplaceMissingAverages(const v1::Progress& progress) {
+  if (field_ != v1::FIELD_AVERAGE && field_ != v1::FIELD_AVERAGE_WEIGHT) return;
+  for (Entry& entry : entries_) {
+    const auto id = static_cast<int>(entry.wire->tensor());
+    const bool stepped = id < progress.tensor_steps_size() && progress.tensor_steps(id) > 0;
+    if (stepped && entry.chunk->data.layout().average()) continue;
+    entry.field = field_ == v1::FIELD_AVERAGE ? v1::FIELD_MASTER : v1::FIELD_WEIGHT;
+  }
 }
 
 Tensors Frame::NeedExtensions() const {
@@ -114,7 +125,7 @@ bool Frame::HasWholeGradients() const {
 
 absl::Status Frame::CheckRoom(uint64_t attempt) const {
   if (field_ != v1::FIELD_GRADIENT) return absl::OkStatus();
-  for (const auto& [tensor, chunk, piece, wire] : entries_) {
+  for (const auto& [tensor, chunk, piece, wire, field] : entries_) {
     if (!chunk->data.HasRoomFor(piece, {attempt, wire->generation()}, wire->sum())) {
       return Invalid("gradients of tensor {} overlap in chunk {}, but are not marked to be summed",
                      Quoted(tensor->spec.name()), chunk->index);
@@ -171,14 +182,14 @@ absl::Status Frame::Fill(uint64_t attempt, GpuPayload& payload) {
   return absl::OkStatus();
 }
 
-bool Frame::NeedsState(const Entry& entry) const {
+bool Frame::NeedsState(const Entry& entry) {
   const Chunk& data = entry.chunk->data;
-  if (field_ != v1::FIELD_WEIGHT) return true;
+  if (entry.field != v1::FIELD_WEIGHT) return true;
   if (data.HoldsWeights()) return false;
   return !entry.wire->delta() || data.DeltaFrom(entry.wire->held(), entry.piece).empty();
 }
 
-bool Frame::NeedsPage(const Entry& entry) const {
+bool Frame::NeedsPage(const Entry& entry) {
   return entry.chunk->page != nullptr && NeedsState(entry);
 }
 
@@ -198,7 +209,7 @@ void Frame::BeginPull() {
   for (const Entry& entry : entries_) {
     StoredChunk& chunk = *entry.chunk;
     const bool spilled = chunk.Spilled();
-    refills_.push_back(spilled && field_ == v1::FIELD_WEIGHT && chunk.readers == 0 &&
+    refills_.push_back(spilled && entry.field == v1::FIELD_WEIGHT && chunk.readers == 0 &&
                        !chunk.data.HoldsGradient() && NeedsPage(entry));
     chunk.writing = refills_.back();
     ++chunk.readers;
@@ -221,11 +232,8 @@ void Frame::Read(size_t index, std::byte* to) const {
   const Entry& entry = entries_[index];
   Chunk& data = entry.chunk->data;
   if (refills_[index]) data.CacheWeights();
-  if (field_ != v1::FIELD_STATE) return data.Read(field_, entry.piece, to);
-  for (const v1::Field each : data.layout().arrays) {
-    const std::span<const std::byte> view = data.View(each, entry.piece);
-    to = std::copy(view.begin(), view.end(), to);
-  }
+  if (field_ != v1::FIELD_STATE) return data.Read(entry.field, entry.piece, to);
+  for (const auto array : data.StoredArrays()) to = std::ranges::copy(array, to).out;
 }
 
 absl::StatusOr<std::vector<std::unique_ptr<std::byte[]>>> Frame::ReadPaged() const {
@@ -235,9 +243,9 @@ absl::StatusOr<std::vector<std::unique_ptr<std::byte[]>>> Frame::ReadPaged() con
   for (size_t i = 0; i < entries_.size(); ++i) {
     if (!NeedsPage(entries_[i])) continue;
     const Chunk& data = entries_[i].chunk->data;
-    const bool streamed = field_ == v1::FIELD_WEIGHT
+    const bool streamed = entries_[i].field == v1::FIELD_WEIGHT
                               ? data.HoldsGradient()
-                              : field_ == v1::FIELD_MASTER && !data.layout().trained;
+                              : field_ == v1::FIELD_MASTER && !data.layout().trained();
     claims.push_back({entries_[i].chunk->page, streamed ? Access::kStream : Access::kRead});
     indices.push_back(i);
     copies[i] = std::make_unique_for_overwrite<std::byte[]>(WireBytesOf(field_, entries_[i]));
@@ -274,12 +282,10 @@ absl::Status Frame::Deliver(v1::PullReply& reply, const Call& call) const {
       field_ == v1::FIELD_WEIGHT && std::ranges::any_of(entries_, &v1::Piece::delta, &Entry::wire);
   ByteSpans parts;
   for (size_t i = 0; i < entries_.size(); ++i) {
-    const auto& [tensor, chunk, piece, wire] = entries_[i];
+    const auto& [tensor, chunk, piece, wire, field] = entries_[i];
     const bool paged = computed[i] != nullptr;
     if (field_ == v1::FIELD_STATE && !paged) {
-      for (const v1::Field each : chunk->data.layout().arrays) {
-        parts.push_back(chunk->data.View(each, piece));
-      }
+      std::ranges::copy(chunk->data.StoredArrays(), std::back_inserter(parts));
       continue;
     }
     std::span<const std::byte> part;
@@ -288,7 +294,7 @@ absl::Status Frame::Deliver(v1::PullReply& reply, const Call& call) const {
       reply.add_editions(chunk->data.content_version());
       reply.add_delta_bytes(part.size());
     }
-    if (part.empty() && !paged) part = chunk->data.View(field_, piece);
+    if (part.empty() && !paged) part = chunk->data.View(field, piece);
     if (part.empty()) {
       const size_t bytes = WireBytesOf(field_, entries_[i]);
       if (!paged) {

@@ -21,10 +21,14 @@ class Frame {
     StoredChunk* chunk;
     Piece piece;
     const v1::Piece* wire;
+    v1::Field field;  // The frame's, or what stands in for it.
   };
 
   static absl::StatusOr<Frame> Resolve(v1::Field field, const WirePieces& pieces,
                                        const Tensors& tensors);
+
+  // Has a pull read the masters, or the weights, where there is no average or it has not started.
+  void ReplaceMissingAverages(const v1::Progress& progress);
 
   const std::vector<Entry>& entries() const { return entries_; }
   int64_t bytes() const { return bytes_; }
@@ -57,8 +61,8 @@ class Frame {
 
  private:
   // Whether a pull of the entry needs more than the slot, and so a page if the chunk has one.
-  bool NeedsState(const Entry& entry) const;
-  bool NeedsPage(const Entry& entry) const;
+  static bool NeedsState(const Entry& entry);
+  static bool NeedsPage(const Entry& entry);
   // Computes or gathers the entry's bytes. Its state is in place, if it needs that.
   void Read(size_t index, std::byte* to) const;
   // By entry: the bytes of those that need a page, and otherwise null.

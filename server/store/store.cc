@@ -12,6 +12,7 @@
 #include "common/protocol/limits.h"
 #include "common/protocol/placement.h"
 #include "common/protocol/spill.h"
+#include "kernels/random_bits.h"
 
 namespace farstep::server {
 namespace {
@@ -41,7 +42,8 @@ absl::StatusOr<Tensors> CheckTensors(const v1::RegisterRequest& request, const T
     }
     chunks += spec.placement_size();
     if (chunks > kMaxChunks) return Invalid("a job may have at most {} chunks", kMaxChunks);
-    tensors.push_back(std::make_shared<StoredTensor>(StoredTensor{spec, elements}));
+    tensors.push_back(
+        std::make_shared<StoredTensor>(StoredTensor{spec, elements, kernels::KeyOf(spec.name())}));
   }
   return tensors;
 }
@@ -64,7 +66,8 @@ std::vector<int64_t> LayOutExtensions(const Tensors& tensors, int nodes, Place p
   for (const auto& tensor : tensors) {
     for (StoredChunk& chunk : tensor->chunks) {
       place(chunk, bytes[chunk.node]);
-      bytes[chunk.node] += Chunk::ExtensionBytes(chunk.data.size(), chunk.data.dtype());
+      bytes[chunk.node] +=
+          Chunk::ExtensionBytes(chunk.data.layout(), chunk.data.size(), chunk.data.dtype());
     }
   }
   return bytes;
@@ -102,7 +105,7 @@ absl::StatusOr<Tensors> AdmitTensors(const v1::RegisterRequest& request, const T
       if (tensor.spec.placement(static_cast<int>(old.index)) != server) continue;
       tensor.chunks.push_back(
           {.data = Chunk(old.data.layout(), old.data.size(), old.data.dtype(),
-                         old.page ? nullptr : old.data.state(), old.data.slot()),
+                         old.page ? nullptr : old.data.state(), old.data.slot(), old.index),
            .index = old.index,
            .node = old.node,
            .block = old.block,
@@ -153,7 +156,7 @@ absl::StatusOr<Tensors> AdmitTensors(const v1::RegisterRequest& request, const T
       }
       const int64_t page_bytes = Disk::Align(Chunk::StateBytes(LayoutOf(tensor.spec), size));
       pages.emplace_back(new Page{storage.tier->pool(), page_bytes, node, name, index});
-      if (LayoutOf(tensor.spec).trained) pages.back()->weights = {size, DtypeOf(tensor.spec)};
+      if (LayoutOf(tensor.spec).trained()) pages.back()->weights = {size, DtypeOf(tensor.spec)};
     });
   }
   FARSTEP_ASSIGN_OR_RETURN(const std::shared_ptr<MemoryBudget::Block> block,
@@ -168,7 +171,7 @@ absl::StatusOr<Tensors> AdmitTensors(const v1::RegisterRequest& request, const T
     std::byte* const start = block->OnNode(node);
     tensor.chunks.push_back(
         {Chunk(layout, size, dtype, apart(size) ? nullptr : start + next_state[node],
-               start + next_slot[node]),
+               start + next_slot[node], index),
          index, node, block, apart(size) ? *page++ : nullptr});
     next_slot[node] += Chunk::SlotBytes(layout, size, dtype);
     if (!apart(size)) next_state[node] += Chunk::StateBytes(layout, size);

@@ -68,6 +68,7 @@ struct StoredTensor {
 
   v1::Tensor spec;
   int64_t elements = 0;
+  uint64_t rounding_key = 0;
   std::vector<StoredChunk> chunks;  // By index.
   // Shared with the tensors that were admitted at the same time.
   std::shared_ptr<MemoryBudget::Block> memory;

@@ -7,6 +7,7 @@
 #include "common/base/status.h"
 #include "common/protocol/endpoint.h"
 #include "common/protocol/error_detail.h"
+#include "common/protocol/limits.h"
 #include "farstep/v1/optimizer.pb.h"
 
 namespace farstep::server {
@@ -28,18 +29,22 @@ inline v1::Receipt Refusal(const absl::Status& status) {
 
 // Runs the call in an envelope. The other arguments are as in Call.
 inline v1::Receipt Answer(Endpoint& endpoint, const v1::Envelope& envelope, ByteSpans payload,
-                          std::function<absl::Status(const ByteSpans&)> deliver,
+                          const std::function<absl::Status(const ByteSpans&)>& deliver,
                           std::function<bool()> cancelled, std::string_view transport_name) try {
   using google::protobuf::Message;
   const bool pull = envelope.has_pull();
   if (!pull && !envelope.has_push()) return Refusal(Invalid("only frames travel this way"));
+  const auto deliver_frame = [&](const ByteSpans& parts) {
+    if (std::cmp_less_equal(SizeOf(parts), kMaxPayloadBytes)) return deliver(parts);
+    return Invalid("only gRPC carries more than {} bytes", kMaxPayloadBytes);
+  };
   v1::Receipt receipt;
   v1::PushReply pushed;
   const absl::Status status = endpoint.Invoke(
       {.request = pull ? static_cast<const Message&>(envelope.pull()) : envelope.push(),
        .reply = pull ? static_cast<Message&>(*receipt.mutable_pull()) : pushed,
        .payload = std::move(payload),
-       .deliver = std::move(deliver),
+       .deliver = deliver_frame,
        .deadline = ServerDeadline(TimeoutOf(envelope)),
        .cancelled = std::move(cancelled),
        .transport_name = transport_name});

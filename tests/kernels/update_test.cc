@@ -50,10 +50,9 @@ std::vector<RuleStep> EveryOption() {
   add({.rule = Rule::kMomentumSgd, .dampening = 0.5}, 0.1, 0.1, 1, 2);
   add({.rule = Rule::kLion, .beta1 = 0.9, .beta2 = 0.99}, 1e-3, 0.1, 1, 3);
   add({.rule = Rule::kLion, .beta1 = 0, .beta2 = 0.4}, 0.1, 0, -0.37, 1);
-  add({.rule = Rule::kAdagrad, .eps = 1e-10, .initial_accumulator_value = 7}, 0.1, 0, 1, 2);
+  add({.rule = Rule::kAdagrad, .eps = 1e-10}, 0.1, 0, 1, 2);
   add({.rule = Rule::kAdagrad, .eps = 0.1, .lr_decay = 0.3}, 0.1, 0.1, -0.37, 9);
-  add({.rule = Rule::kAdagrad, .lr_decay = 0.3, .initial_accumulator_value = 0.1, .fresh = true},
-      0.1, 0, 1, 1);
+  add({.rule = Rule::kAdagrad, .lr_decay = 0.3, .fresh = true}, 0.1, 0, 1, 1);
   return steps;
 }
 
@@ -97,7 +96,7 @@ Sum Reference(const RuleStep& s, double gradient, Sum w, std::array<Sum, kMostMo
     return w + -s.lr * Sum{std::copysign(1, mixed.value), sign_is_sure ? 1 : 1 / kUlp};
   }
   if (s.rule == Rule::kAdagrad) {
-    m[0] = (s.fresh ? Exact(s.initial_accumulator_value) : m[0]) + Square(g);
+    m[0] = m[0] + Square(g);
     return w + -s.lr / (1 + (s.step - 1) * s.lr_decay) * OverRoot(g, m[0], s.eps);
   }
   if (s.momentum != 0) {
@@ -279,7 +278,7 @@ TEST_P(UpdateTest, NanReachesOnlyItsOwnWeightAndStaysInTheMoments) {
 TEST_P(UpdateTest, ZeroGradientMovesNothingFromZeroedMemory) {
   ForEachCase([&](RuleStep step, MomentFormat format, uint64_t seed) {
     step.fresh = true;
-    step.weight_decay = step.initial_accumulator_value = 0;
+    step.weight_decay = 0;
     step.eps = 1e-8;
     const auto tensor = Random(step, format, kSize, seed);
     std::memset(tensor->gradient.data(), 0, kSize * SizeOf(tensor->gradient.dtype()));

@@ -16,6 +16,15 @@ _Buffers: TypeAlias = tuple[
     list[int], list[int], list[_Region | None], list[tuple[int, int] | None]
 ]
 
+# The fields of TensorSpec and of GroupOptions. A short tuple leaves the rest at their defaults.
+_Spec: TypeAlias = (
+    tuple[str, Sequence[int], Dtype] | tuple[str, Sequence[int], Dtype, Rule, Moments, bool]
+)
+_Group: TypeAlias = (
+    tuple[float, float, float, float, float, bool, bool]
+    | tuple[float, float, float, float, float, bool, bool, float, float, bool, float, float]
+)
+
 def check_interrupt() -> None: ...
 def available_memory() -> int: ...
 
@@ -32,11 +41,36 @@ class Dtype(enum.Enum):
 class Rule(enum.Enum):
     ADAM = 0
     RAW_BYTES = 1
+    AMSGRAD = 2
+    SGD = 3
+    MOMENTUM_SGD = 4
+    LION = 5
+    ADAGRAD = 6
+
+class Moments(enum.Enum):
+    FP32 = 0
+    BF16 = 1
+    INT8 = 2
 
 class State(enum.Enum):
     MASTER = 0
     EXP_AVG = 1
     EXP_AVG_SQ = 2
+    MAX_EXP_AVG_SQ = 3
+    MOMENTUM_BUFFER = 4
+    SUM = 5
+    AVERAGE = 6
+
+# What a server holds for each 16-bit parameter. The flag says whether it has an average.
+def server_bytes(rule: Rule, moments: Moments, average: bool, /) -> float: ...
+
+# In the order in which they are stored.
+def state_arrays(rule: Rule, average: bool, /) -> list[State]: ...
+
+# Those arrays of one range of a checkpoint, one after the other in fp32.
+def decode_state(
+    stored: bytes, size: int, rule: Rule, moments: Moments, average: bool, /
+) -> bytes: ...
 
 class Resume(enum.Enum):
     NO = 0
@@ -140,9 +174,7 @@ class Job:
     def __init__(
         self, options: JobOptions, embedded: Embedded | None, broadcast: Callable[[bytes], bytes]
     ) -> None: ...
-    def add(
-        self, tensors: list[tuple[str, Sequence[int], Dtype]], rule: Rule = ...
-    ) -> list[int]: ...
+    def add(self, tensors: Sequence[_Spec], rule: Rule = ...) -> list[int]: ...
     # client/coordinated_job.h has this one's contract.
     def exchange(
         self, purpose: str, among: list[int], note: bytes, decide: Callable[[list[bytes]], bytes], /
@@ -151,6 +183,7 @@ class Job:
     def adopt_edits(self, buffers: _Buffers, /) -> Transfer: ...
     def push(self, summed: bool, buffers: _Buffers, /) -> Transfer: ...
     def pull(self, guard: bool, buffers: _Buffers, /) -> Transfer: ...
+    def pull_average(self, guard: bool, buffers: _Buffers, /) -> Transfer: ...
     def offer_weights(self, buffers: _Buffers, /) -> None: ...
     def read(self, state: State, buffers: _Buffers, /) -> Transfer: ...
     def write(self, state: State, buffers: _Buffers, /) -> Transfer: ...
@@ -159,14 +192,14 @@ class Job:
     def expect_commit(
         self,
         updates: list[tuple[int, int, float]],
-        groups: list[tuple[float, float, float, float, float, bool, bool]],
+        groups: Sequence[_Group],
         max_grad_norm: float,
         /,
     ) -> None: ...
     def commit(
         self,
         updates: list[tuple[int, int, float]],
-        groups: list[tuple[float, float, float, float, float, bool, bool]],
+        groups: Sequence[_Group],
         max_grad_norm: float,
         state: bytes,
         /,

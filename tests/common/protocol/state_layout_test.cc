@@ -28,11 +28,11 @@ TEST(StateLayoutTest, RawBytesHaveOneArrayAndNoSlot) {
 
 TEST(StateLayoutTest, AServerThatListsNoRulesHasAdamAlone) {
   auto server = FromText<v1::DescribeReply>("version: '0.1.0'");
-  EXPECT_OK(CheckServerHas(v1::RULE_ADAM, server));
-  EXPECT_FAILS(CheckServerHas(v1::RULE_RAW_BYTES, server), kInvalidArgument,
+  EXPECT_OK(CheckServerHas(LayoutOf(v1::RULE_ADAM), server));
+  EXPECT_FAILS(CheckServerHas(LayoutOf(v1::RULE_RAW_BYTES), server), kInvalidArgument,
                "Farstep 0.1.0, which lacks the update rule raw_bytes");
   server.add_rules(v1::RULE_RAW_BYTES);
-  EXPECT_OK(CheckServerHas(v1::RULE_RAW_BYTES, server));
+  EXPECT_OK(CheckServerHas(LayoutOf(v1::RULE_RAW_BYTES), server));
 }
 
 TEST(StateLayoutTest, OnlySlotsKeepStateFromFillingADisk) {

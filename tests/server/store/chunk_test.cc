@@ -14,14 +14,14 @@ namespace {
 using kernels::Array;
 using Values = std::vector<double>;
 
-constexpr const StateLayout& kAdamLayout = LayoutOf(v1::RULE_ADAM);
+constexpr StateLayout kAdamLayout;
 constexpr double kRate = 0.125;
 
 // With beta1 at zero, Adam's first moment is the gradient that the update saw.
-UpdateStep FirstStep(const UpdateRule* rule = UpdateRuleOf(v1::RULE_ADAM)) {
+UpdateStep FirstStep() {
   auto options = FromText<v1::Group>("beta2: 0.999 eps: 1e-8 grad_scale: 1");
   options.set_lr(kRate);
-  return {rule, std::make_shared<v1::Group>(options)};
+  return {std::make_shared<v1::Group>(options)};
 }
 
 // A chunk between sentinels, with all masters at one.
@@ -30,7 +30,7 @@ class GuardedChunk {
   GuardedChunk(int64_t size, Dtype dtype, const StateLayout& layout = kAdamLayout)
       : state_(Dtype::kFp32, Chunk::StateBytes(layout, size) / 4),
         slot_(Dtype::kFp32, Chunk::SlotBytes(layout, size, dtype) / 4),
-        extension_(Dtype::kFp32, Chunk::ExtensionBytes(size, dtype) / 4),
+        extension_(Dtype::kFp32, Chunk::ExtensionBytes(layout, size, dtype) / 4),
         chunk_(layout, size, dtype, static_cast<std::byte*>(state_.data()),
                static_cast<std::byte*>(slot_.data())) {
     chunk_.Extend(static_cast<std::byte*>(extension_.data()));
@@ -94,9 +94,9 @@ class GuardedChunk {
 TEST(ChunkTest, HoldsFourteenBytesPerParameterAndSixteenToSum) {
   EXPECT_EQ(Chunk::StateBytes(kAdamLayout, kChunkElements), 12 * kChunkElements);
   EXPECT_EQ(Chunk::SlotBytes(kAdamLayout, kChunkElements, Dtype::kBf16), 2 * kChunkElements);
-  EXPECT_EQ(Chunk::ExtensionBytes(kChunkElements, Dtype::kBf16), 2 * kChunkElements);
+  EXPECT_EQ(Chunk::ExtensionBytes(kAdamLayout, kChunkElements, Dtype::kBf16), 2 * kChunkElements);
   EXPECT_EQ(Chunk::SlotBytes(kAdamLayout, kChunkElements, Dtype::kFp32), 4 * kChunkElements);
-  EXPECT_EQ(Chunk::ExtensionBytes(kChunkElements, Dtype::kFp32), 0);
+  EXPECT_EQ(Chunk::ExtensionBytes(kAdamLayout, kChunkElements, Dtype::kFp32), 0);
 }
 
 TEST(ChunkTest, UpdatesIntoAnOpenTargetAndOtherwiseIntoItsSlot) {
@@ -237,61 +237,6 @@ TEST(ChunkTest, AnEditReplacesOnlyTheMastersThatDifferAndKeepsTheGradient) {
   chunk.Write(v1::FIELD_WEIGHT, {1, 5});
   EXPECT_EQ(chunk.Read(v1::FIELD_MASTER), (Values{kNearOne, 5}));
   EXPECT_EQ(chunk.GradientOfUpdate(), (Values{3, 4}));
-}
-
-// SGD whose momentum never decays. Its one moment has the field of Adam's second, so an array that
-// is found by the field's number, and not through the layout, lies outside the chunk.
-constexpr std::array kMomentumArrays = {v1::FIELD_MASTER, v1::FIELD_EXP_AVG_SQ};
-constexpr StateLayout kMomentumLayout{.rule_name = "momentum", .arrays = kMomentumArrays};
-
-class MomentumRule final : public UpdateRule {
- public:
-  void Apply(const v1::Group& options, int64_t, const UpdateSpans& spans) const override {
-    std::vector<float> gradient(spans.size);
-    kernels::Widen(spans.gradient, spans.gradient_dtype, spans.size, gradient.data());
-    for (int64_t i = 0; i < spans.size; ++i) {
-      spans.state[1][i] += gradient[i];
-      spans.state[0][i] -= static_cast<float>(options.lr()) * spans.state[1][i];
-    }
-    kernels::Narrow(spans.state[0], spans.size, spans.weight_dtype, spans.weight);
-  }
-  void ComputeWeights(const v1::Group&, int64_t, const UpdateSpans&) const override {
-    ADD_FAILURE() << "its layout has no early weights";
-  }
-};
-
-TEST(ChunkTest, ARuleWithTwoArraysIsWrittenSummedUpdatedAndCodedLikeAdam) {
-  constexpr int64_t kSize = 20001;
-  EXPECT_EQ(Chunk::StateBytes(kMomentumLayout, kChunkElements), 8 * kChunkElements);
-  const MomentumRule rule;
-  Values state(2 * kSize, 1);
-  Values gradient(kSize);
-  Values momentum(kSize);
-  Values weights(kSize);
-  for (int64_t i = 0; i < kSize; ++i) {
-    state[kSize + i] = i % 3;
-    gradient[i] = i % 7;
-    momentum[i] = state[kSize + i] + gradient[i];
-    weights[i] = 1 - kRate * momentum[i];
-  }
-  for (const bool sum : {false, true}) {
-    for (const bool code : {false, true}) {
-      GuardedChunk chunk(kSize, Dtype::kBf16, kMomentumLayout);
-      chunk.Write(v1::FIELD_STATE, state);
-      chunk.Add(gradient, sum);
-      chunk->Update(FirstStep(&rule), code);
-      EXPECT_EQ(chunk.Read(v1::FIELD_EXP_AVG_SQ), momentum);
-      EXPECT_EQ(chunk.Read(v1::FIELD_MASTER), weights);
-      EXPECT_EQ(chunk.Read(v1::FIELD_WEIGHT), weights);
-    }
-  }
-}
-
-TEST(ChunkTest, EveryTrainedLayoutHasAnUpdateRule) {
-  for (int number = v1::Rule_MIN; number <= v1::Rule_MAX; ++number) {
-    const auto rule = static_cast<v1::Rule>(number);
-    EXPECT_EQ(UpdateRuleOf(rule) != nullptr, LayoutOf(rule).trained) << LayoutOf(rule).rule_name;
-  }
 }
 
 }  // namespace
