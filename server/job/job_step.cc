@@ -62,9 +62,6 @@ absl::Status Job::AdmitSums(const Frame& frame, const Call& call) {
 }
 
 absl::Status Job::Push(const v1::PushRequest& request, v1::PushReply&, const Call& call) {
-  if (request.field() == v1::FIELD_AVERAGE_WEIGHT) {
-    return Invalid("the rounded average cannot be pushed");
-  }
   const uint64_t attempt = request.stamp().attempt();
   Frame frame;
   const bool changes_state = request.field() != v1::FIELD_GRADIENT;

@@ -124,6 +124,7 @@ bool Frame::HasWholeGradients() const {
 }
 
 absl::Status Frame::CheckRoom(uint64_t attempt) const {
+  if (field_ == v1::FIELD_AVERAGE_WEIGHT) return Invalid("the rounded average cannot be pushed");
   if (field_ != v1::FIELD_GRADIENT) return absl::OkStatus();
   for (const auto& [tensor, chunk, piece, wire, field] : entries_) {
     if (!chunk->data.HasRoomFor(piece, {attempt, wire->generation()}, wire->sum())) {

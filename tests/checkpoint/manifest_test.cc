@@ -51,7 +51,12 @@ TEST(ManifestTest, OneThatDoesNotHoldEachChunkOnceIsRefused) {
     spoil(manifest, *manifest.mutable_shards(0)->mutable_ranges(1));
     return DecodeManifest(EncodeManifest(manifest).value());
   };
-  EXPECT_FAILS(decode([](auto& m, auto&) { m.set_format(2); }), kUnknown, "format 2");
+  EXPECT_FAILS(decode([](auto& m, auto&) { m.set_format(3); }), kUnknown, "format 3");
+  // The first readers of format 1 would take it for Adam's.
+  EXPECT_FAILS(decode([](auto& m, auto&) { m.mutable_tensors(0)->set_average(true); }), kUnknown,
+               "format 1 cannot hold");
+  EXPECT_FAILS(decode([](auto&, auto& r) { r.set_moments(v1::MOMENTS_INT8); }), kUnknown,
+               "not one of its");
   EXPECT_FAILS(decode([](auto& m, auto&) { m.clear_shards(); }), kUnknown, "0 ranges for 2049");
   EXPECT_FAILS(decode([](auto&, auto& r) { r.set_begin(0); }), kUnknown, "comes twice");
   EXPECT_FAILS(decode([](auto&, auto& r) { r.set_begin(1 << 30); }), kUnknown, "not one of its");

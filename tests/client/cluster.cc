@@ -8,9 +8,11 @@
 #include <stdexcept>
 #include <utility>
 
+#include "client/base/proto_convert.h"
 #include "common/base/log.h"
 #include "common/base/random.h"
 #include "common/base/status.h"
+#include "common/protocol/state_layout.h"
 #include "server/server.h"
 #include "server/transport/listener.h"
 
@@ -243,8 +245,14 @@ void Trainer::Train(int steps) {
 }
 
 int Trainer::Add(const std::string& name, const Values& weights, Dtype dtype) {
-  const int id = job_->Add({{name, {std::ssize(weights)}, dtype}}).value()[0];
-  weights_.try_emplace(id, dtype, weights);
+  return Add({name, {std::ssize(weights)}, dtype}, weights);
+}
+
+int Trainer::Add(const TensorSpec& spec) { return Add(spec, Values(spec.shape.at(0), 1)); }
+
+int Trainer::Add(const TensorSpec& spec, const Values& weights) {
+  const int id = job_->Add({spec}).value()[0];
+  weights_.try_emplace(id, spec.dtype, weights);
   const Buffer buffer{id, weight(id).data()};
   ThrowIfError(job_->AdoptEdits({&buffer, 1}).Wait());
   return id;
@@ -291,9 +299,10 @@ Values Trainer::Read(State state, int tensor) {
 
 Values Trainer::ReadAll() {
   Values all;
+  const std::vector<TensorSpec> specs = job_->tensors();
   for (const auto& [tensor, weights] : weights_) {
-    for (const State state : {State::kMaster, State::kExpAvg, State::kExpAvgSq}) {
-      const Values values = Read(state, tensor);
+    for (const StateArray& array : LayoutOf(client::ToWire(specs[tensor])).arrays()) {
+      const Values values = Read(client::FromWire(array.field), tensor);
       all.insert(all.end(), values.begin(), values.end());
     }
   }

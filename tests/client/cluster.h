@@ -119,6 +119,7 @@ class Trainer {
   Job* operator->() { return job_.get(); }
 
   int Add(const std::string& name, const Values& weights, Dtype dtype = Dtype::kBf16);
+  int Add(const TensorSpec& spec);  // With weights of one.
   kernels::Array& weight(int tensor) { return weights_.at(tensor); }
 
   // The gradients are by tensor, and each tensor's group is its id modulo the number of groups.
@@ -137,10 +138,11 @@ class Trainer {
   void Train(int steps);
 
   Values Read(State state, int tensor);
-  // The masters and moments of all tensors, end to end.
+  // All arrays of all tensors, end to end.
   Values ReadAll();
 
  private:
+  int Add(const TensorSpec& spec, const Values& weights);
   absl::Status PullAll();
 
   std::unique_ptr<Job> job_;

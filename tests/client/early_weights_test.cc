@@ -5,6 +5,7 @@
 #include <atomic>
 
 #include "common/base/status.h"
+#include "tests/client/observed.h"
 #include "tests/seeded.h"
 #include "tests/server/spill/spilling.h"
 
@@ -15,33 +16,6 @@ JobOptions Early(JobOptions options) {
   options.early_weights = true;
   return options;
 }
-
-// Passes calls on, and lets a test see or change each one's messages afterwards.
-class Observed final : public Endpoint {
- public:
-  using Observer = std::function<void(const Call&)>;
-
-  static JobOptions Through(JobOptions options, const Observer& observer) {
-    options.connect = [inner = options.connect, observer](const std::string& address) {
-      return std::make_shared<Observed>(inner(address), observer);
-    };
-    return options;
-  }
-
-  Observed(std::shared_ptr<Endpoint> inner, Observer observer)
-      : inner_(std::move(inner)), observer_(std::move(observer)) {}
-
-  int Lanes() const override { return inner_->Lanes(); }
-  absl::Status Invoke(const Call& call) override {
-    FARSTEP_RETURN_IF_ERROR(inner_->Invoke(call));
-    observer_(call);
-    return absl::OkStatus();
-  }
-
- private:
-  const std::shared_ptr<Endpoint> inner_;
-  const Observer observer_;
-};
 
 class EarlyJobTest : public server::SpillTest {
  protected:

@@ -26,6 +26,11 @@ struct Store {
       tensor.set_dtype(static_cast<v1::Dtype>(request.tensors_size()));
       tensor.mutable_placement()->Resize(static_cast<int>(ChunkCount(size)), 0);
     }
+    v1::Tensor& small = *request.add_tensors() = request.tensors(0);
+    small.set_name("small moments");
+    small.set_shape(0, 700);
+    small.set_moments(v1::MOMENTS_INT8);
+    small.set_average(true);
     const Storage storage{memory, nullptr};
     tensors = AdmitTensors(request, {}, {}, 0, 1, storage, workers).value();
     Extend(tensors, AdmitExtensions(tensors, storage, workers.nodes()).value(), workers.nodes());
@@ -98,7 +103,11 @@ void Try(std::span<const std::byte> input) {
   const auto check = [&](const ByteSpans& parts) {
     std::vector<std::byte> read(written.size());
     Require(CopyExactly(parts, read).ok());
-    Require(request.field() == v1::FIELD_WEIGHT || read == written);
+    const bool rounded = request.field() == v1::FIELD_WEIGHT ||
+                         std::ranges::any_of(frame->entries(), [](const Frame::Entry& entry) {
+                           return entry.tensor->spec.moments() != v1::MOMENTS_FP32;
+                         });
+    Require(rounded || read == written);
     return absl::OkStatus();
   };
   Require(frame->Deliver(reply, {.request = request, .reply = reply, .deliver = check}).ok());

@@ -170,8 +170,9 @@ class UpdateTest : public KernelTest {
                     6 * kUlp * m[k].terms + spacing * std::abs(m[k].value))
             << "moment " << k << ", " << i << " of " << size;
       }
-      const Sum mean = step.average_decay * Exact(before->average[i]) +
-                       (1 - step.average_decay) * Exact(after->master[i]);
+      const Sum mean =
+          step.average_decay * Exact(step.fresh ? before->master[i] : before->average[i]) +
+          (1 - step.average_decay) * Exact(after->master[i]);
       ASSERT_NEAR(after->average[i], mean.value, 3 * kUlp * mean.terms) << i << " of " << size;
       ASSERT_EQ(after->weight.Bits(i), Encode(after->master[i], dtype()));
     }

@@ -232,7 +232,7 @@ TEST_F(SpillTest, PagesInMemoryAreSpreadOverTheModelAndStaySoWhenSomeLeave) {
   Workers workers(1);
   constexpr int kPages = 256;
   const int64_t bytes = Disk::Align(1);
-  MemoryBudget memory(2 * kPage + kPages / 2 * bytes, workers);
+  MemoryBudget memory(2 * kSpillBufferBytes + kPages / 2 * bytes, workers);
   const auto tier = Tier::Start(*Spilling(0).spill, memory, 1).value();
   Pages pages;
   for (uint32_t i = 0; i < kPages; ++i) {

@@ -14,11 +14,11 @@
 namespace farstep::server {
 
 inline constexpr int64_t kMiB = 1 << 20;
-inline constexpr int64_t kPage = kSpillBufferBytes;
+inline constexpr int64_t kPage = StateLayout().Bytes(kChunkElements);
 // Of the model's large tensor: three and a half pages, and 1.75 MiB of slots.
 inline constexpr int64_t kState = 7 * kPage / 2;
 // Beside the two buffers, these have room for the slots and for no page, or for a whole one.
-inline constexpr int64_t kNoPage = 2 * kPage + 2 * kMiB;
+inline constexpr int64_t kNoPage = 2 * kSpillBufferBytes + 2 * kMiB;
 inline constexpr int64_t kOnePage = kNoPage + kPage;
 
 class SpillTest : public testing::Test {

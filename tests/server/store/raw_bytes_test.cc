@@ -81,7 +81,7 @@ TEST_F(RawBytesTest, TheyCostTheirOwnSizeAndAreNoParameters) {
 }
 
 TEST_F(RawBytesTest, TheySpillWithNoMemoryForSlots) {
-  const Cluster cluster(Wire::kInProcess, {Spilling(2 * kPage + kMiB / 2)});
+  const Cluster cluster(Wire::kInProcess, {Spilling(2 * kSpillBufferBytes + kMiB / 2)});
   Trainer trainer(cluster.Options());
   AddRaw(trainer);
   EXPECT_EQ(cluster.Inspect(0).spilled, 7 * kMiB);
