@@ -1,4 +1,4 @@
-"""Adam for PyTorch, with the fp32 masters and moments on servers."""
+"""Optimizers for PyTorch, with the fp32 masters and moments on servers."""
 
 # ruff: noqa: E402
 from ._compat.versions import check_versions as _check_versions
@@ -23,15 +23,18 @@ from ._frameworks.engine import Engine, from_deepspeed_config
 from ._job.checkpoints import PendingSave
 from ._job.report import StepReport
 from ._loading.pretrained import Pretrained
-from ._optim.optimizer import Adam, AdamW
+from ._optim.optimizer import Optimizer
+from ._optim.rules import SGD, Adagrad, Adam, AdamW, Lion
 from ._optim.scaler import GradScaler
 from ._overlap.overlap import overlap
 from ._settings import Checkpoints, LossScale, Spill
 from ._streaming.start import stream_weights
 
 __all__ = [
+    "SGD",
     "AbortedError",
     "AccessError",
+    "Adagrad",
     "Adam",
     "AdamW",
     "CheckpointError",
@@ -42,8 +45,10 @@ __all__ = [
     "FarstepWarning",
     "GradScaler",
     "JobLostError",
+    "Lion",
     "LossScale",
     "NonFiniteError",
+    "Optimizer",
     "OutOfMemoryError",
     "PendingSave",
     "Pretrained",

@@ -4,27 +4,36 @@ import math
 import operator
 import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal, TypeAlias, get_args
+from typing import Any, Literal, NamedTuple, TypeAlias, get_args
 
 from torch.distributed import ProcessGroup
 
 from . import _native
 from ._errors import UsageError
 
-# The fields of the client's AdamOptions.
-GroupOptions: TypeAlias = tuple[float, float, float, float, float, bool, bool]
 # Where micro-batches add up, and those places where a rank keeps an fp32 sum of its partition.
 Place: TypeAlias = Literal["host", "gpu", "servers", "trainer"]
 SUMMED_PLACES = ("host", "gpu")
 
-_UNSUPPORTED = {
-    "amsgrad": "the servers keep no maximum of the second moment",
-    "capturable": "a step that waits for servers cannot be captured in a graph",
-    "differentiable": "autograd cannot follow the step to the servers",
-}
+
+class GroupOptions(NamedTuple):
+    """A group's options for one step, as the client takes them. A rule reads only its own."""
+
+    lr: float = 0.0
+    beta1: float = 0.0
+    beta2: float = 0.0
+    eps: float = 0.0
+    weight_decay: float = 0.0
+    decoupled: bool = False
+    maximize: bool = False
+    momentum: float = 0.0
+    dampening: float = 0.0
+    nesterov: bool = False
+    lr_decay: float = 0.0
+    average_decay: float = 0.0
 
 
 @dataclass(frozen=True)
@@ -156,6 +165,13 @@ def number(name: str, value: Any, *, above_zero: bool = False, below: float = ma
     return result
 
 
+def fraction(name: str, value: Any) -> float:
+    result = number(name, value)
+    if result > 1:
+        raise UsageError(f"{name} must be a number from 0 to 1, not {value!r}")
+    return result
+
+
 def count(name: str, value: Any, least: int) -> int:
     if not hasattr(value, "__index__") or not least <= value < 2**53:
         raise UsageError(f"{name} must be an integer from {least} to 2**53, not {value!r}")
@@ -231,6 +247,18 @@ def parse_gradients(gradients: object) -> _native.Gradients:
     return _native.Gradients[gradients.upper()]
 
 
+def parse_moments(moments: object) -> _native.Moments:
+    if not isinstance(moments, str) or moments not in ("fp32", "bf16", "int8"):
+        raise UsageError(f'moments must be "fp32", "bf16" or "int8", not {moments!r}')
+    return _native.Moments[moments.upper()]
+
+
+def parse_average(decay: object) -> float | None:
+    if isinstance(decay, bool):
+        raise UsageError(f"average must be None or a decay such as 0.999, not {decay}")
+    return None if decay is None else fraction("average, unless it is None,", decay)
+
+
 def check_accumulate_on(place: object, *others: str) -> None:
     *most, last = choices = (*others, *get_args(Place))
     if not isinstance(place, str) or place not in choices:
@@ -292,25 +320,24 @@ def parse_max_grad_norm(limit: float | None) -> float:
     return number("max_grad_norm, unless it is None,", limit, above_zero=True)
 
 
-def group_options(group: Mapping[str, Any]) -> GroupOptions:
-    for option, reason in _UNSUPPORTED.items():
-        if group.get(option):
-            raise UsageError(f"{option}=True is not supported: {reason}")
+def group_options(
+    group: Mapping[str, Any],
+    options_of_rule: Callable[[Mapping[str, Any]], GroupOptions],
+    average: object = None,
+) -> GroupOptions:
+    """Adds the options that all rules have to those of the group's own."""
+    if group.get("differentiable"):
+        raise UsageError(
+            "differentiable=True is not supported: autograd cannot follow the step to the servers"
+        )
     for option in ("max_grad_norm", "loss_scale"):
         if option in group:
             raise UsageError(f"{option} applies to all groups together; pass it to the optimizer")
     if isinstance(group.get("gradients"), str):  # Anything else under that key is the script's own.
         raise UsageError("gradients applies to all groups together; pass it to the optimizer")
-    try:
-        beta1, beta2 = group["betas"]
-    except (TypeError, ValueError):
-        raise UsageError(f"betas must be two numbers, not {group['betas']!r}") from None
-    return (
-        number("lr", group["lr"]),
-        number("betas[0]", beta1, below=1),
-        number("betas[1]", beta2, below=1),
-        number("eps", group["eps"]),
-        number("weight_decay", group["weight_decay"]),
-        bool(group["decoupled_weight_decay"]),
-        bool(group["maximize"]),
+    return options_of_rule(group)._replace(
+        lr=number("lr", group["lr"]),
+        weight_decay=number("weight_decay", group["weight_decay"]),
+        maximize=bool(group["maximize"]),
+        average_decay=parse_average(average) or 0.0,
     )

@@ -11,7 +11,7 @@ import farstep
 from reference import Reference
 from tensors import assert_state, fill_gradients, ones, randn, randomize_gradients, step_with
 
-UNSUPPORTED = ["amsgrad", "capturable", "differentiable"]
+UNSUPPORTED = ["differentiable"]
 
 
 @pytest.mark.parametrize("name", ["Adam", "AdamW"])

@@ -35,11 +35,11 @@ def check_first_step(scale_unread: bool, resumed_unnoticed: bool) -> None:
     if loop and scale_unread:
         raise UsageError(
             "the optimizer has a loss_scale=, but the framework has not scaled the loss by it; "
-            f"leave it out, or give a torch.optim.AdamW to {_LOOPS[loop]}"
+            f"leave it out, or give a torch.optim optimizer to {_LOOPS[loop]}"
         )
     # With Accelerate alone, the loop and its position are the user's.
     if loop and resumed_unnoticed and not loop.startswith("accelerate"):
         raise UsageError(
             "the job was resumed, but the framework's step, scheduler and data have not been; "
-            f"resume from a checkpoint, or give a torch.optim.AdamW to {_LOOPS[loop]}"
+            f"resume from a checkpoint, or give a torch.optim optimizer to {_LOOPS[loop]}"
         )

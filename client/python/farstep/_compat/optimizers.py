@@ -1,11 +1,14 @@
 """What torch.optim's optimizers and schedulers, and torch.amp's scaler, keep to themselves."""
 
-from collections.abc import Callable
+import sys
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
+
+from .fsdp import fsdp_groups, shards_of
 
 
 def hooks_among(attributes: dict[str, Any]) -> dict[str, Any]:
@@ -21,6 +24,21 @@ def mark_for_schedulers(optimizer: Optimizer, step: Callable[..., Any]) -> None:
 def set_last_rates(scheduler: LRScheduler, rates: list[float | Tensor]) -> None:
     """Those that `get_last_lr` returns."""
     scheduler._last_lr = rates
+
+
+def reshard_modules_of(params: Iterable[Tensor]) -> None:
+    """Frees FSDP2's gathered copies of these. A root keeps its own until a backward pass."""
+    fsdp = sys.modules.get("torch.distributed.fsdp")
+    if fsdp is None:
+        return
+    from torch.distributed._composable_state import _module_state_mapping
+
+    wanted = set(map(id, params))
+    for module in list(_module_state_mapping):
+        if isinstance(module, fsdp.FSDPModule):
+            shards = (shard for group in fsdp_groups(module) for shard in shards_of(group))
+            if not wanted.isdisjoint(map(id, shards)):
+                module.reshard()
 
 
 def scaler_settings(scaler: Any) -> dict[str, Any]:

@@ -44,7 +44,6 @@ def run_leader_task(session: Session, call: Callable[[], _T]) -> _T:
 
 def save(session: Session, folder: bytes, rank_state: RankState) -> PendingSave:
     session.check_whole()
-    rank_state.removed = session.removed()
     alone = len(session.ranks.members) == 1
     if not alone and rank_state.user_state != session.committed:
         warn("with several ranks, a checkpoint has each user_state as of the last step()")
@@ -54,7 +53,7 @@ def save(session: Session, folder: bytes, rank_state: RankState) -> PendingSave:
         if alone:
             session.weights.adopt_edits(t for t in session.registry.tensors if t.comparable())
             session.handle.drain()
-        return PendingSave(session.handle.job.save(folder, rank_state.encode()))
+        return PendingSave(session.handle.job.save(folder, session.encode(rank_state)))
 
 
 @dataclass(frozen=True)
@@ -63,6 +62,7 @@ class Contents:
 
     names: set[str]
     removed: set[str]  # Those that the optimizer no longer listed.
+    own: RankState  # This rank's.
 
 
 def inspect(session: Session, folder: bytes) -> Contents:
@@ -70,9 +70,11 @@ def inspect(session: Session, folder: bytes) -> Contents:
     names, states, at_the_save = run_leader_task(
         session, lambda: session.handle.job.inspect(folder)
     )
+    own = _own_state(session, states, at_the_save)
     if at_the_save:
         states = [at_the_save, *states[1:]]
-    return Contents(set(names), {name for s in states for name in RankState.decode(s).removed})
+    removed = {name for state in states for name in RankState.decode(state).removed}
+    return Contents(set(names), removed, own)
 
 
 def load(session: Session, folder: bytes, contents: Contents) -> RankState:
@@ -91,11 +93,10 @@ def load(session: Session, folder: bytes, contents: Contents) -> RankState:
             session.half_loaded = was_half_loaded
         raise
     session.last_step.forget()
+    tensors = session.registry.tensors
+    loaded = [t for t in tensors if session.name_on_servers(t.name) in contents.names]
     with session.handle.guard():
-        tensors = session.registry.tensors
-        session.reload_weights(
-            [t for t in tensors if session.name_on_servers(t.name) in contents.names]
-        )
+        session.reload_weights(loaded)
     session.half_loaded = False
     if (left_out := contents.names.difference(job.names())) and session.ranks.leading:
         _log.warning(
@@ -104,13 +105,20 @@ def load(session: Session, folder: bytes, contents: Contents) -> RankState:
             *(len(left_out), min(left_out)),
         )
 
+    session.committed = (session.rank_state_from(states) or RankState()).user_state
+    own = _own_state(session, states, at_the_save)
+    session.restore_buffers(loaded, own)
+    return own
+
+
+def _own_state(session: Session, states: list[bytes], at_the_save: bytes) -> RankState:
     own = session.rank_state_from(states) or RankState()
-    session.committed = own.user_state
     if at_the_save:
         latest = RankState.decode(at_the_save)
         # A scheduler has stepped since. It has done the same on every rank that was like rank 0.
         if own.groups == RankState.decode(states[0]).groups:
             own.groups = latest.groups
+            own.idle_buffers |= latest.idle_buffers
         if len(states) == 1:
             own.user_state = latest.user_state
     return own

@@ -5,8 +5,9 @@ The bytes are a first line that names the format, a line of JSON, and the user's
 Checkpoints hold these bytes. The first line is "farstep 1". In the JSON, "groups" has each group's
 options. A group of named tensors also has "members checksum", the CRC-32 of their sorted names, by
 which it gets its options back in any order of the groups. "options left out" names those that JSON
-cannot hold, and "removed" the tensors that were in no group. An import has "by_name" in place of
-"groups".
+cannot hold, and "removed" the tensors that were in no group. "idle buffers" has the tensors with a
+momentum buffer that the options do not show, or that has not started. An import has "by_name" in
+place of "groups".
 """
 
 import json
@@ -38,6 +39,8 @@ class RankState:
     by_name: Groups = field(default_factory=list)
     # The job's tensors that had been taken out of the optimizer, by their names on the servers.
     removed: list[str] = field(default_factory=list)
+    # By those names too. See `momentum.idle_buffers`.
+    idle_buffers: dict[str, int] = field(default_factory=dict)
 
     def encode(self) -> bytes:
         kept: dict[str, Any] = {
@@ -47,6 +50,8 @@ class RankState:
             kept["by_name"] = [_options(group) for group in self.by_name]
         if self.removed:
             kept["removed"] = self.removed
+        if self.idle_buffers:
+            kept["idle buffers"] = self.idle_buffers
         line = json.dumps(kept, skipkeys=True)
         return b"".join((_HEADING, line.encode(), b"\n", self.user_state))
 
@@ -56,18 +61,25 @@ class RankState:
             return cls(user_state=data)  # A C++ trainer's.
         _, line, user_state = data.split(b"\n", 2)
         kept = json.loads(line)
-        return cls(kept["groups"], user_state, kept.get("by_name", []), kept.get("removed", []))
+        by_name, removed = kept.get("by_name", []), kept.get("removed", [])
+        return cls(kept["groups"], user_state, by_name, removed, kept.get("idle buffers", {}))
+
+    def options_of(self, groups: Groups) -> Groups:
+        """For each group, the saved one with the same tensors, or else that in the same place."""
+        checksums = [_members(group).get(_MEMBERS) for group in groups]
+        by_members = {s[_MEMBERS]: s for s in reversed(self.groups) if _MEMBERS in s}
+        present, found = set(checksums), []
+        for index, checksum in enumerate(checksums):
+            in_place = self.groups[index] if index < len(self.groups) else {}
+            taken = in_place.get(_MEMBERS, -1) in present
+            found.append(by_members.get(checksum, {} if taken else in_place))
+        return found
 
     def restore_options(self, groups: Groups, first: int = 0) -> None:
         """Gives the optimizer's groups, from the `first`, the options that their tensors had."""
-        checksums = [_members(group).get(_MEMBERS) for group in groups]
-        by_members = {s[_MEMBERS]: s for s in reversed(self.groups) if _MEMBERS in s}
-        present = set(checksums)
+        options = self.options_of(groups)
         for index, group in enumerate(groups[first:], first):
-            # The saved group with the same tensors, or else that in the same place.
-            in_place = self.groups[index] if index < len(self.groups) else {}
-            taken = in_place.get(_MEMBERS, -1) in present
-            saved = by_members.get(checksums[index], {} if taken else in_place)
+            saved = with_own_moments(options[index], group)
             for key, value in saved.items():
                 if key not in (_MEMBERS, _LEFT_OUT):
                     group[key] = _like(group.get(key), value)
@@ -90,6 +102,12 @@ class RankState:
                     f"the tensors of group {index} had {key} {values} in the imported checkpoint, "
                     f"and now all have {group.get(key)}; group them as DeepSpeed did to keep those"
                 )
+
+
+def with_own_moments(saved: dict[str, Any], own: dict[str, Any]) -> dict[str, Any]:
+    """A saved group's options, but for the format of the moments, which is the script's choice."""
+    options = {k: v for k, v in saved.items() if k != "moments" or not isinstance(v, str)}
+    return options | ({"moments": own["moments"]} if isinstance(own.get("moments"), str) else {})
 
 
 def check_user_state(value: object) -> bytes:

@@ -5,21 +5,23 @@ import logging
 import time
 import weakref
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack, suppress
 from functools import partial
 from itertools import pairwise
-from typing import Any, Protocol
+from typing import Protocol
 
 import torch
 from torch import Tensor
 
 from .._errors import UsageError
-from .._native import UNSAVED_PREFIX, Gradients
-from .._settings import GroupOptions, Place, Settings, group_options
+from .._native import UNSAVED_PREFIX, Gradients, Rule
+from .._settings import GroupOptions, Place, Settings
 from .._tensors.managed_param import DTYPES, ManagedParam
 from .._tensors.param_registry import ParamRegistry, is_positional
+from . import momentum
 from .accumulator import Accumulator
+from .array_writer import filled, write_array
 from .connect import open_job
 from .job_group import JobGroup
 from .job_handle import JobHandle, Piece
@@ -88,15 +90,17 @@ class Session:
         self._pulled_twice = False  # Some rank that is not in step with this one pulls its weights.
         self.loss_scale = job.progress().loss_scale
         self._traffic = job.traffic()
-        # The optimizer's groups, which a scheduler changes, and the rest of the last commit.
-        self.live_groups: list[dict[str, Any]] = []
-        self._last_commit: tuple[list[tuple[int, int, float]], float] | None = None
+        # The options of the optimizer's groups, which a scheduler changes, and the rest of the
+        # last commit.
+        self.live_options: Callable[[], list[GroupOptions]] = list
+        self._last_commit: tuple[list[momentum.Update], float] | None = None
+        self._buffered: dict[str, ManagedParam] = {}  # Those with a momentum buffer, by name.
         # What a job that was taken over brings: its tensors' names, and this rank's rank state.
-        self._inherited = {name for name in job.names() if not name.startswith(UNSAVED_PREFIX)}
+        self.inherited = {name for name in job.names() if not name.startswith(UNSAVED_PREFIX)}
         self.resumed = self.rank_state_from(job.resumed_states())
         self.committed = self.resumed.user_state if self.resumed else b""  # With the last step.
         # Those of them that the optimizer has not listed yet. Other stages list their own.
-        self._unclaimed = set(self._inherited)
+        self._unclaimed = set(self.inherited)
         if len(self.ranks.stage_leaders) > 1:
             self._unclaimed.intersection_update(self.resumed.removed if self.resumed else ())
         _live.add(self)
@@ -117,7 +121,7 @@ class Session:
 
     def inherits(self, name: str) -> bool:
         """Whether the job had this tensor when it was taken over."""
-        return self.name_on_servers(name) in self._inherited
+        return self.name_on_servers(name) in self.inherited
 
     def check_inherited(self, tensors: list[ManagedParam]) -> None:
         """A renamed tensor would otherwise start afresh, in the midst of a resumed model."""
@@ -125,7 +129,7 @@ class Session:
             if not self.inherits(tensor.name):
                 raise UsageError(
                     f"job {self.settings.job!r} has no tensor {tensor.name!r}; its names are like "
-                    f"{min(self._inherited, default='')!r}. Resume with the model as it was, and "
+                    f"{min(self.inherited, default='')!r}. Resume with the model as it was, and "
                     "unfreeze or add tensors afterwards"
                 )
 
@@ -152,6 +156,16 @@ class Session:
         """The names on the servers of this stage's tensors that are in none of the groups."""
         own = [self.name_on_servers(t.name) for t in self.registry.tensors if t.group is None]
         return own + sorted(self._unclaimed)
+
+    def encode(self, rank_state: RankState) -> bytes:
+        """The optimizer's part of a rank's state, together with the job's."""
+        rank_state.removed = self.removed()
+        rank_state.idle_buffers = momentum.idle_buffers(self._buffered, rank_state.groups)
+        return rank_state.encode()
+
+    def restore_buffers(self, tensors: list[ManagedParam], saved: RankState) -> None:
+        for tensor in tensors:
+            tensor.bare_steps = saved.idle_buffers.get(self.name_on_servers(tensor.name), 0)
 
     def rank_state_from(self, states: list[bytes]) -> RankState | None:
         """This rank's, or the first rank's if there were fewer ranks then."""
@@ -189,9 +203,17 @@ class Session:
             else:
                 tensor.scale, tensor.summed = 1 / len(ranks.stage), ranks.nodes > 1
             self._pulled_twice |= tensor.summed or bool(shard and shard.replicas > 1)
-        specs = [(self.name_on_servers(t.name), list(t.shape), DTYPES[t.dtype]) for t in tensors]
-        for tensor, number in zip(tensors, self.handle.job.add([*specs]), strict=True):
+        names = [self.name_on_servers(tensor.name) for tensor in tensors]
+        numbers = self.handle.job.add(
+            [
+                (name, list(t.shape), DTYPES[t.dtype], t.kind.rule, t.kind.moments, t.kind.average)
+                for name, t in zip(names, tensors, strict=True)
+            ]
+        )
+        for name, tensor, number in zip(names, tensors, numbers, strict=True):
             tensor.id = number
+            if tensor.kind.rule is Rule.MOMENTUM_SGD:
+                self._buffered[name] = tensor
         if self.settings.gradients is not Gradients.EXACT:
             for tensor in tensors:
                 mesh = tensor.shard.ranks if tensor.shard else None
@@ -199,9 +221,14 @@ class Session:
         if self.node:
             self.node.append([tensor for tensor in tensors if not tensor.shard])
         self.registry.extend(tensors)
-        self._unclaimed.difference_update(name for name, _, _ in specs)
+        self._unclaimed.difference_update(names)
+        if self.resumed:
+            self.restore_buffers(tensors, self.resumed)
+        new = [tensor for tensor in tensors if not self.inherits(tensor.name)]
+        if sums := {t: filled(t, t.kind.initial_sum) for t in new if t.kind.initial_sum}:
+            write_array(self.handle, self.stage, "sum", sums)
         if self.begun:
-            self._compare_weights([tensor for tensor in tensors if not self.inherits(tensor.name)])
+            self._compare_weights(new)
 
     def begin(self) -> None:
         """Not done at construction, since a DDP wrapper may yet broadcast the weights."""
@@ -213,6 +240,14 @@ class Session:
     def check_whole(self) -> None:
         if self.half_loaded:
             raise UsageError("loading the optimizer's state failed midway; load it again")
+
+    def refuse_while_averaged(self, action: str) -> None:
+        """It needs no guard, and so does not end the job of several ranks."""
+        if self.weights.averaged:
+            raise UsageError(
+                f"{action} cannot be used within averaged_weights(), where the model holds the "
+                "average and not its weights; leave that block first"
+            )
 
     def _compare_weights(self, tensors: list[ManagedParam]) -> None:
         if len(self.ranks.stage) == 1:
@@ -259,11 +294,10 @@ class Session:
         if self.settings.early_weights and self._last_commit:
             updates, max_grad_norm = self._last_commit
             with suppress(UsageError):  # The step reports it, unless it is mended by then.
-                groups = [group_options(group) for group in self.live_groups]
-                self.handle.job.expect_commit(updates, groups, max_grad_norm)
+                self.handle.job.expect_commit(updates, [*self.live_options()], max_grad_norm)
 
     def step(
-        self, groups: list[GroupOptions], max_grad_norm: float, rank_state: bytes
+        self, groups: list[GroupOptions], max_grad_norm: float, rank_state: RankState
     ) -> tuple[StepReport, str]:
         """Also returns, for a skipped step, the name of a tensor that caused it."""
         job, weights, tensors = self.handle.job, self.weights, self.registry.tensors
@@ -299,9 +333,12 @@ class Session:
         weights.owe(updated)
         self.last_step.expect()
         self._last_commit = updates, max_grad_norm
-        by_id = self.registry.by_id
+        if self._buffered:
+            steps, buffered = job.progress().tensor_steps, list(self._buffered.values())
+            updates, groups = momentum.start_buffers(buffered, steps, updates, groups)
+        by_id, encoded = self.registry.by_id, self.encode(rank_state)
         try:
-            result = job.commit(updates, groups, max_grad_norm, rank_state)
+            result = job.commit(updates, [*groups], max_grad_norm, encoded)
             updated = [by_id[number] for number in result.updated if number in by_id]
         finally:
             torch.autograd.graph.increment_version([tensor.param for tensor in updated])
@@ -374,6 +411,7 @@ class Session:
     def close(self, drain: bool = True, delete: bool = False) -> None:
         """With `drain`, the model first gets the weights that are on their way."""
         try:
+            self.weights.averaged = False
             self.last_step.get()  # While the job can still be asked.
             if drain and self.handle.idle and not self.weights.interrupted:
                 with self.handle.guard():

@@ -1,5 +1,6 @@
 """Copies state between the servers and PyTorch's layout. All of it needs the handle's guard."""
 
+import logging
 import math
 from collections.abc import Mapping
 from functools import partial
@@ -14,17 +15,16 @@ from .._errors import UsageError
 from .._settings import count, number
 from .._tensors.managed_param import ManagedParam, Span
 from .._tensors.shards import is_dtensor
+from .._tensors.state_kind import ARRAYS, StateKind
+from .array_writer import filled, write_array
+from .momentum import has_buffer
 from .rank_state import RankState
 from .session import Session
 
-# "step", and the fp32 tensors named in FIELDS.
+# "step", and fp32 tensors under the keys of ARRAYS.
 TensorState: TypeAlias = dict[str, Any]
 
-FIELDS = {
-    "master": _native.State.MASTER,
-    "exp_avg": _native.State.EXP_AVG,
-    "exp_avg_sq": _native.State.EXP_AVG_SQ,
-}
+_log = logging.getLogger("farstep")
 _SCALE_COUNTERS = ("clean_steps", "overflows")
 
 
@@ -34,22 +34,35 @@ def read(session: Session, tensors: list[ManagedParam], whole: bool) -> list[Ten
     handle.job.settle()
     steps = handle.job.progress().tensor_steps
     states: list[TensorState] = [{"step": steps[tensor.id]} for tensor in tensors]
-    for key, field in FIELDS.items():
+    for key, field in ARRAYS.items():
         pieces = []
         for tensor, state in zip(tensors, states, strict=True):
-            shape = tensor.shape if whole else tensor.local_shape
-            state[key] = torch.empty(shape, dtype=torch.float32, device="cpu")
-            span = Span.of(tensor, 0, math.prod(shape)) if whole else tensor.whole
-            pieces.append((span, state[key]))
-        handle.finish(handle.fetch(partial(handle.job.read, field), pieces, torch.float32))
+            if key in tensor.kind.arrays:
+                shape = tensor.shape if whole else tensor.local_shape
+                state[key] = torch.empty(shape, dtype=torch.float32, device="cpu")
+                span = Span.of(tensor, 0, math.prod(shape)) if whole else tensor.whole
+                pieces.append((span, state[key]))
+        if pieces:
+            handle.finish(handle.fetch(partial(handle.job.read, field), pieces, torch.float32))
     return states
 
 
-def show_edits(session: Session, tensor: ManagedParam, master: Tensor) -> None:
-    """Makes `master` what the next step will start from, without changing the servers."""
+def unstepped(param: Tensor, kind: StateKind) -> TensorState:
+    """The state that a parameter would have if it joined the job now."""
+    master = param.detach().to("cpu", torch.float32, copy=True)
+    state: TensorState = {"step": 0}
+    for key in kind.arrays:
+        weights = key in ("master", "average")
+        state[key] = master.clone() if weights else torch.full_like(master, kind.initial(key))
+    return state
+
+
+def show_edits(session: Session, tensor: ManagedParam, state: TensorState) -> None:
+    """Makes the master what the next step will start from, without changing the servers."""
     weights = session.weights.editable(tensor)
     if weights is None or tensor.size == 0:
         return
+    master = state["master"]
     if tensor.shard and master.shape == tensor.shape:
         master = master[tensor.shard.box]
     bits = torch.int32 if tensor.dtype is torch.float32 else torch.int16
@@ -61,6 +74,8 @@ def show_edits(session: Session, tensor: ManagedParam, master: Tensor) -> None:
         edited = values.to(tensor.dtype).view(bits) != weight.view(bits)
         if edited.any():
             span.unpack(torch.where(edited, weight.float(), values), master)
+    if "average" in state and not state["step"]:
+        state["average"].copy_(state["master"])
 
 
 def read_counters(session: Session) -> dict[str, Any]:
@@ -74,11 +89,20 @@ def carry(
 ) -> tuple[dict[int, TensorState], dict[str, Any]]:
     """Reads what was loaded into a job, for the parameters that now have its tensors' names."""
     steps = session.handle.job.progress().tensor_steps
-    loaded = [t for t in session.registry.tensors if steps[t.id] and t.name in params]
-    states = {
-        id(params[tensor.name]): check_state(tensor.name, params[tensor.name], state)
-        for tensor, state in zip(loaded, read(session, loaded, whole=True), strict=True)
-    }
+    # Adagrad has state before its first step.
+    written = session.handle.job.version() > 0
+    loaded = [
+        t
+        for t in session.registry.tensors
+        if (steps[t.id] or (written and "sum" in t.kind.arrays)) and t.name in params
+    ]
+    states = {}
+    for tensor, state in zip(loaded, read(session, loaded, whole=True), strict=True):
+        param = params[tensor.name]
+        _check_array(tensor.name, param, "master", state["master"])
+        if not has_buffer(tensor, state["step"]):
+            state.pop("momentum_buffer", None)
+        states[id(param)] = state
     return states, read_counters(session)
 
 
@@ -92,32 +116,65 @@ def check_counters(saved: Any) -> None:
         raise UsageError(f"the saved loss_scale must be between 2**-100 and 2**100, not {scale}")
 
 
-def check_state(name: str, param: Tensor, saved: Any) -> TensorState:
+def check_state(name: str, param: Tensor, kind: StateKind, saved: Any) -> TensorState:
     """Returns the entry of a state dict in the form that `write` takes."""
     if not isinstance(saved, Mapping):
         raise UsageError(f"the saved state of tensor {name!r} is not a dict")
-    step = number(f"the saved step of tensor {name!r}", saved.get("step"), below=2**53)
-    if not step.is_integer():
-        raise UsageError(f"the saved step of tensor {name!r} is {step}, which is not whole")
-    state: TensorState = {"step": int(step)}
-    for key in FIELDS:
-        value = saved.get(key)
-        # torch.optim keeps a master that it was given, and trains on without it.
-        if key == "master" and (value is None or saved.get("master_step", step) != step):
-            continue
-        where = f"the saved {key} of tensor {name!r}"
-        dense = isinstance(value, Tensor) and value.layout is torch.strided and not value.is_meta
-        if not dense or not isinstance(value, Tensor) or not value.is_floating_point():
-            raise UsageError(f"{where} is missing, or is not a dense floating-point tensor")
-        if value.shape != param.shape:
-            raise UsageError(f"{where} has shape {list(value.shape)}, not {list(param.shape)}")
-        if is_dtensor(value) and _layout(value) != _layout(param):
-            raise UsageError(
-                f"{where} is sharded differently from the parameter; load whole tensors, or "
-                "reshard them with torch.distributed.checkpoint"
-            )
-        state[key] = value
+    present = [key for key in ARRAYS if saved.get(key) is not None]
+    # PyTorch ignores amsgrad's maximum in a group without amsgrad.
+    foreign = set(present) - {*kind.arrays, "average", "max_exp_avg_sq"}
+    if foreign:
+        raise UsageError(
+            f"the saved state of tensor {name!r} has {' and '.join(sorted(foreign))}, so it is not "
+            f"that of {kind}; load it into the kind of optimizer that saved it"
+        )
+    if kind.rule is _native.Rule.AMSGRAD and "max_exp_avg_sq" not in present:
+        raise UsageError(f"the saved state of tensor {name!r} lacks amsgrad's max_exp_avg_sq")
+    step, current = _saved_step(name, kind, saved)
+    state: TensorState = {"step": step}
+    for key in dict.fromkeys([*kind.arrays, *present]):
+        # torch.optim keeps a master and an average that it was given, and trains on without them.
+        if key in ("master", "average"):
+            wanted = current and key in present
+        else:
+            wanted = key in (present if key == "momentum_buffer" else kind.arrays)
+        if wanted:
+            state[key] = _check_array(name, param, key, saved.get(key))
     return state
+
+
+def _saved_step(name: str, kind: StateKind, saved: Mapping[str, Any]) -> tuple[int, bool]:
+    """The step count, and whether the entry's master, if it has one, is of that step."""
+    where, mark = f"the saved step of tensor {name!r}", saved.get("master_step")
+    if kind.counts_steps:
+        step = number(where, saved.get("step"), below=2**53)
+        current = mark is None or mark == step
+    else:
+        # Only whether it is zero matters. A mark of zero is that of an entry that was made for
+        # torch.distributed.checkpoint to fill, and torch.optim casts one to the weights' dtype.
+        current = mark is None or (
+            isinstance(mark, Tensor) and mark.dtype is torch.int64 and bool(mark > 0)
+        )
+        counted = mark if current and mark is not None else saved.get("step", 1)
+        step = number(where, counted, below=2**53)
+    if not step.is_integer():
+        raise UsageError(f"{where} is {step}, which is not whole")
+    return int(step), bool(current)
+
+
+def _check_array(name: str, param: Tensor, key: str, value: Any) -> Tensor:
+    where = f"the saved {key} of tensor {name!r}"
+    dense = isinstance(value, Tensor) and value.layout is torch.strided and not value.is_meta
+    if not dense or not isinstance(value, Tensor) or not value.is_floating_point():
+        raise UsageError(f"{where} is missing, or is not a dense floating-point tensor")
+    if value.shape != param.shape:
+        raise UsageError(f"{where} has shape {list(value.shape)}, not {list(param.shape)}")
+    if is_dtensor(value) and _layout(value) != _layout(param):
+        raise UsageError(
+            f"{where} is sharded differently from the parameter; load whole tensors, or "
+            "reshard them with torch.distributed.checkpoint"
+        )
+    return value
 
 
 def _layout(tensor: Any) -> object:
@@ -132,9 +189,10 @@ def write(
 ) -> list[ManagedParam]:
     """Replaces the job's state, and returns the tensors that it wrote. Collective.
 
-    A tensor without a state starts afresh, and one without a master takes its weights.
+    A tensor without a state starts afresh, and one without a master takes its weights. An average
+    that is missing starts from the master.
     """
-    handle, job = session.handle, session.handle.job
+    job = session.handle.job
     facts = [f"{tensor.name!r} at step {state['step']}" for tensor, state in states.items()]
     session.stage.check_equal(
         "load the optimizer's state", facts, "replicas must load the same state"
@@ -148,28 +206,19 @@ def write(
     session.last_step.forget()
     job.restore(progress, b"")
     steps = progress.tensor_steps
+    # Adagrad's sums may have been loaded at step 0.
     written = [
-        t for t in session.registry.tensors if t in states or steps[t.id] or session.half_loaded
+        t
+        for t in session.registry.tensors
+        if t in states or steps[t.id] or session.half_loaded or "sum" in t.kind.arrays
     ]
     session.half_loaded = True
-    for key, field in FIELDS.items():
-        pieces = []
-        for tensor in written:
-            values = states.get(tensor, {}).get(key)
-            if values is None and key == "master" and tensor.streamed:
-                continue
-            if values is None:
-                zeros = torch.zeros((), device="cpu").expand(tensor.local_shape)
-                values = tensor.weight if key == "master" else zeros
-            elif shard := tensor.shard:
-                values = local_tensor(values) if is_dtensor(values) else values[shard.box]
-            pieces += [(span, values) for span in tensor.own if tensor.pushes]
-        handle.send(partial(job.write, field), pieces, torch.float32)
-    handle.drain()
+    _write_arrays(session, {tensor: states.get(tensor, {"step": 0}) for tensor in written})
 
     steps = [-1] * len(steps)
     for tensor in session.registry.tensors:
         steps[tensor.id] = states[tensor]["step"] if tensor in states else 0
+        tensor.bare_steps = 0 if "momentum_buffer" in states.get(tensor, ()) else steps[tensor.id]
     restored = _native.Progress()
     restored.tensor_steps = steps
     restored.step = counters.get("step", max([0, *steps]))
@@ -179,7 +228,47 @@ def write(
         restored.loss_scale = float(counters["loss_scale"])
         for key in _SCALE_COUNTERS:
             setattr(restored, key, counters.get(key, 0))
-    rank_state.removed = session.removed()
-    job.restore(restored, rank_state.encode())
+    job.restore(restored, session.encode(rank_state))
     session.loss_scale, session.committed = restored.loss_scale, rank_state.user_state
     return written
+
+
+def _write_arrays(session: Session, states: Mapping[ManagedParam, TensorState]) -> None:
+    handle, stage = session.handle, session.stage
+    for key in ARRAYS:
+        values = {
+            tensor: array
+            for tensor, state in states.items()
+            if key in tensor.kind.arrays and (array := _array(tensor, state, key)) is not None
+        }
+        write_array(handle, stage, key, values)
+    unaveraged = [
+        t for t, s in states.items() if t.kind.average and s["step"] and "average" not in s
+    ]
+    for tensor in (t for t in unaveraged if t.streamed and "master" not in states[t]):
+        master = torch.empty(tensor.shape, dtype=torch.float32, device="cpu")
+        pieces = [(span, master) for span in tensor.own]
+        stage.barrier("start the average")  # The first replica has sent its edits.
+        handle.finish(
+            handle.fetch(partial(handle.job.read, ARRAYS["master"]), pieces, torch.float32)
+        )
+        write_array(handle, stage, "average", {tensor: master})
+    dropped = [t for t, state in states.items() if "average" in state and not t.kind.average]
+    if unaveraged and session.ranks.leading:
+        _log.warning("The loaded state has no moving average; it starts from the masters.")
+    if dropped and session.ranks.leading:
+        _log.warning("The loaded state's moving average is dropped; pass average= to keep it.")
+
+
+def _array(tensor: ManagedParam, state: TensorState, key: str) -> Tensor | None:
+    """This rank's part. None if it would be the masters, and those are only on the servers."""
+    values: Tensor | None = state.get(key)
+    if values is None and key == "average":
+        return _array(tensor, state, "master")
+    if values is None and key == "master":
+        return None if tensor.streamed else tensor.weight
+    if values is None:
+        return filled(tensor, tensor.kind.initial(key))
+    if shard := tensor.shard:
+        return local_tensor(values) if is_dtensor(values) else values[shard.box]
+    return values

@@ -8,7 +8,7 @@ from typing import Protocol
 from torch import Tensor
 
 from .._tensors.managed_param import ManagedParam
-from .job_handle import Fetch, JobHandle
+from .job_handle import Fetch, JobHandle, Operation
 from .node_reducer import Bucket, NodeReducer
 
 # Fewer bytes are copied in less time than Python takes to offer them.
@@ -42,6 +42,24 @@ class WeightSync:
         self._partial: set[ManagedParam] = set()  # The neighbours' parts are still old.
         # Due even where this rank has since pulled it all, because the others count on its part.
         self._gathers: deque[Bucket] = deque()
+        self.averaged = False  # Pulls bring the moving average.
+        # These may hold it, so nothing counts as an edit until they have their weights back.
+        self._displaced: list[ManagedParam] = []
+        self._recalled = False  # Those weights are owed.
+
+    @property
+    def returning(self) -> bool:
+        """Whether the model should have its weights back from the average, and has not yet."""
+        return bool(self._displaced) and not self.averaged
+
+    def switch_to_average(self, tensors: list[ManagedParam]) -> None:
+        """Until `averaged` is cleared. Edits must have been adopted, and nothing be under way."""
+        self._displaced, self._recalled, self.averaged = tensors, False, True
+        self.owe(tensors)
+
+    def pull(self, guard: bool = False) -> Operation:
+        job = self._handle.job
+        return partial(job.pull_average if self.averaged else job.pull, guard)
 
     def stale(self, tensor: ManagedParam) -> bool:
         waiting = tensor in self.owed or tensor in self._flying or tensor in self._partial
@@ -53,6 +71,8 @@ class WeightSync:
 
     def editable(self, tensor: ManagedParam) -> Tensor | None:
         """This rank's weights, unless they cannot hold an edit that the servers lack."""
+        if self._displaced:
+            return None
         if self.streamer and tensor.streamed:
             return self.streamer.edited(tensor)
         return None if self.stale(tensor) or not tensor.comparable() else tensor.weight
@@ -62,6 +82,8 @@ class WeightSync:
         return self._aborts != self._handle.aborts
 
     def adopt_edits(self, tensors: Iterable[ManagedParam]) -> None:
+        if self._displaced:
+            return
         if self.streamer:
             self.streamer.keep_edits()
         pieces = ((span, t.weight) for t in tensors if not t.streamed for span in t.own)
@@ -93,7 +115,7 @@ class WeightSync:
             for span in tensor.own
         )
         guard = background or self.exposed_to_edits
-        fetch = self._handle.fetch(partial(self._handle.job.pull, guard), pieces)
+        fetch = self._handle.fetch(self.pull(guard), pieces)
         self._flying.update(dict.fromkeys(tensors, (fetch, tensors)))
         for tensor in tensors:
             del self.owed[tensor]
@@ -112,6 +134,10 @@ class WeightSync:
 
     def wait_for_all(self, together: bool) -> None:
         self.recover()
+        if self.returning and not self._recalled:
+            self._finish(list(self._flying))
+            self.owe(self._displaced)
+            self._recalled = True
         if self.owed:
             self.fetch(list(self.owed), background=False)
         while together and self._gathers:
@@ -119,6 +145,8 @@ class WeightSync:
         self._finish(list(self._flying))
         while self._partial:
             self._pull_the_rest(next(iter(self._partial)))
+        if self.returning:
+            self._displaced = []
 
     def recover(self) -> None:
         """After a failure, asks again for what was under way. Edits made since then stand."""
@@ -158,6 +186,6 @@ class WeightSync:
         assert self._node
         bucket = self._node.bucket_of[tensor]
         spans = [span for span in self._node.foreign_spans(bucket) if span.tensor is tensor]
-        pull = partial(self._handle.job.pull, False)
-        self._handle.finish(self._handle.fetch(pull, [(span, tensor.weight) for span in spans]))
+        pieces = [(span, tensor.weight) for span in spans]
+        self._handle.finish(self._handle.fetch(self.pull(), pieces))
         self._partial.remove(tensor)

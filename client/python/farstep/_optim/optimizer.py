@@ -1,19 +1,16 @@
 """torch.optim's interface to a job."""
 
 import dataclasses
-import logging
-import os
-import weakref
-from collections import defaultdict
-from collections.abc import Callable, Container, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from functools import partial
 from typing import Any, Literal, NoReturn, TypeVar, overload
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.nn.parameter import is_lazy
-from torch.optim.optimizer import Optimizer, ParamsT
+from torch.optim.optimizer import ParamsT
 
 from .. import _native
 from .._compat import callers
@@ -22,10 +19,10 @@ from .._compat.tensors import ignoring_subclasses
 from .._credentials import Credentials, parse_credentials
 from .._errors import UsageError, warn
 from .._job import checkpoints, state_io
+from .._job.averaged_weights import show_average
 from .._job.checkpoints import PendingSave
 from .._job.rank_state import RankState, check_user_state
 from .._job.report import StepReport
-from .._job.session import Session
 from .._job.timeline import parse_timeline
 from .._loading.pretrained import (
     FilePath,
@@ -37,6 +34,7 @@ from .._loading.pretrained import (
 from .._settings import (
     SUMMED_PLACES,
     Checkpoints,
+    GroupOptions,
     LossScale,
     Place,
     Settings,
@@ -45,6 +43,7 @@ from .._settings import (
     count,
     group_options,
     number,
+    parse_average,
     parse_checkpoints,
     parse_delta,
     parse_early_weights,
@@ -58,20 +57,24 @@ from .._settings import (
     parse_spill,
     parse_transport,
 )
-from .._tensors.param_registry import is_positional, listed
-from .session_builder import SessionBuilder, inherited
-from .state_dict import check_fit, check_untouched, pack_state
+from .._tensors.param_registry import Groups, listed
+from . import state_dict as layout
+from .kind_chooser import KindChooser, saved_buffers
+from .session_builder import inherited
+from .session_owner import SessionOwner
 
-_Self = TypeVar("_Self", bound="Adam")
-_log = logging.getLogger("farstep")
-_LARGE_MODEL = 100_000_000
+_Self = TypeVar("_Self", bound="Optimizer")
 
 
-class Adam(Optimizer):
-    """torch.optim.Adam, with fp32 masters and moments on Farstep's servers.
+class Optimizer(SessionOwner):
+    """The base of Farstep's optimizers, which keep fp32 masters and their moments on servers.
 
-    Beyond PyTorch's arguments:
+    Beyond its own arguments, each of them takes these:
 
+    moments: "bf16" or "int8" stores the moments in 2 or 1.125 bytes each, rounded at random,
+        without bias, and alike in every run. A group may have its own "moments".
+    average: A decay, such as 0.999. The servers then keep an fp32 moving average of the masters,
+        for `averaged_weights()`.
     servers: "HOST:PORT,HOST:PORT" or a list. By default $FARSTEP_SERVERS, or else a server inside
         this process.
     job: A name. A named job outlives its trainers, until `close(delete=True)`.
@@ -105,8 +108,16 @@ class Adam(Optimizer):
 
     Notes:
 
-    Bare `parameters()` are named by their position. `foreach` and `fused` are accepted and change
-    nothing. A group's options are read at every step, and so is the attribute `max_grad_norm`.
+    Bare `parameters()` are named by their position. `foreach`, `fused` and `capturable` are
+    accepted and change nothing, but no step can be captured in a CUDA graph. A group's options are
+    read at every step, and so are the attributes `max_grad_norm` and `average`.
+
+    What the servers keep for a tensor follows `moments`, `amsgrad`, and whether there is a momentum
+    and an average. Those may change until the first step or `overlap()`, but not in a resumed job.
+    A load converts other moments, and starts an average that is missing from the masters.
+
+    The average starts from a tensor's masters at its first step. After each of its steps it is
+    `average * old + (1 - average) * master`. A skipped step leaves it alone, and so does an edit.
 
     An embedded server uses all the cores that the process may use, and opens no socket unless there
     are several ranks. The first contact with any other server gets at most 10 seconds. A transport
@@ -130,18 +141,10 @@ class Adam(Optimizer):
     def __init__(
         self,
         params: ParamsT,
-        lr: float | Tensor = 1e-3,
-        betas: tuple[float | Tensor, float | Tensor] = (0.9, 0.999),
-        eps: float = 1e-8,
-        weight_decay: float = 0,
-        amsgrad: bool = False,
+        defaults: dict[str, Any],
         *,
-        foreach: bool | None = None,
-        maximize: bool = False,
-        capturable: bool = False,
-        differentiable: bool = False,
-        fused: bool | None = None,
-        decoupled_weight_decay: bool = False,
+        moments: Literal["fp32", "bf16", "int8"] = "fp32",
+        average: float | None = None,
         servers: str | Sequence[str] | None = None,
         job: str | None = None,
         resume: bool | Literal["auto"] = False,
@@ -168,9 +171,10 @@ class Adam(Optimizer):
         )
         pretrained = None if initializer else parse_init_from(init_from, params)
         parse_max_grad_norm(max_grad_norm)
-        self.max_grad_norm = max_grad_norm
+        parse_average(average)
+        self.max_grad_norm, self.average = max_grad_norm, average
         addresses = parse_servers(servers)
-        self._settings = Settings(
+        settings = Settings(
             servers=addresses,
             job=parse_job(job),
             resume=parse_resume(resume),
@@ -189,26 +193,9 @@ class Adam(Optimizer):
             spill=parse_spill(spill),
             early_weights=parse_early_weights(early_weights),
         )
-        self._session: Session | None = None
-        self._user_state = b""
-        self._restored: RankState | None = None  # By a resume or a load, for groups added later.
-        self._restored_from: str | None = None
-        self._stepped = False
-        self._closed = self._warned_of_fp32 = self._scale_read = self._loaded = False
-        defaults = {
-            "lr": lr,
-            "betas": betas,
-            "eps": eps,
-            "weight_decay": weight_decay,
-            "amsgrad": amsgrad,
-            "maximize": maximize,
-            "foreach": foreach,
-            "capturable": capturable,
-            "differentiable": differentiable,
-            "fused": fused,
-            "decoupled_weight_decay": decoupled_weight_decay,
-        }
-        group_options(defaults)
+        self._set_up(settings, KindChooser(self._rule_of, moments, defaults))
+        self._stepped = self._scale_read = self._loaded = False
+        group_options(defaults, self._options_of)
         super().__init__(params, defaults)
         self._loader = PretrainedLoader(pretrained) if pretrained else initializer
         # Otherwise a lazy model, or one on the meta device, gets its values later.
@@ -216,17 +203,31 @@ class Adam(Optimizer):
         if self._loader or not any(unready):
             self._follow()
 
+    @staticmethod
+    def _rule_of(group: Mapping[str, Any]) -> _native.Rule:
+        raise NotImplementedError
+
+    @staticmethod
+    def _options_of(group: Mapping[str, Any]) -> GroupOptions:
+        """Those that not all rules have."""
+        raise UsageError("farstep.Optimizer is only a base; use one such as farstep.AdamW")
+
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         super().add_param_group(param_group)
         try:
-            group_options(param_group)
-            if self._session:
-                self._follow(frozen_too=inherited(self._session, self.param_groups))
+            group_options(param_group, self._options_of)
+            self._chooser.choose([param_group], self.average)
+            if session := self._session:
+                session.refuse_while_averaged("add_param_group()")
+                groups = self.param_groups
+                buffered = saved_buffers(session.resumed, session, groups, session.inherited)
+                self._follow(inherited(session, groups), buffered=buffered)
                 if self._restored:
-                    self._restored.restore_options(self.param_groups, len(self.param_groups) - 1)
+                    self._restored.restore_options(groups, len(groups) - 1)
         except BaseException:
             self.param_groups.pop()
             raise
+        self._chooser.remember([param_group])
 
     @overload
     def step(self, closure: None = None) -> None: ...
@@ -244,9 +245,16 @@ class Adam(Optimizer):
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _step(self) -> None:
-        groups = [group_options(group) for group in self.param_groups]
+        if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():  # type: ignore[no-untyped-call]
+            raise UsageError(
+                "step() waits for the servers, which cannot be captured in a CUDA graph, even with "
+                "capturable=True; capture only forward and backward"
+            )
+        # It must not refer to the optimizer.
+        options = partial(_options, self.param_groups, self._options_of, self.average)
+        groups = options()
         max_grad_norm = parse_max_grad_norm(self.max_grad_norm)
-        session = self._follow()
+        session = self._follow_for("step()")
         if not self._stepped:
             callers.check_first_step(
                 scale_unread=session.loss_scale != 1 and not self._scale_read,
@@ -254,12 +262,12 @@ class Adam(Optimizer):
             )
             session.check_unclaimed()
         if session.begun:
-            check_untouched(self.state, session)
-        rank_state = RankState(self.param_groups, self._user_state, removed=session.removed())
+            layout.check_untouched(self.state, session)
+        rank_state = RankState(self.param_groups, self._user_state)
         with session.handle.guard():
-            report, culprit = session.step(groups, max_grad_norm, rank_state.encode())
+            report, culprit = session.step(groups, max_grad_norm, rank_state)
         self._stepped = True
-        session.live_groups = self.param_groups
+        session.live_options = options
         session.committed = self._user_state
         # Overflows are how a dynamic scale finds its level.
         if report.skipped and not self._settings.dynamic:
@@ -350,34 +358,58 @@ class Adam(Optimizer):
         with session.handle.guard():
             session.synchronize()
 
+    def averaged_weights(self) -> AbstractContextManager[None]:
+        """Within it the model holds the moving average, and afterwards its weights. Collective.
+
+        Notes:
+
+        Buffers and frozen tensors stay as they are. Edits made before it are kept. Those made
+        within it are undone at its end, with a warning. `step()`, loads and new groups are refused
+        there, while `save()`, `state_dict()` and `read_state()` give what they would outside it.
+
+        Entering and leaving each pull the weights once, and nothing is copied. So it drains a
+        delayed update. If Ctrl-C ends the pull on leaving, `synchronize()` completes it.
+        """
+        if self.average is None:
+            raise UsageError(
+                "the optimizer keeps no moving average; construct it with a decay, such as "
+                "average=0.999"
+            )
+        return _native.Context(self._show_average())
+
+    def _show_average(self) -> Generator[None, None, None]:
+        yield from show_average(self._follow())
+
     def read_state(self, param: Tensor) -> dict[str, Any]:
-        """Returns "master", "exp_avg" and "exp_avg_sq", whole and on the CPU, and "step"."""
+        """Returns "step", and whole in fp32 on the CPU: "master", the moments and any "average".
+
+        The moments have PyTorch's keys, such as "exp_avg" or "momentum_buffer".
+        """
         session = self._session
         tensor = session.registry.find(param) if session else None
         # Following all parameters at each read would make reading them all quadratic.
         with ignoring_subclasses():
-            if session is None or tensor is None or tensor.changed():
+            if session is None or tensor is None or tensor.changed() or self._unfit(tensor):
                 session = self._open_session()
                 tensor = session.registry.find(param)
         if tensor is None:
-            if not any(param is other for _, other, _ in listed(self.param_groups)):
-                raise UsageError("the tensor is not one of this optimizer's parameters")
-            master = param.detach().to("cpu", torch.float32, copy=True)
-            moments = {key: torch.zeros_like(master) for key in ("exp_avg", "exp_avg_sq")}
-            return {"step": 0, "master": master, **moments}
+            for _, other, group in listed(self.param_groups):
+                if other is param:
+                    return state_io.unstepped(param, self._kinds().of(param, group))
+            raise UsageError("the tensor is not one of this optimizer's parameters")
         with session.handle.guard():
             (state,) = state_io.read(session, [tensor], whole=True)
-            state_io.show_edits(session, tensor, state["master"])
+            state_io.show_edits(session, tensor, state)
         return state
 
     def state_dict(self) -> dict[str, Any]:
-        """A copy of the state in PyTorch's layout, with a "master" beside each pair of moments.
+        """A copy of the state in PyTorch's layout, with each tensor's "master" and any "average".
 
         Notes:
 
-        It has whole plain tensors, and this rank's shards of DTensors. The job's counters are under
-        "farstep". As in PyTorch, a tensor has no entry before its first step, except for
-        torch.distributed.checkpoint, which needs one to load into.
+        It has whole plain tensors, and this rank's shards of DTensors, all in fp32. The job's
+        counters are under "farstep". As in PyTorch, a tensor has no entry before its first step,
+        except with Adagrad, and for torch.distributed.checkpoint, which needs one to load into.
         """
         if callers.in_accelerate_wrapper():
             return {}
@@ -385,9 +417,9 @@ class Adam(Optimizer):
         session.check_whole()
         self._mark_state()
 
-        def fill(_: Optimizer, saved: dict[str, Any]) -> None:
+        def fill(_: object, saved: dict[str, Any]) -> None:
             with session.handle.guard():
-                pack_state(session, self.param_groups, saved)
+                layout.pack_state(session, self.param_groups, self._kinds(), saved)
 
         # As a hook, so that the user's hooks see the state.
         with self.register_state_dict_post_hook(fill, prepend=True):
@@ -403,11 +435,15 @@ class Adam(Optimizer):
         """
         if callers.in_accelerate_wrapper():
             return
-        self._open_session()
+        self._open_session().refuse_while_averaged("load_state_dict()")
 
-        def load(_: Optimizer, saved: dict[str, Any]) -> dict[str, Any]:
-            groups, states = check_fit(self.param_groups, self.defaults, saved)
-            session = self._follow(frozen_too=states)
+        def load(_: object, saved: dict[str, Any]) -> dict[str, Any]:
+            check = partial(group_options, options_of_rule=self._options_of)
+            groups = layout.check_groups(self.param_groups, self.defaults, saved, check)
+            entries = layout.entries_of(self.param_groups, saved)
+            buffered = layout.with_buffers(entries)
+            states = layout.check_entries(self.param_groups, self._kinds(groups, buffered), entries)
+            session = self._follow(frozen_too=states, options=groups, buffered=buffered)
             with session.handle.guard():
                 session.synchronize(together=True)
                 tensors = session.registry.tensors
@@ -455,7 +491,7 @@ class Adam(Optimizer):
         rank_state = RankState(self.param_groups, self._user_state)
         session = self._open_session()
         with ignoring_subclasses():
-            unfrozen = session.registry.compare(self.param_groups).fresh
+            unfrozen = session.registry.compare(self.param_groups, self._kinds()).fresh
         if unfrozen and len(session.ranks.members) == 1:
             session = self._follow()
         pending = checkpoints.save(session, path, rank_state)
@@ -477,10 +513,13 @@ class Adam(Optimizer):
         A missing or truncated file changes nothing. If the job has taken a step, neither does a
         flipped bit, because all files are then read twice: first to check them.
         """
-        path, session = parse_folder(folder), self._follow()
+        path, session = parse_folder(folder), self._follow_for("load()")
         contents = checkpoints.inspect(session, path)
         params, saved = listed(self.param_groups), contents.names
-        session = self._follow({id(p) for n, p, _ in params if session.name_on_servers(n) in saved})
+        session = self._follow(
+            frozen_too={id(p) for name, p, _ in params if session.name_on_servers(name) in saved},
+            buffered=saved_buffers(contents.own, session, self.param_groups, saved),
+        )
         self._take_back(checkpoints.load(session, path, contents))
         self._loaded = True
 
@@ -523,106 +562,16 @@ class Adam(Optimizer):
     def __getstate__(self) -> NoReturn:
         raise UsageError("the optimizer's state is on servers; copy or save its state_dict()")
 
-    def _mark_state(self) -> None:
-        # torch.distributed.checkpoint takes a step of its own if `state` is empty.
-        self.state = defaultdict(dict, {param: {} for _, param, _ in listed(self.param_groups)})
 
-    def _open_session(self) -> Session:
-        """The job, following the parameters only while that needs no other rank."""
-        if self._closed:
-            raise UsageError("the optimizer is closed")
-        if self._session is None or len(self._session.ranks.members) == 1:
-            return self._follow(admit=False)
-        self._session.handle.check_usable()
-        return self._session
-
-    def _follow(self, frozen_too: Container[int] = (), admit: bool = True) -> Session:
-        """Returns the job, brought in line with the parameter groups."""
-        if self._closed:
-            raise UsageError("the optimizer is closed")
-        session = self._session
-        if session is None:
-            return self._reopen(frozen_too)
-        session.handle.check_usable()
-        with ignoring_subclasses():
-            differences = session.registry.compare(self.param_groups, frozen_too)
-        new_ranks = dist.is_initialized() and not session.ranks.distributed
-        if not session.begun and (differences.changed or new_ranks):
-            return self._reopen(frozen_too)
-        # The state of a parameter that is still the same object can be read.
-        if differences.changed and (admit or not differences.changed.changed()):
-            name = differences.changed.name
-            raise UsageError(
-                f"tensor {name!r} was swapped, cast, reshaped or moved after "
-                "the first step or overlap(); do that earlier, or take the state_dict() first and "
-                "load it into a new optimizer"
-                + ("; to replace a group, pass named_parameters()" if is_positional(name) else "")
-            )
-        if new_ranks and dist.get_world_size() > 1:
-            raise UsageError("torch.distributed was started after the first step or overlap()")
-        if differences.fresh and admit:
-            with session.handle.guard():
-                session.add(differences.fresh)
-                session.initialize_masters(differences.fresh)
-            self._note_growth(session)
-        return session
-
-    def _reopen(self, frozen_too: Container[int]) -> Session:
-        """Opens a job for the parameters as they are now, with any state loaded into the last."""
-        old, settings = self._session, self._settings
-        builder = SessionBuilder(old, settings, self.param_groups, frozen_too)
-        if builder.make_room():
-            self._session = None
-        session = builder.open(self._loader, self._user_state)
-        if old:
-            old.close()
-        elif session.resumed:
-            self._take_back(session.resumed)
-        elif settings.resume is _native.Resume.IF_PRESENT and session.ranks.leading:
-            _log.warning("There is no job %r to resume; starting it afresh.", settings.job)
-        self._session = session
-        # A job that is opened again, as after a cast, is alive by then.
-        if folder := session.handle.job.restored_from():
-            self._restored_from = os.fsdecode(folder)
-        weakref.finalize(self, session.close).atexit = False
-        self._note_growth(session)
-        return session
-
-    def _take_back(self, rank_state: RankState) -> None:
-        self._user_state, self._restored = rank_state.user_state, rank_state
-        rank_state.restore_options(self.param_groups)
-
-    def _note_growth(self, session: Session) -> None:
-        self._mark_state()
-        wide = sum(t.shape.numel() for t in session.registry.tensors if t.dtype is torch.float32)
-        if wide >= _LARGE_MODEL and not self._warned_of_fp32:
-            self._warned_of_fp32 = True
-            warn(
-                f"{wide:,} parameters are float32. The servers keep fp32 masters in any case, so "
-                f"16-bit weights (model.bfloat16()) would save {4 * wide / 1e9:.1f} GB of weights "
-                "and gradients on the trainers, and halve the traffic of each step"
-            )
+def _options(
+    groups: Groups, options_of_rule: Callable[[Mapping[str, Any]], GroupOptions], average: object
+) -> list[GroupOptions]:
+    return [group_options(group, options_of_rule, average) for group in groups]
 
 
-class AdamW(Adam):
-    """torch.optim.AdamW, with fp32 masters and moments on Farstep's servers. See `Adam`."""
+def __getattr__(name: str) -> Any:
+    if name not in ("Adam", "AdamW"):
+        raise AttributeError(name)
+    from . import rules
 
-    def __init__(
-        self,
-        params: ParamsT,
-        lr: float | Tensor = 1e-3,
-        betas: tuple[float | Tensor, float | Tensor] = (0.9, 0.999),
-        eps: float = 1e-8,
-        weight_decay: float = 1e-2,
-        amsgrad: bool = False,
-        **options: Any,
-    ) -> None:
-        super().__init__(
-            params, lr, betas, eps, weight_decay, amsgrad, decoupled_weight_decay=True, **options
-        )
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        # As in PyTorch, where groups saved by Adam take on AdamW's decay.
-        super().__setstate__(state)
-        for group in self.param_groups:
-            group["decoupled_weight_decay"] = True
+    return getattr(rules, name)

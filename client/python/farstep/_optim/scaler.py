@@ -7,7 +7,7 @@ from torch import Tensor
 from .._compat.features import require
 from .._compat.tensors import tree_map_only
 from .._errors import UsageError
-from .optimizer import Adam
+from .optimizer import Optimizer
 
 _T = TypeVar("_T")
 
@@ -19,9 +19,11 @@ class GradScaler:
     and the decision to skip all happen within `step`, for the whole job at once.
     """
 
-    def __init__(self, optimizer: Adam) -> None:
-        if not isinstance(optimizer, Adam):
-            raise UsageError('GradScaler takes a farstep.AdamW, made with loss_scale="dynamic"')
+    def __init__(self, optimizer: Optimizer) -> None:
+        if not isinstance(optimizer, Optimizer):
+            raise UsageError(
+                'GradScaler takes an optimizer such as farstep.AdamW, with loss_scale="dynamic"'
+            )
         require("GradScaler")
         self._optimizer = optimizer
 
@@ -36,7 +38,7 @@ class GradScaler:
         scaled: _T = tree_map_only(Tensor, self._optimizer.scale, outputs)
         return scaled
 
-    def unscale_(self, optimizer: Adam) -> None:
+    def unscale_(self, optimizer: Optimizer) -> None:
         """Does nothing with `overlap`, where no gradient can be read, and is otherwise refused."""
         self._check(optimizer)
         if self.is_enabled() and not optimizer._open_session().schedule:
@@ -45,7 +47,7 @@ class GradScaler:
                 "give the optimizer max_grad_norm=, and read opt.last_step.grad_norm"
             )
 
-    def step(self, optimizer: Adam, *args: Any, **kwargs: Any) -> Any:
+    def step(self, optimizer: Optimizer, *args: Any, **kwargs: Any) -> Any:
         """Afterwards `optimizer.last_step.skipped` says whether any rank had an overflow."""
         self._check(optimizer)
         return optimizer.step(*args, **kwargs)
@@ -61,6 +63,6 @@ class GradScaler:
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Does nothing: the scale comes back with the optimizer's state."""
 
-    def _check(self, optimizer: Adam) -> None:
+    def _check(self, optimizer: Optimizer) -> None:
         if optimizer is not self._optimizer:
             raise UsageError("this scaler belongs to another optimizer; each has its own scale")

@@ -1,7 +1,7 @@
 """Opens a session for an optimizer's parameters as they are now."""
 
 import dataclasses
-from collections.abc import Container
+from collections.abc import Callable, Collection, Container
 from contextlib import suppress
 from typing import Any
 
@@ -13,6 +13,8 @@ from .._job.session import Session
 from .._loading.pretrained import MasterInitializer
 from .._settings import Settings
 from .._tensors.param_registry import ParamRegistry, listed
+from .._tensors.state_kind import Kinds
+from .kind_chooser import saved_buffers
 
 
 def inherited(session: Session, groups: list[dict[str, Any]]) -> set[int]:
@@ -29,7 +31,10 @@ class SessionBuilder:
         settings: Settings,
         groups: list[dict[str, Any]],
         frozen_too: Container[int],
+        kinds_with: Callable[[Collection[int]], Kinds],
     ) -> None:
+        """`kinds_with` takes the id() of further parameters that need a momentum buffer."""
+        self._kinds_with = kinds_with
         self._old, self._settings, self._groups = old, settings, groups
         self._params = {name: param for name, param, _ in listed(groups)}
         self._carried: dict[int, state_io.TensorState] = {}
@@ -40,7 +45,7 @@ class SessionBuilder:
             self._settings = dataclasses.replace(settings, resume=_native.Resume.NO)
         keys = map(id, self._params.values())
         self._wanted = {key for key in keys if key in self._carried or key in frozen_too}
-        self._tensors = ParamRegistry().compare(groups, self._wanted).fresh
+        self._tensors = ParamRegistry().compare(groups, kinds_with(()), self._wanted).fresh
 
     def make_room(self) -> bool:
         """Closes the old session, for its memory or name, unless that would risk loaded state."""
@@ -55,9 +60,12 @@ class SessionBuilder:
         session = Session(self._settings, tensors, list(self._params))
         try:
             if session.resumed:
-                tensors = (
-                    ParamRegistry().compare(groups, self._wanted | inherited(session, groups)).fresh
+                buffered = saved_buffers(session.resumed, session, groups, session.inherited)
+                kinds, wanted = (
+                    self._kinds_with(buffered),
+                    self._wanted | inherited(session, groups),
                 )
+                tensors = ParamRegistry().compare(groups, kinds, wanted).fresh
                 session.check_inherited(tensors)
             with session.handle.guard():
                 session.add(tensors)

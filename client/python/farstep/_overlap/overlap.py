@@ -19,7 +19,7 @@ from .._errors import UsageError, warn
 from .._gates import Hook
 from .._job.node_reducer import Bucket
 from .._job.session import Session
-from .._optim.optimizer import Adam
+from .._optim.optimizer import Optimizer
 from .._settings import SUMMED_PLACES, Place, count
 from .._tensors.managed_param import ManagedParam
 from .gradient_counter import GradientCounter
@@ -36,7 +36,7 @@ DELAY_REFUSED = (
 
 def overlap(
     model: nn.Module,
-    optimizer: Adam,
+    optimizer: Optimizer,
     delay_after: int | None = None,
     *,
     gradient_memory: int | None = None,
@@ -70,15 +70,15 @@ def overlap(
 
     With `delay_after`, each layer is pulled after its last backward pass, so there is no second
     copy of the model. That pass is judged by the longest of the last eight steps. Any further
-    passes get the newer weights, which `no_sync()` on all but the last avoids. `synchronize()` and
-    `close()` drain the delay, and a resumed job starts drained.
+    passes get the newer weights, which `no_sync()` on all but the last avoids. `synchronize()`,
+    `averaged_weights()` and `close()` drain the delay, and a resumed job starts drained.
     """
-    if not isinstance(model, nn.Module) or not isinstance(optimizer, Adam):
-        raise UsageError("overlap() takes a torch.nn.Module and a farstep.Adam or farstep.AdamW")
+    if not isinstance(model, nn.Module) or not isinstance(optimizer, Optimizer):
+        raise UsageError("overlap() takes a torch.nn.Module and an optimizer such as farstep.AdamW")
     require("overlap()")
     if delay_after is not None:
         count("delay_after", delay_after, 0)
-    session = optimizer._follow()
+    session = optimizer._follow_for("overlap()")
     if session.weights.streamer and delay_after is not None:
         raise UsageError(DELAY_REFUSED)
     if session.schedule:
@@ -146,7 +146,7 @@ class Overlap:
         session = self._session
         self.end_pass()
         # Forward must not see a mixture of two versions, nor miss a step that was cut short.
-        if self._fetched_in_backward or session.weights.interrupted:
+        if self._fetched_in_backward or session.weights.interrupted or session.weights.returning:
             with session.handle.guard():
                 session.synchronize()
             self._fetched_in_backward = False

@@ -1,7 +1,6 @@
 """Moves layers between the servers and the arena. All of it needs the handle's guard."""
 
 from collections.abc import Container, Iterable, Iterator
-from functools import partial
 
 from torch import Tensor
 
@@ -209,8 +208,8 @@ class Cache:
         if pieces is None:
             pieces = [(span, param) for span, param, _ in self._spans(segment, start, stop)]
             self._targets[segment, start, stop] = pieces
-        handle = self._session.handle
-        return handle.fetch(partial(handle.job.pull, False), pieces, owner=self._arena.memory)
+        session = self._session
+        return session.handle.fetch(session.weights.pull(), pieces, owner=self._arena.memory)
 
     def _spans(
         self, segment: LayerSegment, start: int, stop: int

@@ -8,7 +8,7 @@ from .._compat.interpreter import set_class
 from .._compat.tensors import ignoring_subclasses
 from .._errors import UsageError
 from .._loading.pretrained import FilePath, Pretrained, parse_init_from
-from .._optim.optimizer import Adam
+from .._optim.optimizer import Optimizer
 from .._overlap.overlap import DELAY_REFUSED, Overlap, overlap
 from .._settings import parse_size
 from .._tensors.param_registry import listed
@@ -25,7 +25,7 @@ class SoftBudget(int):
 
 def stream_weights(
     model: nn.Module,
-    optimizer: Adam,
+    optimizer: Optimizer,
     device_memory: int | str,
     *,
     init_from: FilePath | Pretrained | None = None,
@@ -70,8 +70,10 @@ def stream_weights(
     `move()`. A resume reuses the room of those with the same name and size. The room of any others
     stays taken until the job is removed or restored from a checkpoint.
     """
-    if not isinstance(model, nn.Module) or not isinstance(optimizer, Adam):
-        raise UsageError("stream_weights() takes a torch.nn.Module and a farstep.Adam or AdamW")
+    if not isinstance(model, nn.Module) or not isinstance(optimizer, Optimizer):
+        raise UsageError(
+            "stream_weights() takes a torch.nn.Module and an optimizer such as farstep.AdamW"
+        )
     budget = parse_size("device_memory", device_memory)
     files = parse_init_from(init_from, model.parameters())
     params = list(model.parameters())
@@ -87,6 +89,8 @@ def stream_weights(
         )
     offloader = WeightOffloader(model, torch.device(device or params[0].device))
     check_budget(budget, *least_budget(model, budget, {}))
+    if optimizer._session:
+        optimizer._session.refuse_while_averaged("stream_weights()")
 
     staying = not files and all(param.device == offloader.device for param in params)
     if staying:
@@ -115,7 +119,7 @@ def least_budget(model: nn.Module, budget: int, dtypes: dict[int, torch.dtype]) 
 
 
 def start(
-    offloader: WeightOffloader, root: nn.Module, optimizer: Adam, budget: int, gather: bool
+    offloader: WeightOffloader, root: nn.Module, optimizer: Optimizer, budget: int, gather: bool
 ) -> None:
     """Collective. The job has the trained tensors' masters, and the model is empty."""
     session = optimizer._follow()
@@ -147,7 +151,7 @@ def start(
         )
 
 
-def close_and_keep(model: nn.Module, optimizer: Adam, delete: bool) -> None:
+def close_and_keep(model: nn.Module, optimizer: Optimizer, delete: bool) -> None:
     """Collective. Closes the optimizer of a streamed model, which is then whole and on the CPU."""
     params = list(model.parameters())
     values = [param.detach().to("cpu", copy=True) for param in params]

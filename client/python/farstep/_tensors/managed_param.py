@@ -12,6 +12,7 @@ from .._errors import UsageError, warn
 from .._native import CHUNK, Dtype
 from .boxes import Region, covering
 from .shards import Shard, is_dtensor
+from .state_kind import StateKind
 from .streamed_param import Streamed
 
 DTYPES = {torch.bfloat16: Dtype.BF16, torch.float16: Dtype.FP16, torch.float32: Dtype.FP32}
@@ -72,7 +73,7 @@ def _views(tensor: Tensor, start: int, stop: int) -> list[Tensor]:
 class ManagedParam:
     """A parameter as it was when it joined the job, and how this rank takes part in its steps."""
 
-    def __init__(self, name: str, param: Tensor, group: int) -> None:
+    def __init__(self, name: str, param: Tensor, group: int, kind: StateKind) -> None:
         if param.dtype not in DTYPES or param.layout != torch.strided:
             raise UsageError(
                 f"tensor {name!r} is {param.dtype} with layout {param.layout}, but only dense "
@@ -83,7 +84,7 @@ class ManagedParam:
                 f"tensor {name!r} is lazy or on the meta device, and has no values; run or load "
                 "the model first, or pass init_from="
             )
-        self.name, self.param = name, param
+        self.name, self.param, self.kind = name, param, kind
         self.dtype, self.shape = param.dtype, param.shape
         self.shard = Shard(name, param) if is_dtensor(param) else None
         self.weight = local_tensor(param) if self.shard else param
@@ -94,6 +95,7 @@ class ManagedParam:
 
         self.id = -1
         self.group: int | None = group  # None once it has been taken out of the optimizer.
+        self.bare_steps = 0  # How many of its first steps, at most, have had no momentum.
         self.scale = 1.0  # Turns the sum of what the ranks push into their average.
         self.summed = False  # Other ranks push the same elements.
         self.pushes = True  # False where another replica pushes the same reduced gradient.
@@ -105,9 +107,9 @@ class ManagedParam:
         return issubclass(type(self.param), Streamed)  # Parameter's isinstance() runs in Python.
 
     def describe(self) -> str:
-        kind = str(self.dtype).removeprefix("torch.")
+        dtype = str(self.dtype).removeprefix("torch.")
         placed = f" placed {self.shard.placements}" if self.shard else ""
-        return f"{self.name!r} as {kind}{list(self.shape)}{placed}"
+        return f"{self.name!r} as {dtype}{list(self.shape)}{placed} for {self.kind}"
 
     def changed(self) -> bool:
         """Whether the parameter has been cast, reshaped, moved or sharded anew."""
@@ -135,8 +137,8 @@ class ManagedParam:
             gradient = self.shard.reduced(gradient)
         if gradient.layout is not torch.strided:
             raise UsageError(
-                f"the gradient of tensor {self.name!r} is sparse, which Adam cannot use; build its "
-                "layer with sparse=False"
+                f"the gradient of tensor {self.name!r} is sparse, and the servers take only dense "
+                "ones; build its layer with sparse=False"
             )
         if gradient.shape != self.local_shape:
             raise UsageError(

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from .._errors import UsageError
 from .managed_param import ManagedParam
+from .state_kind import Kinds, StateKind
 
 Groups: TypeAlias = list[dict[str, Any]]
 
@@ -42,6 +43,7 @@ def is_positional(name: str) -> bool:
 class Differences:
     fresh: list[ManagedParam]  # Trainable, and not in the job yet.
     changed: ManagedParam | None  # One that has been swapped, cast, reshaped or moved.
+    unfit: tuple[ManagedParam, StateKind] | None = None  # One that now needs that other kind.
 
 
 class ParamRegistry:
@@ -58,24 +60,30 @@ class ParamRegistry:
         self.by_id.update((tensor.id, tensor) for tensor in tensors)
         self._by_param.update((id(tensor.param), tensor) for tensor in tensors)
 
-    def compare(self, groups: Groups, frozen_too: Container[int] = ()) -> Differences:
+    def compare(self, groups: Groups, kinds: Kinds, frozen_too: Container[int] = ()) -> Differences:
         """Also notes each tensor's group. `frozen_too` has the id() of those to take anyway."""
         for tensor in self.tensors:
             if tensor.changed():
                 return Differences([], tensor)
         for tensor in self.tensors:
             tensor.group = None
-        unknown = set()
+        unknown, unfit = set(), None
         for index, group in enumerate(groups):
             for param in group["params"]:
                 if known := self._by_param.get(id(param)):
                     known.group = index
+                    if not known.kind.serves(wanted := kinds.of(param, index)):
+                        unfit = unfit or (known, wanted)
                 elif param.requires_grad or param.grad is not None or id(param) in frozen_too:
                     unknown.add(id(param))
         if not unknown:
-            return Differences([], None)
+            return Differences([], None, unfit)
 
-        fresh = [ManagedParam(*entry) for entry in listed(groups) if id(entry[1]) in unknown]
+        fresh = [
+            ManagedParam(name, param, index, kinds.of(param, index))
+            for name, param, index in listed(groups)
+            if id(param) in unknown
+        ]
         by_name = {tensor.name: tensor for tensor in self.tensors}
         for tensor in fresh:
             if namesake := by_name.get(tensor.name):
@@ -84,7 +92,7 @@ class ParamRegistry:
                 tensor.name += f" (tensor {len(by_name)})"
             by_name[tensor.name] = tensor
         _refuse_shared_memory(self.tensors + fresh)
-        return Differences(fresh, None)
+        return Differences(fresh, None, unfit)
 
 
 def _refuse_shared_memory(tensors: list[ManagedParam]) -> None:
