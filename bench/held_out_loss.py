@@ -5,11 +5,15 @@ Each run takes minutes. `python bench/held_out_loss.py VARIANT [SEED]` makes onl
 
 import argparse
 import runpy
+from collections.abc import Iterator
+from contextlib import contextmanager
+from importlib.util import find_spec
 from pathlib import Path
 from pydoc_data.topics import topics
 from typing import Any, NamedTuple
 
 import torch
+from torch.optim import Optimizer
 
 import farstep
 from harness import Row
@@ -29,7 +33,10 @@ class Variant(NamedTuple):
 VARIANTS = {
     "int8": Variant({"gradients": "int8"}, 0.5),
     "int4": Variant({"gradients": "int4"}, 2),
+    "bf16-moments": Variant({"moments": "bf16"}, 0.3),
+    "int8-moments": Variant({"moments": "int8"}, 1),
 }
+PEER = "bitsandbytes"  # Its 8-bit AdamW is measured too, if it is installed.
 
 
 def read_sequences(tokenizer: Any) -> tuple[torch.Tensor, torch.Tensor]:
@@ -47,21 +54,52 @@ def read_sequences(tokenizer: Any) -> tuple[torch.Tensor, torch.Tensor]:
     return sequences[order[HELD_OUT:][: STEPS * BATCH]], sequences[order[:HELD_OUT]]
 
 
-def fine_tune(options: dict[str, Any], seed: int, steps: int = STEPS) -> float:
+@contextmanager
+def with_farstep(model: torch.nn.Module, options: dict[str, Any]) -> Iterator[Optimizer]:
+    with farstep.AdamW(model.named_parameters(), LR, max_grad_norm=1.0, **options) as optimizer:
+        yield optimizer
+        if optimizer.last_step and optimizer.last_step.step != STEPS:
+            raise RuntimeError("a step was skipped")
+
+
+@contextmanager
+def with_peer(model: torch.nn.Module) -> Iterator[Optimizer]:
+    """On fp32 masters of its own, so that only the moments differ from Farstep's run."""
+    from bitsandbytes.optim import AdamW8bit
+
+    pairs = [(torch.nn.Parameter(p.detach().float()), p) for p in model.parameters()]
+    masters = [master for master, _ in pairs]
+
+    def take_gradients(*_: object) -> None:
+        for master, parameter in pairs:
+            master.grad = None if parameter.grad is None else parameter.grad.float()
+        torch.nn.utils.clip_grad_norm_(masters, 1.0)
+
+    def give_weights(*_: object) -> None:
+        for master, parameter in pairs:
+            parameter.detach().copy_(master.detach())
+
+    optimizer = AdamW8bit(masters, LR)
+    optimizer.register_step_pre_hook(take_gradients)
+    optimizer.register_step_post_hook(give_weights)
+    yield optimizer
+
+
+def fine_tune(variant: str, seed: int) -> float:
     """Returns the held-out loss, after training as the demo does."""
     tokenizer, model = DEMO["load_model"]("distilbert/distilgpt2", "cpu", LENGTH)
     training, held_out = read_sequences(tokenizer)
     torch.manual_seed(seed)
     model.train()
-    with farstep.AdamW(model.named_parameters(), LR, max_grad_norm=1.0, **options) as optimizer:
+    options = VARIANTS[variant].options if variant in VARIANTS else {}
+    steps = 0 if variant == "untrained" else STEPS
+    with with_peer(model) if variant == PEER else with_farstep(model, options) as optimizer:
         schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1.0, 0.1, total_iters=STEPS)
         for batch in training[torch.randperm(len(training))].split(BATCH)[:steps]:
             DEMO["compute_loss"](model, batch).backward()
             optimizer.step()
-            optimizer.zero_grad()
+            model.zero_grad()
             schedule.step()
-            if optimizer.last_step is None or optimizer.last_step.skipped:
-                raise RuntimeError("a step was skipped")
     model.eval()
     with torch.no_grad():
         losses = [DEMO["compute_loss"](model, batch) for batch in held_out.split(HELD_OUT // 20)]
@@ -73,33 +111,33 @@ def compare(untrained: float, exact: list[float], losses: dict[str, float]) -> l
     spread = 100 * (max(exact) - min(exact)) / exact[0]
     rows = []
     for name, loss in losses.items():
-        options, limit = VARIANTS[name]
+        options, limit = VARIANTS["int8-moments" if name == PEER else name]
         excess = 100 * (loss / exact[0] - 1)
         given = ", ".join(f'{key}="{value}"' for key, value in options.items())
         detail = (
             f"{loss:.4f} against {exact[0]:.4f}, from {untrained:.4f}; "
             f"{len(exact)} seeds of the exact run spread over {spread:.2f}%"
         )
-        measure = f"Held-out loss above the exact run's, {given}"
+        measure = f"Held-out loss above the exact run's, {name if name == PEER else given}"
         rows.append(Row(measure, excess, "%", f"within {limit}%", abs(excess) <= limit, detail))
     return rows
 
 
 def run() -> list[Row]:
+    names = [*VARIANTS, PEER] if find_spec(PEER) else list(VARIANTS)
     return compare(
-        fine_tune({}, SEEDS[0], steps=0),
-        [fine_tune({}, seed) for seed in SEEDS],
-        {name: fine_tune(variant.options, SEEDS[0]) for name, variant in VARIANTS.items()},
+        fine_tune("untrained", SEEDS[0]),
+        [fine_tune("exact", seed) for seed in SEEDS],
+        {name: fine_tune(name, SEEDS[0]) for name in names},
     )
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description="Print the held-out loss of one run.")
-    parser.add_argument("variant", choices=["untrained", "exact", *VARIANTS])
+    parser.add_argument("variant", choices=["untrained", "exact", *VARIANTS, PEER])
     parser.add_argument("seed", type=int, nargs="?", default=SEEDS[0])
     args = parser.parse_args()
-    options = VARIANTS[args.variant].options if args.variant in VARIANTS else {}
-    loss = fine_tune(options, args.seed, 0 if args.variant == "untrained" else STEPS)
+    loss = fine_tune(args.variant, args.seed)
     print(f"{args.variant}, seed {args.seed}: {loss:.4f}")
 
 

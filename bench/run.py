@@ -20,7 +20,7 @@ NETWORKED = (
     "smaller_pushes",
 )
 BENCHMARKS = (
-    "rules",
+    *("rules", "smaller_state"),
     *("kernel", "embedded_step", "push", "many_tensors", "peak_memory", "scaling", "start_up"),
     *("slow_update", "phases", "deltas", "checkpoints", "slow_disk", "resume", "spill"),
     *("streamed_spill", *NETWORKED, "held_out_loss"),
