@@ -11,8 +11,9 @@ import torch
 from stored import ROOT
 
 import farstep
+from reference import assert_equal, optimizer_of, whole_state
 from servers import TIED_TO_PARENT, addresses, run_command
-from tensors import assert_identical
+from tensors import assert_identical, ones, step_with
 
 RELEASE = "4bbd409"
 
@@ -83,3 +84,59 @@ def test_it_streams_frozen_weights_and_the_current_client_takes_its_job_over(
     current = Path(farstep.__file__).parents[1]
     assert losses(released_package, "old", 0) == losses(current, "new", 0)
     assert losses(current, "old", 2) == losses(current, "new", 2)
+
+
+# What the release has no state for, and the word for it.
+NEW_KINDS = [
+    ("lion", {}, "lion"),
+    ("sgd", {}, "sgd"),
+    ("momentum", {}, "sgd"),
+    ("adagrad", {}, "adagrad"),
+    ("amsgrad", {}, "amsgrad"),
+    ("adam", {"moments": "bf16"}, "bf16"),
+    ("adam", {"moments": "int8"}, "int8"),
+    ("adam", {"average": 0.9}, "average"),
+]
+
+TAKE_OVER = """
+import sys, torch, farstep
+
+for job in sys.argv[2:]:
+    weight = torch.nn.Parameter(torch.ones(5, dtype=torch.bfloat16))
+    try:
+        farstep.AdamW([weight], servers=sys.argv[1], job=job, resume=True, timeout=20)
+    except farstep.Error as error:
+        print("refused", repr(str(error)))
+"""
+
+
+@pytest.mark.timeout(300, func_only=True)
+def test_it_cannot_take_over_a_job_whose_state_it_does_not_know(released_package, start_server):
+    address, expected = start_server().address, []
+    jobs = [f"job {index}" for index in range(len(NEW_KINDS))]
+    for job, (rule, options, _) in zip(jobs, NEW_KINDS, strict=True):
+        with optimizer_of(rule, [ones(5)], servers=address, job=job, **options) as optimizer:
+            step_with(optimizer, 1)
+            expected.append(whole_state(optimizer))
+    env = {"PYTHONPATH": str(released_package)}
+    result = run_command("-c", TAKE_OVER, address, *jobs, program=(sys.executable,), env=env)
+    assert result.stdout.count("refused") == len(jobs), result.stdout + result.stderr
+    for job, (rule, options, _), state in zip(jobs, NEW_KINDS, expected, strict=True):
+        with optimizer_of(
+            rule, [ones(5)], servers=address, job=job, resume=True, **options
+        ) as heir:
+            assert_equal(whole_state(heir), state)
+
+
+@pytest.mark.timeout(300, func_only=True)
+def test_its_server_refuses_each_new_kind_of_state_by_name(released_package, start_server):
+    program = released_package.parents[1] / "build/bin/farstep"
+    if not program.exists():
+        pytest.skip(
+            f"needs the release's server: tools/build_release.sh {RELEASE} PYTHON farstep_cli"
+        )
+    server = start_server(program=(program,))
+    for rule, options, word in NEW_KINDS:
+        with pytest.raises(farstep.UsageError, match=f"(?i){word}"):
+            optimizer_of(rule, [ones(5)], servers=server.address, job="new", **options)
+    assert server.jobs() == []

@@ -24,6 +24,10 @@ from .session import Session
 # "step", and fp32 tensors under the keys of ARRAYS.
 TensorState: TypeAlias = dict[str, Any]
 
+# In place of "master_step", for rules without a count. torch.distributed.checkpoint drops the
+# "farstep" entry that otherwise vouches for it.
+CHECKPOINT_STEP = "checkpoint_step"
+
 _log = logging.getLogger("farstep")
 _SCALE_COUNTERS = ("clean_steps", "overflows")
 
@@ -116,8 +120,11 @@ def check_counters(saved: Any) -> None:
         raise UsageError(f"the saved loss_scale must be between 2**-100 and 2**100, not {scale}")
 
 
-def check_state(name: str, param: Tensor, kind: StateKind, saved: Any) -> TensorState:
-    """Returns the entry of a state dict in the form that `write` takes."""
+def check_state(name: str, param: Tensor, kind: StateKind, saved: Any, ours: bool) -> TensorState:
+    """Returns the entry of a state dict in the form that `write` takes.
+
+    `ours` says that the dict has come straight from Farstep, and not by way of another optimizer.
+    """
     if not isinstance(saved, Mapping):
         raise UsageError(f"the saved state of tensor {name!r} is not a dict")
     present = [key for key in ARRAYS if saved.get(key) is not None]
@@ -130,7 +137,7 @@ def check_state(name: str, param: Tensor, kind: StateKind, saved: Any) -> Tensor
         )
     if kind.rule is _native.Rule.AMSGRAD and "max_exp_avg_sq" not in present:
         raise UsageError(f"the saved state of tensor {name!r} lacks amsgrad's max_exp_avg_sq")
-    step, current = _saved_step(name, kind, saved)
+    step, current = _saved_step(name, kind, saved, ours)
     state: TensorState = {"step": step}
     for key in dict.fromkeys([*kind.arrays, *present]):
         # torch.optim keeps a master and an average that it was given, and trains on without them.
@@ -143,20 +150,20 @@ def check_state(name: str, param: Tensor, kind: StateKind, saved: Any) -> Tensor
     return state
 
 
-def _saved_step(name: str, kind: StateKind, saved: Mapping[str, Any]) -> tuple[int, bool]:
+def _saved_step(
+    name: str, kind: StateKind, saved: Mapping[str, Any], ours: bool
+) -> tuple[int, bool]:
     """The step count, and whether the entry's master, if it has one, is of that step."""
     where, mark = f"the saved step of tensor {name!r}", saved.get("master_step")
     if kind.counts_steps:
         step = number(where, saved.get("step"), below=2**53)
         current = mark is None or mark == step
     else:
-        # Only whether it is zero matters. A mark of zero is that of an entry that was made for
-        # torch.distributed.checkpoint to fill, and torch.optim casts one to the weights' dtype.
-        current = mark is None or (
-            isinstance(mark, Tensor) and mark.dtype is torch.int64 and bool(mark > 0)
-        )
-        counted = mark if current and mark is not None else saved.get("step", 1)
-        step = number(where, counted, below=2**53)
+        # Other optimizers need not count, so a master that has been with one may be of any age.
+        # Zero is left where torch.distributed.checkpoint had nothing to fill in.
+        counted = saved.get(CHECKPOINT_STEP, mark if ours else None)
+        current = bool(counted) or (counted is None and mark is None)
+        step = number(where, counted or saved.get("step", 1), below=2**53)
     if not step.is_integer():
         raise UsageError(f"{where} is {step}, which is not whole")
     return int(step), bool(current)
@@ -206,17 +213,19 @@ def write(
     session.last_step.forget()
     job.restore(progress, b"")
     steps = progress.tensor_steps
-    # Adagrad's sums may have been loaded at step 0.
-    written = [
-        t
-        for t in session.registry.tensors
-        if t in states or steps[t.id] or session.half_loaded or "sum" in t.kind.arrays
-    ]
+    tensors = session.registry.tensors
+    written = [t for t in tensors if t in states or steps[t.id] or session.half_loaded]
     session.half_loaded = True
     _write_arrays(session, {tensor: states.get(tensor, {"step": 0}) for tensor in written})
+    # Adagrad's sums may have been loaded at step 0.
+    rest = set(tensors).difference(written)
+    sums = {
+        t: filled(t, t.kind.initial_sum) for t in tensors if t in rest and "sum" in t.kind.arrays
+    }
+    write_array(session.handle, session.stage, "sum", sums)
 
     steps = [-1] * len(steps)
-    for tensor in session.registry.tensors:
+    for tensor in tensors:
         steps[tensor.id] = states[tensor]["step"] if tensor in states else 0
         tensor.bare_steps = 0 if "momentum_buffer" in states.get(tensor, ()) else steps[tensor.id]
     restored = _native.Progress()

@@ -67,9 +67,7 @@ _Self = TypeVar("_Self", bound="Optimizer")
 
 
 class Optimizer(SessionOwner):
-    """The base of Farstep's optimizers, which keep fp32 masters and their moments on servers.
-
-    Beyond its own arguments, each of them takes these:
+    """The base of Farstep's optimizers, which all take its keywords.
 
     moments: "bf16" or "int8" stores the moments in 2 or 1.125 bytes each, rounded at random,
         without bias, and alike in every run. A group may have its own "moments".
@@ -245,7 +243,7 @@ class Optimizer(SessionOwner):
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _step(self) -> None:
-        if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():  # type: ignore[no-untyped-call]
+        if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
             raise UsageError(
                 "step() waits for the servers, which cannot be captured in a CUDA graph, even with "
                 "capturable=True; capture only forward and backward"
@@ -381,10 +379,7 @@ class Optimizer(SessionOwner):
         yield from show_average(self._follow())
 
     def read_state(self, param: Tensor) -> dict[str, Any]:
-        """Returns "step", and whole in fp32 on the CPU: "master", the moments and any "average".
-
-        The moments have PyTorch's keys, such as "exp_avg" or "momentum_buffer".
-        """
+        """Returns "step", and in fp32 on the CPU "master", any "average" and PyTorch's moments."""
         session = self._session
         tensor = session.registry.find(param) if session else None
         # Following all parameters at each read would make reading them all quadratic.
@@ -442,7 +437,8 @@ class Optimizer(SessionOwner):
             groups = layout.check_groups(self.param_groups, self.defaults, saved, check)
             entries = layout.entries_of(self.param_groups, saved)
             buffered = layout.with_buffers(entries)
-            states = layout.check_entries(self.param_groups, self._kinds(groups, buffered), entries)
+            kinds = self._kinds(groups, buffered)
+            states = layout.check_entries(self.param_groups, kinds, entries, "farstep" in saved)
             session = self._follow(frozen_too=states, options=groups, buffered=buffered)
             with session.handle.guard():
                 session.synchronize(together=True)

@@ -33,7 +33,7 @@ def _betas(group: Mapping[str, Any]) -> tuple[float, float]:
 
 
 class Adam(Optimizer):
-    """torch.optim.Adam. `options` are those of `Optimizer`."""
+    """torch.optim.Adam. See `Optimizer` for `options`."""
 
     @_passing_options_on
     def __init__(
@@ -80,7 +80,7 @@ class Adam(Optimizer):
 
 
 class AdamW(Adam):
-    """torch.optim.AdamW. `options` are those of `Adam` and `Optimizer`."""
+    """torch.optim.AdamW. It also takes `Adam`'s keywords."""
 
     def __init__(
         self,
@@ -104,7 +104,7 @@ class AdamW(Adam):
 
 
 class SGD(Optimizer):
-    """torch.optim.SGD. Only the tensors of a group that has momentum get a buffer for it.
+    """torch.optim.SGD. Only a group with momentum gets buffers.
 
     Notes:
 
@@ -201,7 +201,7 @@ class Adagrad(Optimizer):
 
 
 class Lion(Optimizer):
-    """Lion, which steps by the sign of one moment. Its weight decay is decoupled, as AdamW's is.
+    """Steps by the sign of one moment, with decoupled weight decay.
 
     Notes:
 

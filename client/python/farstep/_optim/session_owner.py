@@ -153,6 +153,7 @@ class SessionOwner(torch.optim.Optimizer):
     def _take_back(self, rank_state: RankState) -> None:
         self._user_state, self._restored = rank_state.user_state, rank_state
         rank_state.restore_options(self.param_groups)
+        self._chooser.remember(self.param_groups)
 
     def _note_growth(self, session: Session) -> None:
         self._mark_state()

@@ -54,7 +54,7 @@ def pack_state(session: Session, groups: Groups, kinds: Kinds, saved: dict[str, 
             not template or groups[place].get("dampening")
         ):
             state.pop("momentum_buffer", None)
-        saved["state"][keys[id(tensor.param)]] = _entry(state, tensor)
+        saved["state"][keys[id(tensor.param)]] = _entry(state, tensor, template)
     saved["farstep"] = state_io.read_counters(session)
 
 
@@ -66,7 +66,7 @@ def _complete(state: state_io.TensorState, tensor: ManagedParam, wanted: StateKi
             state[key] = start.clone(memory_format=torch.contiguous_format)
 
 
-def _entry(state: state_io.TensorState, tensor: ManagedParam) -> dict[str, Any]:
+def _entry(state: state_io.TensorState, tensor: ManagedParam, template: bool) -> dict[str, Any]:
     step, shard = state["step"], tensor.shard
     entry: dict[str, Any] = {}
     if tensor.kind.rule not in (Rule.SGD, Rule.MOMENTUM_SGD):
@@ -75,7 +75,8 @@ def _entry(state: state_io.TensorState, tensor: ManagedParam) -> dict[str, Any]:
         entry["step"] = torch.tensor(step, dtype=dtype, device="cpu")
     entry |= {k: shard.wrap(v) if shard else v for k, v in state.items() if k in ARRAYS}
     # It shows whether another optimizer has had the state since; see `state_io.check_state`.
-    entry["master_step"] = step if tensor.kind.counts_steps else torch.tensor(step, device="cpu")
+    renamed = template and not tensor.kind.counts_steps
+    entry[state_io.CHECKPOINT_STEP if renamed else "master_step"] = step
     return entry
 
 
@@ -148,13 +149,13 @@ def with_buffers(entries: Mapping[int, Any]) -> set[int]:
 
 
 def check_entries(
-    groups: Groups, kinds: Kinds, entries: Mapping[int, Any]
+    groups: Groups, kinds: Kinds, entries: Mapping[int, Any], ours: bool
 ) -> dict[int, state_io.TensorState]:
     states = {}
     for name, param, index in listed(groups):
         if id(param) in entries:
             kind = kinds.of(param, index)
-            state = state_io.check_state(name, param, kind, entries[id(param)])
+            state = state_io.check_state(name, param, kind, entries[id(param)], ours)
             # torch.optim.Adagrad has an entry for every frozen parameter, which needs no servers.
             idle = "sum" in state and not (
                 state["step"] or param.requires_grad or "master" in state
