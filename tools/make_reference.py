@@ -20,7 +20,7 @@ WIDTH = 110
 
 # Names within the package. The exceptions have a section of their own.
 SECTIONS = {
-    "The optimizer": ["Adam", "AdamW", "StepReport", "PendingSave"],
+    "The optimizer": ["Optimizer", "StepReport", "PendingSave"],
     "Overlap and streaming": ["overlap", "stream_weights"],
     "Settings": ["Checkpoints", "Credentials", "LossScale", "Pretrained", "Spill"],
     "Integrations": [
@@ -34,8 +34,10 @@ SECTIONS = {
         "Engine",
     ],
 }
+# They open the first section, as one list.
+RULES = ["Adam", "AdamW", "SGD", "Adagrad", "Lion"]
 # Classes whose documented methods are listed. The others' methods are mostly a framework's.
-WITH_METHODS = {"Adam", "PendingSave", "Engine"}
+WITH_METHODS = {"Optimizer", "PendingSave", "Engine"}
 # Classes that only Farstep constructs.
 WITHOUT_SIGNATURE = {"StepReport", "PendingSave", "Engine", "Error"}
 
@@ -132,14 +134,20 @@ def render_definition(name: str) -> Iterator[str]:
             and not method.name.startswith("_")
             and ast.get_docstring(method)
         ]
-        yield "Its methods and properties are:"
         yield "\n".join(methods)
+
+
+def render_rule(name: str) -> str:
+    node = find(name)
+    return fill(f"**{signature(name, node)}**: {' '.join(paragraphs(node))}", bullet=True)
 
 
 def render() -> str:
     blocks = []
     for title, names in SECTIONS.items():
         blocks.append(f"### {title}")
+        if len(blocks) == 1:
+            blocks.append("\n".join(render_rule(f"farstep.{name}") for name in RULES))
         for name in names:
             blocks.extend(render_definition(f"farstep.{name}"))
     module = parse("farstep._errors")[0]

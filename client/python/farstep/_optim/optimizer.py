@@ -563,11 +563,3 @@ def _options(
     groups: Groups, options_of_rule: Callable[[Mapping[str, Any]], GroupOptions], average: object
 ) -> list[GroupOptions]:
     return [group_options(group, options_of_rule, average) for group in groups]
-
-
-def __getattr__(name: str) -> Any:
-    if name not in ("Adam", "AdamW"):
-        raise AttributeError(name)
-    from . import rules
-
-    return getattr(rules, name)
