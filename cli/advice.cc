@@ -111,9 +111,9 @@ RunAdvice WithEarlyWeightsIfFaster(RunAdvice advice, bool asked) {
   return advice;
 }
 
-// Mixed precision, as the frameworks have it: weights, gradients and two moments in fp32.
+// Mixed precision, as the frameworks have it: the gradients and all of the state in fp32.
 int64_t BytesWithoutFarstep(const Scenario& run, int64_t trainable) {
-  int64_t each = 16;
+  int64_t each = 4 + StateLayout(run.rule, v1::MOMENTS_FP32, run.average).Bytes(1);
   if (run.shards() == 1 && !run.fp32) each += 2;                        // Autocast's copy.
   if (!run.sharded && run.nodes * run.ranks_per_node() > 1) each += 4;  // DDP's buckets.
   const int64_t frozen = (run.model.parameters - trainable) * run.element_bytes();
@@ -146,6 +146,24 @@ RunAdvice Advise(const Scenario& given, const Estimate& estimate) {
     }
   }
   return best ? WithEarlyWeightsIfFaster(*best, given.early_weights) : RunAdvice{.scenario = given};
+}
+
+std::vector<SmallerMoments> SmallerMomentsFor(const Scenario& given, const Estimate& estimate) {
+  const Estimate::Servers& now = estimate.servers;
+  const bool is_short = now.spilled > 0 || now.count < now.for_memory;
+  int most = is_short ? now.count : now.for_memory - 1;
+  Scenario run = given;
+  run.server_spill = 0;
+  std::vector<SmallerMoments> found;
+  for (const v1::Moments moments : {v1::MOMENTS_BF16, v1::MOMENTS_INT8}) {
+    run.moments = moments;
+    if (run.layout().Bytes(kChunkElements) >= given.layout().Bytes(kChunkElements)) continue;
+    const absl::StatusOr<Estimate> smaller = EstimateRun(run);
+    if (!smaller.ok() || smaller->servers.for_memory > most) continue;
+    found.push_back({static_cast<Moments>(moments), smaller->servers.for_memory});
+    most = smaller->servers.for_memory - 1;
+  }
+  return found;
 }
 
 }  // namespace farstep::cli

@@ -4,6 +4,7 @@
 #define FARSTEP_CLI_ADVICE_H_
 
 #include <cstdint>
+#include <vector>
 
 #include "cli/estimate.h"
 
@@ -29,6 +30,16 @@ bool Fits(const Scenario& scenario, const Estimate& estimate);
 // Changes as little of the script as it must, and then takes the fastest place to accumulate, and
 // early weights if they save time.
 RunAdvice Advise(const Scenario& given, const Estimate& estimate);
+
+// A format of the moments with which the state fits in the memory of so many servers.
+struct SmallerMoments {
+  Moments moments = Moments::kFp32;
+  int servers = 0;
+};
+
+// Those with which a run that spills or lacks servers would not, or that save it a server. They
+// change the numbers, so Advise never chooses them.
+std::vector<SmallerMoments> SmallerMomentsFor(const Scenario& given, const Estimate& estimate);
 
 }  // namespace farstep::cli
 

@@ -3,6 +3,7 @@
 #include "checkpoint/series.h"
 #include "checkpoint/shard.h"
 #include "cli/commands.h"
+#include "cli/table.h"
 #include "common/base/bytes.h"
 #include "common/base/status.h"
 #include "common/protocol/layout.h"
@@ -30,10 +31,14 @@ void PrintJson(const checkpoint::Checkpoint& saved) {
   auto tensors = nlohmann::ordered_json::array();
   for (int id = 0; id < manifest.tensors_size(); ++id) {
     const v1::Tensor& tensor = manifest.tensors(id);
+    const StateLayout& layout = LayoutOf(tensor);
     tensors.push_back({{"name", tensor.name()},
                        {"dtype", NameOf(DtypeOf(tensor))},
                        {"shape", std::vector(tensor.shape().begin(), tensor.shape().end())},
-                       {"step", manifest.progress().tensor_steps(id)}});
+                       {"step", manifest.progress().tensor_steps(id)},
+                       {"rule", kRules[layout.rule()].name},
+                       {"moments", NameOf(static_cast<Moments>(layout.moments()))},
+                       {"average", layout.average()}});
   }
   const nlohmann::ordered_json report = {{"folder", saved.folder.path()},
                                          {"format", manifest.format()},
@@ -43,6 +48,7 @@ void PrintJson(const checkpoint::Checkpoint& saved) {
                                          {"ranks", manifest.rank_states_size()},
                                          {"shards", manifest.shards_size()},
                                          {"parameters", ParametersOf(manifest)},
+                                         {"state_bytes", BytesOf(manifest)},
                                          {"tensors", tensors}};
   fmt::print("{}\n", report.dump(2, ' ', false, nlohmann::json::error_handler_t::replace));
 }
@@ -58,15 +64,18 @@ absl::Status InspectCheckpoint(const std::string& path, bool json) {
   }
   fmt::print(
       "folder      {}\nformat      {}\njob         {}\nstep        {}\nloss scale  {}\n"
-      "ranks       {}\nshards      {}\nparameters  {} ({} of state)\n\n{:>8}  {:<24}  NAME\n",
+      "ranks       {}\nshards      {}\nparameters  {} ({} of state)\n\n",
       Printable(saved.folder.path()), manifest.format(),
       manifest.job().empty() ? "(unnamed)" : Printable(manifest.job()), manifest.progress().step(),
       manifest.progress().loss_scale(), manifest.rank_states_size(), manifest.shards_size(),
-      ParametersOf(manifest), FormatBytes(BytesOf(manifest)), "STEP", "TYPE");
+      ParametersOf(manifest), FormatBytes(BytesOf(manifest)));
+  std::vector<Row> rows = {{"    STEP", "TYPE", "NAME"}};
   for (int id = 0; id < manifest.tensors_size(); ++id) {
-    fmt::print("{:>8}  {:<24}  {}\n", manifest.progress().tensor_steps(id),
-               TypeOf(manifest.tensors(id)), Printable(manifest.tensors(id).name()));
+    const v1::Tensor& tensor = manifest.tensors(id);
+    rows.push_back({fmt::format("{:>8}", manifest.progress().tensor_steps(id)), TypeOf(tensor),
+                    Printable(tensor.name())});
   }
+  PrintTable(rows);
   return absl::OkStatus();
 }
 

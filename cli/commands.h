@@ -85,6 +85,7 @@ struct ExportFlags {
   std::string dtype;  // Empty: each tensor's own.
   std::string base;
   std::vector<std::string> fresh;  // Patterns for the tensors that the base is expected to lack.
+  bool average = false;
   bool optimizer = false;
   bool trained_only = false;
 };

@@ -10,7 +10,6 @@
 #include "common/protocol/coding.h"
 #include "common/protocol/limits.h"
 #include "common/protocol/spill.h"
-#include "common/protocol/state_layout.h"
 #include "farstep/types.h"
 #include "kernels/quantize.h"
 #include "server/host/memory_budget.h"
@@ -43,6 +42,9 @@ constexpr double kDuplexShare = 0.75;
 // stores cost as much as loads, the first is nearer 16 / 28.
 constexpr double kWeightsPassShare = 0.75;
 constexpr double kStatePassShare = 0.95;
+// By v1::Moments: the most that an update gains on fp32's, since their coding takes arithmetic.
+// bench/rules.py holds Adam's kernels to these.
+constexpr std::array kMostSpeedUp = {1.0, 1.25, 1.0};
 
 int64_t DivideUp(int64_t total, int64_t parts) { return (total + parts - 1) / parts; }
 
@@ -64,25 +66,37 @@ int64_t SumBytes(const Scenario& scenario, int64_t trainable) {
   return 4 * DivideUp(trainable, scenario.sharded ? scenario.shards() : scenario.ranks_per_node());
 }
 
+// An update's time against that of Adam with fp32 moments, by the memory that each moves.
+double UpdateCost(const StateLayout& layout) {
+  const auto moved = [](const StateLayout& of) {
+    return 2.0 * static_cast<double>(of.HeldBytes(kChunkElements, Dtype::kBf16));
+  };
+  const double in_fp32 = moved(StateLayout(layout.rule(), v1::MOMENTS_FP32, layout.average()));
+  return std::max(moved(layout), in_fp32 / kMostSpeedUp[layout.moments()]) / moved(StateLayout());
+}
+
 absl::StatusOr<Estimate::Servers> SizeServers(const Scenario& scenario, int64_t trainable) {
   Estimate::Servers servers;
   const bool summed = Replicas(scenario) > 1 || Pushes(scenario) > 1;
-  const StateLayout& layout = LayoutOf(v1::RULE_ADAM);
+  const StateLayout layout = scenario.layout();
+  const int64_t page = layout.Bytes(kChunkElements);
   // A sum takes as much room as the slot of an fp32 tensor.
-  servers.bytes_per_parameter =
-      layout.HeldBytes(1, scenario.fp32 || summed ? Dtype::kFp32 : Dtype::kBf16) +
-      (scenario.early_weights ? scenario.element_bytes() : 0);
+  const int64_t slots =
+      layout.SlotBytes(kChunkElements, scenario.fp32 || summed ? Dtype::kFp32 : Dtype::kBf16) +
+      (scenario.early_weights ? kChunkElements * scenario.element_bytes() : 0);
+  servers.bytes_per_parameter = static_cast<double>(page + slots) / kChunkElements;
   int64_t memory = server::BudgetWithin(scenario.server_memory);
   const int64_t pool = scenario.server_spill > 0 ? SpillPoolBytes(memory) : 0;
   memory -= pool;
-  // Shares differ by up to a chunk, and a page for each covers the bookkeeping.
-  const int64_t chunk_bytes = kChunkElements * servers.bytes_per_parameter + 4096;
-  // Streamed weights that are frozen take their own size, and count here as so many chunks.
+  // Streamed weights that are frozen take their own size, and count here as so many pages.
   const int64_t frozen = scenario.device_memory > 0 ? scenario.model.parameters - trainable : 0;
-  const int64_t page = layout.Bytes(kChunkElements);
   const int64_t frozen_chunks = DivideUp(frozen * scenario.element_bytes(), page);
   const int64_t chunks = DivideUp(trainable, kChunkElements) + frozen_chunks;
   const double frozen_share = static_cast<double>(frozen_chunks) / static_cast<double>(chunks);
+  // On average, since those have no slot. Shares differ by up to a chunk, and 4 KiB for each covers
+  // the bookkeeping.
+  const int64_t chunk_bytes =
+      page + std::llround((1 - frozen_share) * static_cast<double>(slots)) + 4096;
   // Streamed weights that are pulled while their slot holds a sum have a copy beside their page.
   const double copy = scenario.device_memory > 0 && summed
                           ? (1 - frozen_share) * kChunkElements * scenario.element_bytes()
@@ -156,7 +170,8 @@ Estimate::Step TimeStep(const Scenario& scenario, int64_t trainable,
   step.pull = dense / (scenario.fp32 ? 1 : scenario.delta_ratio);
   const double disk =
       static_cast<double>(2 * (sizes.spilled - sizes.frozen) + sizes.copies) / scenario.disk_rate;
-  step.update = std::max(static_cast<double>(trainable) / (servers * scenario.update_rate), disk);
+  const double update_rate = servers * scenario.update_rate / UpdateCost(scenario.layout());
+  step.update = std::max(static_cast<double>(trainable) / update_rate, disk);
   // Spilled state is updated in one pass.
   const bool early = scenario.early_weights && sizes.spilled == 0;
   const double weights_ready = early ? kWeightsPassShare * step.update : step.update;
@@ -225,6 +240,7 @@ absl::StatusOr<Estimate> EstimateWithPlace(const Scenario& scenario) {
     return Invalid("--trainable is {}, but the model has only {} parameters", estimate.trainable,
                    scenario.model.parameters);
   }
+  FARSTEP_RETURN_IF_ERROR(CheckLayout(scenario.rule, scenario.moments, scenario.average));
   if (scenario.sharded && scenario.device_memory > 0) {
     return Invalid("streaming does not go with FSDP2; leave out --sharded or --device-memory");
   }
@@ -233,6 +249,7 @@ absl::StatusOr<Estimate> EstimateWithPlace(const Scenario& scenario) {
   }
   FARSTEP_ASSIGN_OR_RETURN(estimate.servers, SizeServers(scenario, estimate.trainable));
   estimate.gradient_bytes = GradientBytes(scenario, estimate.trainable);
+  estimate.checkpoint_bytes = scenario.layout().Bytes(estimate.trainable);
   estimate.step = TimeStep(scenario, estimate.trainable, estimate.servers);
   const bool keeps_up =
       estimate.step.push < kBackwardShare * scenario.compute / scenario.micro_batches;

@@ -12,6 +12,7 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
+#include "common/protocol/state_layout.h"
 #include "farstep/types.h"
 
 namespace farstep::cli {
@@ -43,6 +44,9 @@ struct Scenario {
   ModelSize model;
   std::optional<int64_t> trainable;  // Default: all.
   bool fp32 = false;                 // Of the trainers' weights.
+  v1::Rule rule = v1::RULE_ADAM;
+  v1::Moments moments = v1::MOMENTS_FP32;
+  bool average = false;
   int nodes = 1;
   int gpus = 8;          // Of each node. Zero: one rank that trains in host memory.
   bool sharded = false;  // FSDP2 over all ranks. Otherwise each rank has the whole model.
@@ -62,10 +66,11 @@ struct Scenario {
   int64_t server_memory = int64_t{512} << 30;
   int64_t server_spill = 0;
   double disk_rate = 3e9;      // Of reads, and of writes, one after the other.
-  double update_rate = 4e9;    // Of one server.
+  double update_rate = 4e9;    // Of one server, for Adam with fp32 moments.
   std::optional<int> servers;  // Default: the fewest that hold the state.
   bool early_weights = false;
 
+  StateLayout layout() const { return StateLayout(rule, moments, average); }
   int64_t element_bytes() const { return fp32 ? 4 : 2; }
   int ranks_per_node() const { return gpus > 0 ? gpus : 1; }
   int shards() const { return sharded ? nodes * ranks_per_node() : 1; }
@@ -85,7 +90,7 @@ struct Estimate {
     int count = 0;
     int for_memory = 0;
     int for_links = 0;  // Beyond this many, the trainers' links are the narrower ones.
-    int64_t bytes_per_parameter = 0;
+    double bytes_per_parameter = 0;
     int64_t state = 0;     // On each: what --memory and --spill must admit.
     int64_t spilled = 0;   // The part of that on disk.
     int64_t frozen = 0;    // The part of `spilled` that is frozen weights, and never updated.
@@ -106,7 +111,8 @@ struct Estimate {
   };
 
   int64_t trainable = 0;
-  int64_t gradient_bytes = 0;                           // Of one push of the whole gradient.
+  int64_t gradient_bytes = 0;  // Of one push of the whole gradient.
+  int64_t checkpoint_bytes = 0;
   Accumulation accumulate_on = Accumulation::kServers;  // Never kAuto.
   Servers servers;
   // Without activations, and without what PyTorch and CUDA take for themselves.

@@ -20,6 +20,7 @@
 #include "cli/python.h"
 #include "common/base/status.h"
 #include "common/protocol/layout.h"
+#include "common/protocol/state_layout.h"
 #include "kernels/cpu/kernels.h"
 
 namespace farstep::cli {
@@ -126,11 +127,22 @@ absl::Status AddBase(const BaseModel& base, const ExportFlags& flags,
   return absl::OkStatus();
 }
 
-// Reads masters in the order of their tensors, from wherever they lie.
+absl::Status CheckAverages(const checkpoint::Checkpoint& saved) {
+  for (const v1::Tensor& tensor : saved.manifest.tensors()) {
+    if (tensor.average()) continue;
+    return Invalid(
+        "tensor {} in {} has no moving average, since it was trained without average=; leave out "
+        "--average",
+        Quoted(tensor.name()), Quoted(saved.folder.path()));
+  }
+  return absl::OkStatus();
+}
+
+// Reads masters, or their averages, in the order of their tensors, from wherever they lie.
 class Masters {
  public:
-  explicit Masters(const checkpoint::Checkpoint& saved)
-      : folder_(saved.folder), places_(saved.manifest.tensors_size()) {
+  Masters(const checkpoint::Checkpoint& saved, bool average)
+      : saved_(saved), average_(average), places_(saved.manifest.tensors_size()) {
     for (const v1::Shard& shard : saved.manifest.shards()) {
       for (const v1::Range& range : shard.ranges())
         places_[range.tensor()][range.begin()] = {&shard, &range};
@@ -139,18 +151,23 @@ class Masters {
 
   absl::Status Write(int tensor, Dtype dtype, checkpoint::Writer& to) {
     constexpr size_t kMostOpen = 256;
+    // The first step starts the average from the masters.
+    const bool started = saved_.manifest.progress().tensor_steps(tensor) > 0;
+    const v1::Field field = average_ && started ? v1::FIELD_AVERAGE : v1::FIELD_MASTER;
     for (const auto& [begin, place] : places_[tensor]) {
       const auto [shard, range] = place;
       if (!files_.contains(shard)) {
         if (files_.size() == kMostOpen) files_.clear();
-        FARSTEP_ASSIGN_OR_RETURN(checkpoint::Reader file, checkpoint::OpenShard(folder_, *shard));
+        FARSTEP_ASSIGN_OR_RETURN(checkpoint::Reader file,
+                                 checkpoint::OpenShard(saved_.folder, *shard));
         files_.emplace(shard, std::move(file));
       }
       const checkpoint::Run run{{*range}, checkpoint::BytesOf(*range)};
       FARSTEP_ASSIGN_OR_RETURN(const checkpoint::Bytes state,
                                checkpoint::ReadRun(files_.at(shard), run, buffer_));
-      // Every layout has the masters first. Copied, since a file's offsets promise no alignment.
-      std::memcpy(masters_.data(), state.data(), range->size() * sizeof(float));
+      // Only fp32 arrays come before either. Copied, since a file's offsets promise no alignment.
+      const int64_t bytes = range->size() * SizeOf(kStateDtype);
+      std::memcpy(masters_.data(), state.data() + LayoutOf(*range).IndexOf(field) * bytes, bytes);
       kernels::Narrow(masters_.data(), range->size(), dtype, weights_.data());
       FARSTEP_RETURN_IF_ERROR(
           to.Append(std::as_bytes(std::span(weights_)).first(range->size() * SizeOf(dtype))));
@@ -159,7 +176,8 @@ class Masters {
   }
 
  private:
-  const checkpoint::Folder& folder_;
+  const checkpoint::Checkpoint& saved_;
+  bool average_;
   std::vector<std::map<int64_t, std::pair<const v1::Shard*, const v1::Range*>>> places_;
   std::map<const v1::Shard*, checkpoint::Reader> files_;
   checkpoint::Buffer buffer_;
@@ -167,8 +185,8 @@ class Masters {
   std::vector<float> weights_ = std::vector<float>(kChunkElements);
 };
 
-absl::Status WriteWeights(const checkpoint::Checkpoint& saved, std::vector<Output> outputs,
-                          checkpoint::Writer& file) {
+absl::Status WriteWeights(const checkpoint::Checkpoint& saved, bool average,
+                          std::vector<Output> outputs, checkpoint::Writer& file) {
   // Those whose size is the rounder come first, so that every tensor is aligned.
   std::ranges::stable_sort(outputs, std::greater(), [](const Output& output) {
     return std::countr_zero(static_cast<uint64_t>(output.entry.bytes) | 8);
@@ -182,7 +200,7 @@ absl::Status WriteWeights(const checkpoint::Checkpoint& saved, std::vector<Outpu
     entries.push_back(output.entry);
   }
   FARSTEP_RETURN_IF_ERROR(file.Append(checkpoint::AsBytes(checkpoint::EncodeHeader(entries))));
-  Masters masters(saved);
+  Masters masters(saved, average);
   for (const auto& [entry, trained, type, frozen] : outputs) {
     FARSTEP_RETURN_IF_ERROR(frozen ? CopyBytes(*frozen->file, entry.offset, entry.bytes, file)
                                    : masters.Write(trained, type->dtype, file));
@@ -192,6 +210,7 @@ absl::Status WriteWeights(const checkpoint::Checkpoint& saved, std::vector<Outpu
 
 absl::Status ExportInPython(const std::string& path, const ExportFlags& flags) {
   std::vector<std::string> words;
+  if (flags.average) words.emplace_back("--average");
   if (flags.optimizer) words.emplace_back("--optimizer");
   if (!flags.dtype.empty()) words.push_back("--dtype=" + flags.dtype);
   if (!flags.base.empty()) words.push_back("--base=" + flags.base);
@@ -213,6 +232,11 @@ absl::Status ExportCheckpoint(const std::string& path, const ExportFlags& flags)
         "--optimizer keeps the masters in fp32, among the checkpoint's own files; leave out "
         "--dtype, --base and --trained-only");
   }
+  if (flags.optimizer && flags.average) {
+    return Invalid(
+        "the moments that --optimizer writes belong to the masters, and not to their average; "
+        "export with --average to another folder");
+  }
   const std::optional<FrameworkCheckpoint> framework = FindFrameworkCheckpoint(path);
   if (framework && !flags.trained_only) {
     // The state's own folder has always been of use where there is no Python, as on a server.
@@ -232,6 +256,7 @@ absl::Status ExportCheckpoint(const std::string& path, const ExportFlags& flags)
   }
   FARSTEP_ASSIGN_OR_RETURN(const checkpoint::Checkpoint saved, std::move(opened));
   if (flags.optimizer) return ExportInPython(saved.folder.path(), flags);
+  if (flags.average) FARSTEP_RETURN_IF_ERROR(CheckAverages(saved));
   FARSTEP_ASSIGN_OR_RETURN(std::vector<Output> outputs, ListTrained(saved.manifest, flags.dtype));
   const size_t trained = outputs.size();
   const auto largest =
@@ -261,7 +286,7 @@ absl::Status ExportCheckpoint(const std::string& path, const ExportFlags& flags)
     }
   };
   FARSTEP_ASSIGN_OR_RETURN(checkpoint::Writer file, out.Create(kUnfinished));
-  FARSTEP_RETURN_IF_ERROR(WriteWeights(saved, outputs, file));
+  FARSTEP_RETURN_IF_ERROR(WriteWeights(saved, flags.average, outputs, file));
   if (base) FARSTEP_RETURN_IF_ERROR(base->CopyCompanions(out, dtype));
   FARSTEP_RETURN_IF_ERROR(out.Publish(kUnfinished, "model.safetensors"));
   std::move(undo).Cancel();
@@ -270,9 +295,9 @@ absl::Status ExportCheckpoint(const std::string& path, const ExportFlags& flags)
                "config.json is the base's; if the model has changed, write its own there, with "
                "model.config.save_pretrained\n");
   }
-  fmt::print("wrote step {} to {}: {} trained tensors, and {} frozen or tied\n",
-             saved.manifest.progress().step(), Quoted(out.path()), trained,
-             outputs.size() - trained);
+  fmt::print("wrote {}step {} to {}: {} trained tensors, and {} frozen or tied\n",
+             flags.average ? "the average at " : "", saved.manifest.progress().step(),
+             Quoted(out.path()), trained, outputs.size() - trained);
   return absl::OkStatus();
 }
 

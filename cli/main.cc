@@ -262,7 +262,7 @@ void AddCheckpoint(CLI::App& app, Invocation& invocation) {
         ->required();
     return command;
   };
-  CLI::App& inspect = add("inspect", "Show the step and the tensors");
+  CLI::App& inspect = add("inspect", "Show the step, the tensors and their kinds of state");
   inspect.add_flag("--json", invocation.json, "Print JSON");
   inspect.callback(
       [&] { invocation.result = InspectCheckpoint(invocation.checkpoint, invocation.json); });
@@ -278,7 +278,7 @@ void AddCheckpoint(CLI::App& app, Invocation& invocation) {
 
   ExportFlags& flags = invocation.exported;
   CLI::App& command =
-      add("export", "Write a model, an adapter, or a checkpoint for PyTorch's Adam");
+      add("export", "Write a model, an adapter, or a checkpoint for a stock optimizer");
   command.footer(
       "The folder may also be a checkpoint of the Trainer's or Accelerate's, or Lightning's file.\n"
       "Those, --optimizer, and a base with other names on disk need Farstep's Python package.");
@@ -293,6 +293,7 @@ void AddCheckpoint(CLI::App& app, Invocation& invocation) {
       ->type_name("PATTERN")
       ->allow_extra_args(false)
       ->needs(base);
+  command.add_flag("--average", flags.average, "Write the moving average in place of the masters");
   command.add_flag("--optimizer", flags.optimizer,
                    "Write the framework's own checkpoint, to resume without Farstep");
   command.add_flag("--trained-only", flags.trained_only,

@@ -41,6 +41,10 @@ std::string_view PlaceName(Accumulation place) {
   return kAccumulationNames[static_cast<int>(place)];
 }
 
+Moments MomentsOf(const Scenario& scenario) {
+  return static_cast<Moments>(scenario.layout().moments());
+}
+
 std::string Counted(int count, const char* noun) {
   return fmt::format("{} {}{}", count, noun, count == 1 ? "" : "s");
 }
@@ -52,6 +56,8 @@ void PrintAssumptions(const Scenario& scenario, const Estimate& estimate) {
   PrintTable(
       {{"model", fmt::format("{} parameters in {} bits, {} trained", scenario.model.parameters,
                              scenario.fp32 ? 32 : 16, estimate.trainable)},
+       {"optimizer", fmt::format("{}; a checkpoint takes {}", scenario.layout().Name(),
+                                 FormatBytes(estimate.checkpoint_bytes))},
        {"trainers", fmt::format("{} with {} and {}, {}", Counted(scenario.nodes, "node"),
                                 Counted(scenario.gpus, "GPU"), gigabits(scenario.link),
                                 scenario.sharded             ? "sharded"
@@ -61,11 +67,12 @@ void PrintAssumptions(const Scenario& scenario, const Estimate& estimate) {
                                    scenario.tokens, shape.layers, shape.hidden,
                                    scenario.model.shape ? "" : " (a guess)",
                                    scenario.checkpointing ? "with" : "without")},
-       {"servers", fmt::format("{} with {} and {}, updating {:g} B parameters/s", servers.count,
+       {"servers", fmt::format("{} with {} and {}, updating {:g} B parameters/s{}", servers.count,
                                FormatBytes(scenario.server_memory),
                                gigabits(scenario.server_link.value_or(scenario.link)),
-                               scenario.update_rate / 1e9)},
-       {"needed", fmt::format("{} to hold {} bytes per parameter, {} to fill the trainers' links",
+                               scenario.update_rate / 1e9,
+                               scenario.layout().IsDefault() ? "" : " with plain Adam")},
+       {"needed", fmt::format("{} to hold {:g} bytes per parameter, {} to fill the trainers' links",
                               Counted(servers.for_memory, "server"), servers.bytes_per_parameter,
                               servers.for_links)}});
 }
@@ -81,8 +88,7 @@ void PrintMemory(const Scenario& scenario, const Estimate& estimate) {
   if (scenario.server_spill > 0) {
     const int64_t disk = spilled + estimate.servers.copies;
     add("each server's disk", {disk, disk},
-        fmt::format("masters{} moments{}, read and written at {:g} GB/s",
-                    disk > spilled ? "," : " and", disk > spilled ? " and weights" : "",
+        fmt::format("state{}, read and written at {:g} GB/s", disk > spilled ? " and weights" : "",
                     scenario.disk_rate / 1e9));
   }
   const char* model = "weights, gradients and buffers";
@@ -145,6 +151,16 @@ void PrintStep(const Scenario& scenario, const Estimate& estimate) {
   }
 }
 
+void PrintSmallerMoments(const Scenario& scenario, const Estimate& estimate) {
+  const std::vector<SmallerMoments> found = SmallerMomentsFor(scenario, estimate);
+  for (const auto& [moments, servers] : found) {
+    fmt::print("With --moments {}, the state would fit in the memory of {}.\n", NameOf(moments),
+               Counted(servers, "server"));
+  }
+  if (found.empty()) return;
+  fmt::print("Rounded moments change the numbers, so the advice below does not assume that.\n\n");
+}
+
 // Exactly, as a flag or an argument takes it.
 std::string Budget(int64_t bytes) {
   if (bytes % (1 << 30) == 0) return fmt::format("{}GiB", bytes >> 30);
@@ -165,6 +181,12 @@ void PrintOptions(const Scenario& given, const RunAdvice& advice) {
   if (run.micro_batches > 1) add("accumulate_on", "--accumulate-on", PlaceName(run.accumulate_on));
   if (run.device_memory > 0) add("device_memory", "--device-memory", Budget(run.device_memory));
   if (run.gradients != Gradients::kExact) add("gradients", "--gradients", NameOf(run.gradients));
+  if (MomentsOf(run) != Moments::kFp32) add("moments", "--moments", NameOf(MomentsOf(run)));
+  if (run.average) {
+    python += ", average=DECAY";
+    launch += " --average DECAY";
+    plan += " --average";
+  }
   if (run.early_weights) {
     python += ", early_weights=True";
     launch += " --early-weights";
@@ -220,10 +242,11 @@ void PrintAdvice(const Scenario& given, const Estimate& estimate, const RunAdvic
       return PrintOptions(given, advice);
     case Verdict::kNotNeeded:
       return fmt::print(
-          "Farstep will not help this run: {}{}PyTorch's own optimizer fits.\nEach {} then needs "
+          "Farstep will not help this run: {}{}{} fits.\nEach {} then needs "
           "about {}, and no step waits for a server.\n",
           run.sharded ? "with FSDP2, " : "",
-          run.checkpointing ? "with checkpointed activations, " : "", device,
+          run.checkpointing ? "with checkpointed activations, " : "",
+          run.rule == v1::RULE_LION ? "a stock Lion" : "PyTorch's own optimizer", device,
           FormatBytes(advice.without_farstep));
     case Verdict::kNothingFits:
       return fmt::print(
@@ -261,8 +284,16 @@ nlohmann::ordered_json ToJson(const Scenario& scenario, const Estimate& estimate
   };
   const Estimate::Servers& servers = estimate.servers;
   const Estimate::Step& step = estimate.step;
+  auto smaller = nlohmann::ordered_json::array();
+  for (const auto& [moments, count] : SmallerMomentsFor(scenario, estimate)) {
+    smaller.push_back({{"moments", NameOf(moments)}, {"server_count", count}});
+  }
   return {{"parameters", scenario.model.parameters},
           {"trainable", estimate.trainable},
+          {"optimizer", kRules[scenario.rule].name},
+          {"moments", NameOf(MomentsOf(scenario))},
+          {"average", scenario.average},
+          {"checkpoint_bytes", estimate.checkpoint_bytes},
           {"gradients", NameOf(scenario.gradients)},
           {"gradient_bytes", estimate.gradient_bytes},
           {"servers",
@@ -290,6 +321,7 @@ nlohmann::ordered_json ToJson(const Scenario& scenario, const Estimate& estimate
           {"bottleneck", WordingOf(step.bottleneck).key},
           {"accumulate_on", PlaceName(estimate.accumulate_on)},
           {"fits", Fits(scenario, estimate)},
+          {"smaller_moments", smaller},
           {"advice", ToJson(advice)}};
 }
 
@@ -308,6 +340,7 @@ absl::Status ShowPlan(const std::string& model, Scenario scenario, bool json) {
     fmt::print("\n");
     PrintStep(scenario, estimate);
     fmt::print("\n");
+    PrintSmallerMoments(scenario, estimate);
     PrintAdvice(scenario, estimate, advice);
   }
   std::fflush(stdout);

@@ -1,5 +1,6 @@
 #include <algorithm>
 #include <functional>
+#include <map>
 #include <memory>
 #include <vector>
 
@@ -12,6 +13,15 @@ namespace {
 
 std::string InMemoryBytes(const std::string& size) {
   return InBytes(size, 0x1p50, "1PiB, such as 80GiB");
+}
+
+template <typename Value>
+void AddChoice(CLI::App& command, const char* name, Value& value,
+               const std::map<std::string, Value>& choices, const char* help) {
+  command
+      .add_option_function<std::string>(
+          name, [&value, choices](const std::string& given) { value = choices.at(given); }, help)
+      ->check(CLI::IsMember(choices));
 }
 
 }  // namespace
@@ -37,6 +47,15 @@ void AddPlan(CLI::App& app, absl::Status& result) {
   convert("--trainable", run.trainable, "The parameters that train (default: all)", "COUNT",
           InOnes);
   plan.add_flag("--fp32", run.fp32, "The trainers' weights have 32 bits, and not 16");
+  std::map<std::string, v1::Rule> rules = {{"adamw", v1::RULE_ADAM}};
+  for (int rule = 0; rule < std::ssize(kRules); ++rule) {
+    if (kRules[rule].trained) rules.emplace(kRules[rule].name, static_cast<v1::Rule>(rule));
+  }
+  AddChoice(plan, "--optimizer", run.rule, rules, "The update rule (default: adam)");
+  AddChoice(plan, "--moments", run.moments,
+            {{"fp32", v1::MOMENTS_FP32}, {"bf16", v1::MOMENTS_BF16}, {"int8", v1::MOMENTS_INT8}},
+            "How the servers store them, as with moments= (default: fp32)");
+  plan.add_flag("--average", run.average, "The servers keep a moving average, as with average=");
   add("--nodes", run.nodes, "Trainer hosts", 1, kMaxRanks)->capture_default_str();
   add("--gpus", run.gpus, "On each of them; 0 trains on the CPU", 0, 128)->capture_default_str();
   plan.add_flag("--sharded", run.sharded, "FSDP2 over all GPUs, and not a replica on each");
@@ -65,15 +84,9 @@ void AddPlan(CLI::App& app, absl::Status& result) {
           InBytesPerSecond);
   add("--delta-ratio", run.delta_ratio, "How many times deltas shrink a pull", 1, 1e3)
       ->capture_default_str();
-  plan.add_option_function<std::string>(
-          "--gradients",
-          [&](const std::string& name) {
-            for (const Gradients form : {Gradients::kExact, Gradients::kInt8, Gradients::kInt4}) {
-              if (name == NameOf(form)) run.gradients = form;
-            }
-          },
-          "The form of a push, as with gradients= (default: exact)")
-      ->check(CLI::IsMember({"exact", "int8", "int4"}));
+  AddChoice(plan, "--gradients", run.gradients,
+            {{"exact", Gradients::kExact}, {"int8", Gradients::kInt8}, {"int4", Gradients::kInt4}},
+            "The form of a push, as with gradients= (default: exact)");
   convert("--server-memory", run.server_memory, "Available on each server (default: 512GiB)",
           "SIZE",
           [](const std::string& size) { return InBytes(size, 0x1p62, "4EiB, such as 1.5TB"); });
@@ -82,7 +95,8 @@ void AddPlan(CLI::App& app, absl::Status& result) {
   convert("--disk-rate", run.disk_rate, "Of that disk, for reads and for writes (default: 3GB/s)",
           "SPEED", InBytesPerSecond);
   convert("--update-rate", run.update_rate,
-          "A server's parameters per second, from `farstep bench` (default: 4B)", "COUNT", InOnes);
+          "A server's parameters per second with plain Adam, from `farstep bench` (default: 4B)",
+          "COUNT", InOnes);
   plan.add_flag("--early-weights", run.early_weights,
                 "As with early_weights=True, in steps that clip; others wait less");
   add("--server-count", run.servers, "Servers (default: the fewest that hold the state)", 1,

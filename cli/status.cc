@@ -43,6 +43,11 @@ std::vector<std::string> TransportsOf(const v1::DescribeReply& server) {
   return names;
 }
 
+// An older server lists none.
+std::set<std::string> LayoutsOf(const v1::JobSummary& job) {
+  return {job.layouts().begin(), job.layouts().end()};
+}
+
 void PrintDisks(const std::vector<Surveyed>& servers) {
   std::vector<Row> rows = {{"DISK OF", "USED", "FREE", "BUDGET", "READ", "WRITTEN", "ERRORS"}};
   for (const Surveyed& server : servers) {
@@ -133,7 +138,7 @@ void PrintJobs(const std::vector<Surveyed>& servers, const Paces* paces) {
                                          : " on the servers that answered");
   }
   std::vector<Row> rows = {{"JOB", "ID", "STEP", "TENSORS", "PARAMETERS", "MEMORY", "SERVERS",
-                            "RANKS ATTACHED", "TRANSPORT"}};
+                            "RANKS ATTACHED", "TRANSPORT", "STATE"}};
   const auto append = [&](const Row& cells) {
     rows.back().insert(rows.back().end(), cells.begin(), cells.end());
   };
@@ -143,22 +148,25 @@ void PrintJobs(const std::vector<Surveyed>& servers, const Paces* paces) {
     int64_t memory = 0;
     int64_t spilled = 0;
     std::set<std::string> transport_names;
+    std::set<std::string> layouts;
     for (const v1::JobSummary& share : shares) {
       parameters += share.parameters();
       memory += share.memory();
       spilled += share.spilled();
       transport_names.insert(share.carriers().begin(), share.carriers().end());
+      layouts.merge(LayoutsOf(share));
     }
     const v1::JobSummary& job = shares[0];
-    rows.push_back(
-        {Printable(job.name()) + (job.keep() ? "" : " (unnamed)") +
-             (job.arriving() ? " (arriving)" : ""),
-         fmt::format("{:016x}", job.id()), std::to_string(job.step()),
-         std::to_string(job.tensors()), std::to_string(parameters),
-         FormatBytes(memory) + (job.early_weights() ? " with early weights" : "") +
-             (spilled > 0 ? " + " + FormatBytes(spilled) + " on disk" : ""),
-         std::to_string(shares.size()), fmt::format("{} of {}", job.holders(), job.ranks()),
-         transport_names.empty() ? "-" : Printable(absl::StrJoin(transport_names, ", "))});
+    rows.push_back({Printable(job.name()) + (job.keep() ? "" : " (unnamed)") +
+                        (job.arriving() ? " (arriving)" : ""),
+                    fmt::format("{:016x}", job.id()), std::to_string(job.step()),
+                    std::to_string(job.tensors()), std::to_string(parameters),
+                    FormatBytes(memory) + (job.early_weights() ? " with early weights" : "") +
+                        (spilled > 0 ? " + " + FormatBytes(spilled) + " on disk" : ""),
+                    std::to_string(shares.size()),
+                    fmt::format("{} of {}", job.holders(), job.ranks()),
+                    transport_names.empty() ? "-" : Printable(absl::StrJoin(transport_names, ", ")),
+                    layouts.empty() ? "-" : Printable(absl::StrJoin(layouts, "; "))});
     if (paces != nullptr) append(paces->Cells(job.id()));
   }
   PrintTable(rows);
@@ -179,6 +187,7 @@ nlohmann::ordered_json ToJson(const Surveyed& surveyed) {
                     {"parameters", job.parameters()},
                     {"memory", job.memory()},
                     {"spilled", job.spilled()},
+                    {"layouts", LayoutsOf(job)},
                     {"early_weights", job.early_weights()},
                     {"ranks", job.ranks()},
                     {"ranks_attached", job.holders()},

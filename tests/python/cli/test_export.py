@@ -1,30 +1,34 @@
 """`farstep checkpoint inspect` and `export`, with Transformers as the reader."""
 
 import json
+import re
+import shutil
 
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
+from state_kinds import KINDS
 from tokenizers import Tokenizer
 from tokenizers.models import WordLevel
 from transformers import PreTrainedTokenizerFast
 
 import pretrained
 from servers import CHUNK, run_command
-from tensors import DTYPES, ones, randn, step_with
+from tensors import DTYPES, ones, randn, randomize_gradients, step_with
 
 
 def export(tmp_path, *flags):
     return run_command("checkpoint", "export", tmp_path / "saved", tmp_path / "out", *flags)
 
 
-def fine_tune(adamw, tmp_path, model, prefix="", frozen="norm"):
+def fine_tune(adamw, tmp_path, model, prefix="", frozen="norm", **options):
     for name, p in model.named_parameters():
         p.requires_grad_(frozen not in name)
-    optimizer = adamw(model.named_parameters(prefix), lr=0.01)
+    optimizer = adamw(model.named_parameters(prefix), lr=0.01, **options)
     model(pretrained.TOKENS).logits.float().square().mean().backward()
     optimizer.step()
     optimizer.save(tmp_path / "saved")
+    return optimizer
 
 
 def assert_reads_as(model, folder):
@@ -48,6 +52,42 @@ def test_the_weights_are_the_rounded_masters(adamw, layouts, tmp_path, flag, dty
     exported = load_file(tmp_path / "out/model.safetensors")
     torch.testing.assert_close(exported, expected, rtol=0, atol=0)
     assert "is not empty" in export(tmp_path).stderr
+
+
+@pytest.mark.parametrize("kind", KINDS, ids=str)
+def test_every_kind_gives_its_masters_and_its_average_if_it_has_one(adamw, tmp_path, kind):
+    params = {"odd": randn(3), "large": randn(CHUNK + 259), "idle": randn(5)}
+    optimizer = adamw(params.items(), **kind.options)
+    randomize_gradients([params["odd"], params["large"]])
+    optimizer.step()
+    optimizer.save(tmp_path / "saved")
+    states = {name: optimizer.read_state(p) for name, p in params.items()}
+
+    def assert_exports(key, *flags):
+        assert export(tmp_path, "--dtype=fp32", *flags).returncode == 0
+        exported = load_file(tmp_path / "out/model.safetensors")
+        expected = {name: state[key] for name, state in states.items()}
+        torch.testing.assert_close(exported, expected, rtol=0, atol=0)
+        shutil.rmtree(tmp_path / "out")
+
+    assert_exports("master")
+    if kind.average:
+        assert_exports("average", "--average")
+        assert torch.equal(states["idle"]["average"], params["idle"].float())
+        assert not torch.equal(states["odd"]["average"], states["odd"]["master"])
+        assert "to another folder" in export(tmp_path, "--average", "--optimizer").stderr
+    else:
+        assert re.search("'odd' .* has no moving average", export(tmp_path, "--average").stderr)
+    assert not (tmp_path / "out").exists()
+
+
+def test_from_pretrained_reads_the_averaged_model(adamw, tmp_path):
+    model = pretrained.save("tied llama", tmp_path / "base", torch.bfloat16)
+    optimizer = fine_tune(adamw, tmp_path, model, average=0.5)
+    done = export(tmp_path, "--average", "--base", tmp_path / "base")
+    assert "wrote the average at step 1" in done.stdout
+    with optimizer.averaged_weights():
+        assert_reads_as(model, tmp_path / "out")
 
 
 @pytest.mark.parametrize("kind", ["llama", "tied llama", "gpt2"])
@@ -112,7 +152,6 @@ def test_positions_are_no_names_but_can_be_inspected(adamw, tmp_path):
     assert not (tmp_path / "out").exists()
     report = json.loads(run_command("checkpoint", "inspect", tmp_path / "saved", "--json").stdout)
     assert (report["step"], report["parameters"]) == (1, 6)
-    assert report["tensors"] == [
-        {"name": "parameter 0", "dtype": "bf16", "shape": [2, 3], "step": 1}
-    ]
+    state = {"step": 1, "rule": "adam", "moments": "fp32", "average": False}
+    assert report["tensors"] == [{"name": "parameter 0", "dtype": "bf16", "shape": [2, 3], **state}]
     assert "bf16[2, 3]" in run_command("checkpoint", "inspect", tmp_path / "saved").stdout

@@ -39,9 +39,9 @@ def refusal(checkpoint, out, *flags):
     return said
 
 
-def masters_of(record):
+def masters_of(record, key="master"):
     """The model's state dict, with the masters in the place of the trained weights."""
-    return {name: s["master"] if isinstance(s, dict) else s for name, s in record.state().items()}
+    return {name: s[key] if isinstance(s, dict) else s for name, s in record.state().items()}
 
 
 def forget_description(checkpoint):

@@ -29,6 +29,8 @@ Framework = Literal["Trainer", "Accelerate", "Lightning"]
 OPTIMIZER_FILES: dict[Framework, str] = {"Trainer": "optimizer.pt", "Accelerate": "optimizer.bin"}
 INDEX = "model.safetensors.index.json"
 FSDP = "pytorch_model_fsdp"
+# With a callback that averages the weights, Lightning's "state_dict" is the average.
+_UNAVERAGED = "current_model_state"
 ONLY_TRAINED = "--trained-only writes the masters alone"
 
 
@@ -60,8 +62,13 @@ class Checkpoint:
         self.trained = {plain_name(n): t for n, t in self.job.tensors.items() if " " not in n}
         self._add_ties(self.description.ties)
         self.files: list[WeightsFile] = []
+        self.weights_entry = "state_dict"  # In Lightning's file.
+        self.callbacks_average: dict[str, Source] = {}
         if self.framework == "Lightning":
-            tensors = pickled_tensors(pickles.load(path).get("state_dict", {}))
+            if _UNAVERAGED in (entries := pickles.load(path)):
+                self.weights_entry = _UNAVERAGED
+                self.callbacks_average = pickled_tensors(entries.get("state_dict", {}))
+            tensors = pickled_tensors(entries.get(self.weights_entry, {}))
             self.files = [WeightsFile(path, tensors)]
             self._add_ties(_equal_in(tensors, set(own["trained"]), self.trained))
         elif self.framework:
@@ -79,6 +86,15 @@ class Checkpoint:
     @cached_property
     def network(self) -> Network | None:
         return Network.of(self.config, self.trained) if self.config else None
+
+    @cached_property
+    def callback_has_the_servers_average(self) -> bool:
+        """Rounded, and with that of the buffers. Otherwise the callback kept one of its own."""
+        own = self.callbacks_average
+        return bool(own) and all(
+            key in own and t.has_average and rounds_to(t.array("average"), own[key])
+            for key, t in ((key, self.trained[n]) for key, n in self.files[0].trained.items())
+        )
 
     def _add_ties(self, ties: dict[str, str]) -> None:
         for name, first in ties.items():

@@ -77,10 +77,11 @@ def _export(given: argparse.Namespace) -> list[str]:
             first, *notes = write_resumable(saved, draft)
         else:
             dtype = DTYPES.get(given.dtype)
-            first, *notes = write_weights(saved, draft, dtype, given.base, given.new)
+            first, *notes = write_weights(saved, draft, dtype, given.base, given.new, given.average)
     if saved.nameless:
         notes.append(f"The weights of {saved.nameless} are not the model's, and are left out.")
-    return [f"wrote step {saved.job.step} to '{out}': {first}", *notes]
+    averaged = "the average at " if given.average else ""
+    return [f"wrote {averaged}step {saved.job.step} to '{out}': {first}", *notes]
 
 
 def main(arguments: Sequence[str]) -> int:
@@ -91,6 +92,7 @@ def main(arguments: Sequence[str]) -> int:
     parser.add_argument("--dtype")
     parser.add_argument("--base", type=Path)
     parser.add_argument("--new", action="append", default=[])
+    parser.add_argument("--average", action="store_true")
     parser.add_argument("--optimizer", action="store_true")
     # So that the unfinished files are removed, as after Ctrl-C.
     before = signal.signal(signal.SIGTERM, signal.default_int_handler)

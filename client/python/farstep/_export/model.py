@@ -26,10 +26,27 @@ _LEFT_BEHIND = (
 
 
 def write_weights(
-    saved: Checkpoint, out: Path, dtype: torch.dtype | None, base: Path | None, fresh: Sequence[str]
+    saved: Checkpoint,
+    out: Path,
+    dtype: torch.dtype | None,
+    base: Path | None,
+    fresh: Sequence[str],
+    average: bool,
 ) -> Iterator[str]:
-    """Yields what the user should know. `fresh` are patterns of tensors that `base` may lack."""
-    masters = {name: cast(t.array("master"), dtype or t.dtype) for name, t in saved.trained.items()}
+    """Yields what the user should know. `fresh` are patterns of tensors that `base` may lack.
+
+    With `average`, the moving average stands for the masters everywhere below.
+    """
+    for name, tensor in saved.trained.items():
+        if average and not tensor.has_average:
+            raise CheckpointError(
+                f"tensor {name!r} in {saved.path} has no moving average, since it was trained "
+                "without average=; leave out --average"
+            )
+    if average and saved.callback_has_the_servers_average:
+        saved.files[0].tensors = saved.callbacks_average  # For its buffers.
+    array = "average" if average else "master"
+    masters = {name: cast(t.array(array), dtype or t.dtype) for name, t in saved.trained.items()}
     given = read_config(base / adapters.CONFIG) if base else None
     configs = {adapters.DEFAULT: given} if given else saved.description.adapters
     of_peft = [file for file in saved.files if file.adapter]
@@ -49,6 +66,11 @@ def write_weights(
         _copy_companions(saved.path, out)
     if base:
         _copy_companions(base, out)
+    if saved.callbacks_average and not (average and saved.callback_has_the_servers_average):
+        yield (
+            "These are not the weights that load_from_checkpoint() gives, which a callback has "
+            "averaged. --average writes those if the servers kept that average."
+        )
 
 
 def _adapter_folder(out: Path, adapter: str) -> Path:

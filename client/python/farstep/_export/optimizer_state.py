@@ -1,48 +1,115 @@
-"""The job's state, as the state dict of PyTorch's Adam."""
+"""The job's state, as the state dict of the stock optimizer that has its rule."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from .._compat.stored_state import scaler_state
 from .._errors import CheckpointError
 from .._job.rank_state import RankState
+from .._loading.sources import Source
 from .checkpoint import Checkpoint
-from .job_state import JobState
+from .job_state import JobState, SavedTensor
 from .reading import lazy
 
 _MEMBERS, _LEFT_OUT = "members checksum", "options left out"  # See `RankState`.
+_NOT_STOCK = (_MEMBERS, _LEFT_OUT, "moments")
+
+
+@dataclass(frozen=True)
+class StockOptimizer:
+    """The optimizer that goes on without Farstep."""
+
+    name: str
+    kind: Callable[[list[Tensor]], torch.optim.Optimizer] | None  # PyTorch has no Lion.
+    counts_steps: bool
+    # Whether it needs state for a tensor that never stepped. Older Adagrads make none later.
+    starts_with_state: bool = False
+
+
+_ADAM = StockOptimizer("PyTorch's Adam or AdamW", torch.optim.Adam, counts_steps=True)
+_SGD = StockOptimizer("PyTorch's SGD", torch.optim.SGD, counts_steps=False)
+_LION = StockOptimizer('a Lion that keeps "exp_avg", such as timm\'s', None, counts_steps=False)
+_ADAGRAD = StockOptimizer(
+    "PyTorch's Adagrad", torch.optim.Adagrad, counts_steps=True, starts_with_state=True
+)
+_STOCK = {
+    "ADAM": _ADAM,
+    "AMSGRAD": _ADAM,
+    "SGD": _SGD,
+    "MOMENTUM_SGD": _SGD,
+    "LION": _LION,
+    "ADAGRAD": _ADAGRAD,
+}
+
+
+def stock_optimizer(saved: Checkpoint) -> StockOptimizer:
+    rules = sorted({tensor.rule.name for tensor in saved.job.tensors.values()})
+    if len(found := {_STOCK.get(rule) for rule in rules}) == 1 and (stock := found.pop()):
+        return stock
+    raise CheckpointError(
+        f"no stock optimizer has the rules of {saved.path}, which are {', '.join(rules).lower()}; "
+        "leave out --optimizer to export the weights"
+    )
 
 
 def optimizer_state(saved: Checkpoint, by_name: bool) -> dict[str, Any]:
     """`by_name` is for FSDP2, whose loader also wants an entry for a tensor that never stepped."""
-    job = saved.job
+    job, stock = saved.job, stock_optimizer(saved)
     members = saved.description.groups or _find_members(job)
-    defaults = torch.optim.Adam([torch.zeros(())]).defaults
+    defaults = stock.kind([torch.zeros(())]).defaults if stock.kind else {}
     state, groups, count = {}, [], 0
     for names, options in zip(members, job.rank_state.groups, strict=True):
         keys = names if by_name else list(range(count, count + len(names)))
         count += len(names)
-        own = {key: value for key, value in options.items() if key not in (_MEMBERS, _LEFT_OUT)}
-        groups.append(defaults | own | {"betas": tuple(own["betas"]), "params": keys})
+        own = {key: value for key, value in options.items() if key not in _NOT_STOCK}
+        if "betas" in own:
+            own["betas"] = tuple(own["betas"])
+        groups.append(defaults | own | {"params": keys})
         for key, name in zip(keys, names, strict=True):
-            if (tensor := job.tensors.get(name)) and (tensor.step or by_name):
-                step = partial(torch.tensor, tensor.step, dtype=torch.float32)
-                state[key] = {
-                    "step": lazy(name, torch.float32, (), step),
-                    **{moment: tensor.array(moment) for moment in ("exp_avg", "exp_avg_sq")},
-                }
+            tensor = job.tensors.get(name)
+            if tensor and (tensor.step or by_name or stock.starts_with_state):
+                state[key] = _state_of(tensor, stock)
     return {"state": state, "param_groups": groups}
 
 
-def caveats(saved: Checkpoint) -> Iterator[str]:
-    for index, options in enumerate(saved.job.rank_state.groups):
+def _state_of(tensor: SavedTensor, stock: StockOptimizer) -> dict[str, Source]:
+    step = partial(torch.tensor, tensor.step, dtype=torch.float32)
+    counted = {"step": lazy(tensor.name, torch.float32, (), step)} if stock.counts_steps else {}
+    return counted | {moment: tensor.array(moment) for moment in tensor.moment_names}
+
+
+def caveats(saved: Checkpoint, by_name: bool) -> Iterator[str]:
+    tensors, groups = saved.job.tensors.values(), saved.job.rank_state.groups
+    if compact := sorted({t.moments for t in tensors if t.moment_names} - {"fp32"}):
+        yield (
+            f"The moments were {' and '.join(compact)}, and are now the same values in fp32. The "
+            "next step is the same; later ones differ, since nothing rounds the moments any more."
+        )
+    if any(t.has_average for t in tensors) and not saved.callback_has_the_servers_average:
+        yield "The moving average is left out. Export it with --average, to another folder."
+    if stock_optimizer(saved) is _LION and any(group.get("maximize") for group in groups):
+        yield "This run maximizes. Check that your Lion has that option: some ignore it."
+    if by_name and (stock_optimizer(saved) is _ADAGRAD or not any(t.moment_names for t in tensors)):
+        yield (
+            "Under FSDP2, Accelerate 1.16 resumes no Adagrad, and SGD without momentum only from a "
+            "sharded checkpoint, whoever wrote it. If it fails, export the weights alone."
+        )
+    idle = [t.name for t in tensors if not t.step and "momentum_buffer" in t.arrays]
+    if by_name and idle and any(group.get("dampening") for group in groups):
+        yield (
+            f"FSDP2 needs a momentum buffer for tensors that never stepped, such as {idle[0]!r}, "
+            "so SGD will dampen their first gradient too."
+        )
+    for index, options in enumerate(groups):
         if _LEFT_OUT in options:
             yield f"Group {index} lacks the options {options[_LEFT_OUT]}, which were not saved."
-    if not saved.description.groups and _MEMBERS not in saved.job.rank_state.groups[0]:
+    if not saved.description.groups and _MEMBERS not in groups[0]:
         yield (
             "This checkpoint does not list its groups' tensors, so they are taken in their order. "
             "If PyTorch finds groups of other sizes, resume with Farstep, save, and export that."

@@ -11,12 +11,12 @@ from .._frameworks.stamps import STATE
 from .._loading.sources import Source
 from .checkpoint import FSDP, INDEX, OPTIMIZER_FILES, Checkpoint, WeightsFile
 from .hugging_face import read_config, with_dtype
-from .optimizer_state import caveats, loss_scaler_state, optimizer_state
+from .optimizer_state import caveats, loss_scaler_state, optimizer_state, stock_optimizer
 from .writing import patch_pickle, write_distributed, write_json, write_pickle, write_safetensors
 
 _SCALER = "scaler.pt"
 _HOW = {
-    None: "load model.safetensors into the model, and optimizer.pt into PyTorch's Adam or AdamW",
+    None: "load model.safetensors into the model, and optimizer.pt into the optimizer",
     "Trainer": "pass that folder as resume_from_checkpoint",
     "Accelerate": "pass that folder to load_state(); Accelerate leaves the data's place to you",
     "Lightning": "pass the file in it as ckpt_path; Lightning starts the epoch's data anew",
@@ -36,8 +36,11 @@ def write_resumable(saved: Checkpoint, out: Path) -> Iterator[str]:
         entries: dict[str, object] = {"optimizer_states": [state]}
         if saved.description.scale_growth or saved.job.loss_scale != 1:
             entries["MixedPrecision"] = loss_scaler_state(saved)
-        trained = {key: masters[name] for key, name in saved.files[0].trained.items()}
-        patch_pickle(saved.path, out / saved.path.name, trained, entries)
+        names = saved.files[0].trained.items()
+        weights = {saved.weights_entry: {key: masters[name] for key, name in names}}
+        if saved.callback_has_the_servers_average:
+            weights["state_dict"] = {key: saved.trained[n].array("average") for key, n in names}
+        patch_pickle(saved.path, out / saved.path.name, weights, entries)
     else:
         rewritten = [file for file in saved.files if file.trained]
         _copy_the_rest(saved, rewritten, out)
@@ -54,9 +57,13 @@ def write_resumable(saved: Checkpoint, out: Path) -> Iterator[str]:
             write_json(out / "config.json", with_dtype(config, torch.float32))
     yield f"the masters and moments of {len(saved.job.tensors)} tensors"
     yield f"To resume without Farstep, {_HOW[saved.framework]}."
+    yield (
+        f"The state is for {stock_optimizer(saved).name}. The optimizers of bitsandbytes, which "
+        'optim="adamw_8bit" and its kin choose, cannot use it: replace them in the script.'
+    )
     if sharded and sharded.is_dir():
         yield "Accelerate 1.11 passes over the moments in any sharded checkpoint; use a newer one."
-    yield from caveats(saved)
+    yield from caveats(saved, by_name=sharded is not None)
 
 
 def _copy_the_rest(saved: Checkpoint, rewritten: list[WeightsFile], out: Path) -> None:

@@ -115,9 +115,12 @@ def write_pickle(path: Path, value: object) -> None:
 
 
 def patch_pickle(
-    original: Path, path: Path, weights: Mapping[str, Source], entries: Mapping[str, object]
+    original: Path,
+    path: Path,
+    weights: Mapping[str, Mapping[str, Source]],
+    entries: Mapping[str, object],
 ) -> None:
-    """Copies a dict of torch.save's, with other `entries`, and other `weights` in "state_dict".
+    """Copies a dict of torch.save's, with other `entries`, and other `weights` in the dicts named.
 
     The dict may hold objects of any class, which must survive without being unpickled. So its
     pickle stays as it is, with the tensors that are replaced, and the changes are appended.
@@ -127,13 +130,17 @@ def patch_pickle(
         pickled, pickler = archive.read(entries_of["data.pkl"]), _Pickler()
         if not pickled.startswith(_OPENING):
             raise CheckpointError(f"{original} was not saved with torch.save's own pickle_protocol")
-        patched = [
-            pickled.removesuffix(pickle.STOP),
-            pickler.push("state_dict"),
-            pickle.LONG_BINGET + struct.pack("<I", memo_index(pickled, "state_dict")),
-            pickler.set_items(weights) + pickle.SETITEM,
-            pickler.set_items(entries) + pickle.STOP,
-        ]
+        indices = {key: memo_index(pickled, key) for key in weights}
+        # Uses up those numbers, or the appended opcodes would give them to objects of their own.
+        pickler.push([[] for _ in range(max(indices.values()))])
+        patched = [pickled.removesuffix(pickle.STOP)]
+        for key, tensors in weights.items():
+            patched += [
+                pickler.push(key),
+                pickle.LONG_BINGET + struct.pack("<I", indices[key]),
+                pickler.set_items(tensors) + pickle.SETITEM,
+            ]
+        patched.append(pickler.set_items(entries) + pickle.STOP)
         kept = ((n, archive.read(each)) for n, each in entries_of.items() if n.startswith("data/"))
         _write_archive(path, b"".join(patched), pickler.records, kept)
 
