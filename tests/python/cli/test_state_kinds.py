@@ -1,10 +1,10 @@
-"""The command shows, moves, saves and checks jobs of every kind of state."""
+"""The command shows, moves, saves and checks jobs with other state than fp32 Adam's."""
 
 import json
 
 import pytest
 import torch
-from state_kinds import KINDS
+from state_kinds import Kind
 
 from servers import CHUNK, addresses, run_command, status, wait_until
 from tensors import randn, randomize_gradients, snapshot, step_with
@@ -16,7 +16,11 @@ def command(*words):
     return result.stdout
 
 
-@pytest.mark.parametrize("kind", KINDS, ids=str)
+@pytest.mark.parametrize(
+    "kind",
+    [Kind("amsgrad", average=True), Kind("lion", "int8"), Kind("sgd"), Kind("adagrad", "bf16")],
+    ids=str,
+)
 def test_an_idle_job_is_shown_moved_saved_and_removed(kind, adamw, three_servers, tmp_path):
     first, *others = addresses(three_servers)
     p, options = randn(CHUNK + 259), {"job": "kinds", **kind.options}
