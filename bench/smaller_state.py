@@ -1,5 +1,6 @@
 """What smaller moments save on a real server: memory, and time when the state is on a disk."""
 
+from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
 from importlib.util import find_spec
@@ -19,6 +20,7 @@ SIZES = [4 * MI] * 48
 MOST_BYTES: dict[Moments, float] = {"fp32": 14.5, "bf16": 10.2, "int8": 8.5}
 # Room for the slots and the buffers, and for almost none of the state.
 SPILLING_MEMORY = 2 * sum(SIZES) + 48 * MI
+SPILLED: tuple[Moments, ...] = ("fp32", "int8")
 LEAST_WHEN_SPILLED = 1.3
 ROUNDS = 5
 
@@ -43,8 +45,8 @@ def memory_row(moments: Moments) -> Row:
 
 def spilled_row() -> Row:
     with disk_folder() as folder, ExitStack() as stack:
-        cases = {}
-        for moments in ("fp32", "int8"):
+        cases: dict[str, Callable[[], float]] = {}
+        for moments in SPILLED:
             flags = [f"--spill-dir={folder / moments}", f"--memory={SPILLING_MEMORY}"]
             address = stack.enter_context(local_server(flags)).address
             optimizer = farstep.AdamW(
