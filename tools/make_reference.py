@@ -139,7 +139,7 @@ def render_definition(name: str) -> Iterator[str]:
 
 def render_rule(name: str) -> str:
     node = find(name)
-    return fill(f"**{signature(name, node)}**: {' '.join(paragraphs(node))}", bullet=True)
+    return fill(f"{signature(name, node)}: {' '.join(paragraphs(node))}", bullet=True)
 
 
 def render() -> str:

@@ -31,5 +31,5 @@ def test_gradients_that_are_still_scaled_cannot_be_clipped_in_silence(adamw):
     optimizer = adamw(nn.Linear(1, 1).half().parameters(), loss_scale="dynamic")
     with pytest.raises(farstep.UsageError, match="max_grad_norm="):
         farstep.GradScaler(optimizer).unscale_(optimizer)
-    with pytest.raises(farstep.UsageError, match=r"takes a farstep\.AdamW"):
+    with pytest.raises(farstep.UsageError, match=r"such as farstep\.AdamW"):
         farstep.GradScaler("cuda")

@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
+from .features import require
 from .fsdp import fsdp_groups, shards_of
 
 
@@ -31,6 +32,7 @@ def reshard_modules_of(params: Iterable[Tensor]) -> None:
     fsdp = sys.modules.get("torch.distributed.fsdp")
     if fsdp is None:
         return
+    require("FSDP2")
     from torch.distributed._composable_state import _module_state_mapping
 
     wanted = set(map(id, params))
