@@ -14,6 +14,7 @@ from zero_runs import ADAM, COMPARED_AT, DECAYS, END, RUNS, SAVED_AT, SCALE, Mod
 
 import farstep
 from servers import CHUNK, MIB, run_command
+from tensors import STATE
 
 # The first test on a machine waits for DeepSpeed to compile its kernel.
 pytestmark = pytest.mark.timeout(900)
@@ -247,3 +248,15 @@ def test_without_the_python_package_the_command_says_so(tmp_path, folder, words)
     assert result.returncode == 1
     assert "needs the Python package" in result.stderr
     assert words in result.stderr
+
+
+def test_bf16_optimizer_states_are_carried_exactly(adamw, saved, convert, out):
+    convert(saved / "bf16_state")
+    named = trained(Model())
+    optimizer, flat = adamw(named), torch.load(saved / "bf16_state.pt")
+    optimizer.load(out)
+    for key in STATE:
+        ours = torch.cat([optimizer.read_state(p)[key].flatten() for _, p in named])
+        assert flat[key].dtype is torch.bfloat16
+        assert ours.any()
+        assert torch.equal(ours, flat[key][: len(ours)].float())

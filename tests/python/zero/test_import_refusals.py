@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from imported import TAG, inspect
+from imported import TAG, edit, inspect
 from zero_runs import SAVED_AT
 
 from farstep._zero import command, values
@@ -35,7 +35,7 @@ def test_a_folder_that_names_no_save_lists_those_that_it_has(copy, refusal, tmp_
     [
         ("sgd", "its optimizer is SGD; only its weights can be kept"),
         ("radam", "its optimizer is RAdam"),
-        ("amsgrad", "its optimizer keeps exp_avg, exp_avg_sq, max_exp_avg_sq"),
+        ("amsgrad", "its optimizer is amsgrad"),
         ("without_zero", "was saved without ZeRO"),
         ("pipeline", "is a tensor- or pipeline-parallel shard; merge it with"),
         ("experts", "holds a share of MoE experts; merge it with"),
@@ -43,6 +43,31 @@ def test_a_folder_that_names_no_save_lists_those_that_it_has(copy, refusal, tmp_
 )
 def test_other_kinds_of_state_are_refused(saved, refusal, name, words):
     assert words in refusal(saved / name)
+
+
+def as_lion(contents):
+    """As DeepSpeedCPULion leaves it, which keeps Adam's arrays and never writes the second."""
+    saved = contents["optimizer_state_dict"]["base_optimizer_state"]
+    elastic = isinstance(saved, list)
+    for state in saved if elastic else saved["state"].values():
+        state["exp_avg_sq"].zero_()
+    for group in () if elastic else saved["param_groups"]:
+        del group["eps"]
+
+
+@pytest.mark.parametrize("name", ["zero1_fp32", "zero2_elastic"])
+def test_a_scripts_own_lion_is_not_taken_for_adam(copy, refusal, name):
+    source = copy(name)
+    for path in source.glob("*/*optim_states.pt"):
+        edit(path, as_lion)
+    assert "Lion" in refusal(source)
+
+
+def test_amsgrad_is_refused_where_ds_to_universal_has_dropped_its_maximum(copy, refusal):
+    source = copy("zero2_aligned_universal")
+    path = source / "merged/zero/optimizer_state.pt"
+    edit(path, lambda contents: contents["param_groups"][0].update(amsgrad=True))
+    assert "its optimizer is amsgrad" in refusal(source)
 
 
 def test_a_universal_checkpoint_that_deepspeed_has_scrambled_is_refused(saved, refusal):

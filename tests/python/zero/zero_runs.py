@@ -37,6 +37,7 @@ class Run:
 
 
 FP32_SUMS = {"data_types": {"grad_accum_dtype": "fp32"}}
+BF16_STATE = {"enabled": True, "bf16_master_weights_and_grads": True, "bf16_optimizer_states": True}
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
 RUNS = {
     "zero1_fp32": Run(1, FP32, 1),
@@ -166,6 +167,12 @@ def save_oddities(folder):
     engine = start(Model(), 2)
     engine.save_checkpoint(folder / "unstepped")
     torch.save({name: p.data for name, p in trained(engine.module)}, folder / "unstepped.pt")
+    engine = start(Model().bfloat16(), 2, bf16=BF16_STATE)
+    take_step(engine, 0)
+    engine.save_checkpoint(folder / "bf16_state")
+    (state,) = engine.optimizer.optimizer.state.values()
+    arrays = {"master": engine.optimizer.single_partition_of_fp32_groups[0].detach(), **state}
+    torch.save(arrays, folder / "bf16_state.pt")
     amsgrad = {"type": "Adam", "params": {"torch_adam": True, "amsgrad": True}}
     coupled = {"type": "Adam", "params": {"adam_w_mode": False, "bias_correction": False}}
     for name, stage, config in (

@@ -122,8 +122,8 @@ def check_adam(
     ]
     for group in groups:
         signs += [f"is {name}" for key, name in _FOREIGN_OPTIONS.items() if group.get(key)]
-        if "betas" not in group:
-            signs.append("has no betas")
+        if rule := _other_rule(group):
+            signs.insert(0, f"is {rule}")
     kind = setting(model, "optimizer", "type") or "adam"
     if kind.lower() not in _ADAMS:
         signs.insert(0, f"is {kind}")
@@ -132,3 +132,14 @@ def check_adam(
             f"'{path}' is not of plain Adam or AdamW: its optimizer {signs[0]}; "
             f"{START_FROM_WEIGHTS}"
         )
+
+
+def _other_rule(group: Mapping[str, Any]) -> str | None:
+    """A script's own optimizer is not in the config, and DeepSpeed's Lion keeps Adam's arrays."""
+    if "betas" in group:
+        # DeepSpeed's own Adam, which has that option, never applied amsgrad.
+        is_amsgrad = group.get("amsgrad") and "bias_correction" not in group
+        return "Lion" if "eps" not in group else "amsgrad" if is_amsgrad else None
+    if "dampening" in group:
+        return "SGD"
+    return "Adagrad" if group.keys() & {"lr_decay", "amsgrad"} else "one without betas"

@@ -10,6 +10,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from .._errors import CheckpointError
 from . import folders, pickles
 from .contents import (
@@ -127,6 +129,20 @@ class _Rank:
                 )
 
 
+def _check_second_moment(rank: _Rank, contents: Contents) -> None:
+    """Without the groups' options, only its unused second moment gives DeepSpeed's Lion away."""
+    for index in range(len(rank.flats)):
+        moments = rank.shares(index, contents)[1:]
+        first, second = samples = np.empty((2, min(moments[0].size, 1 << 16)), np.float32)
+        for values, sample in zip(moments, samples, strict=True):
+            values.read(0, sample)
+        if (np.abs(first) > 1e-12).any() and not second.any():  # Whose square is not lost.
+            raise CheckpointError(
+                f"'{rank.path}' is not of plain Adam or AdamW: its optimizer keeps no second "
+                f"moment, like Lion; {folders.START_FROM_WEIGHTS}"
+            )
+
+
 def _cut_as_a_whole(
     shares: Sequence[Values], sizes: list[int], gaps: Sequence[int], where: str
 ) -> Iterator[Values]:
@@ -173,6 +189,8 @@ def read(folder: Path) -> Contents:
     contents = Contents(kind, model, first.optimizer)
     if all(groups):
         list_groups(contents, groups, layout)
+    else:
+        _check_second_moment(first, contents)
     alignment = first.optimizer.get("param_alignment_paddings")
     for index, shapes in enumerate(layout):
         where = f"buffer {index} of '{folder}'"
