@@ -28,6 +28,8 @@ from ._frameworks.run import Run, split_options
 from ._frameworks.saved import check_saved, numbered_folders, saved_names, saved_stamp
 from ._frameworks.stamps import STATE, agreed_stamp, write_stamp
 from ._frameworks.untrained import load_untrained
+from ._optim.rules import SGD
+from ._settings import count
 
 __all__ = ["Accelerator"]
 
@@ -38,7 +40,7 @@ _PLACES_FILE = "data_places_{}.pt"
 class Accelerator(AcceleratorBase):
     """accelerate.Accelerator, which also takes Farstep's options, such as `servers` and `job`.
 
-    `prepare` puts the state of a torch.optim.AdamW or Adam on the servers. After a resume, go on
+    `prepare` puts the optimizer's state on the servers. After a resume, go on
     from `epoch`, or with data of your own from `completed_steps`.
 
     Notes:
@@ -69,14 +71,30 @@ class Accelerator(AcceleratorBase):
         self._completed = self._passes_before = 0
         self._places: dict[int, Any] = {}  # Where each loader is to start, by its index.
         self._asked = False
+        self._uncounted = False  # A checkpoint was loaded that does not say which step it is of.
         self._resumed = False  # And no step has been taken since.
         self._in_turns = False  # Several loaders train, and not all in the last step.
 
     @property
     def completed_steps(self) -> int:
         """Calls of `optimizer.step()` that were due, skipped ones included."""
+        if self._uncounted:
+            raise UsageError(
+                "Accelerate's own checkpoint of this optimizer does not count its steps; set "
+                "accelerator.completed_steps after load_state()"
+            )
         self._note_asked()
         return self._completed
+
+    @completed_steps.setter
+    def completed_steps(self, steps: int) -> None:
+        if not self._uncounted:
+            raise UsageError(
+                "completed_steps can be set only after loading a checkpoint that does not count "
+                "its steps, as Accelerate's own of SGD or Lion"
+            )
+        self._completed, self._uncounted = count("completed_steps", steps, 0), False
+        self._resumed = steps > 0
 
     @property
     def epoch(self) -> int:
@@ -109,7 +127,7 @@ class Accelerator(AcceleratorBase):
 
     def free_memory(self, *objects: Any) -> Any:
         self._loader_positions, self._places, self._completed, self._passes_before = [], {}, 0, 0
-        self._resumed = self._in_turns = False
+        self._resumed = self._in_turns = self._uncounted = False
         return super().free_memory(*objects)
 
     def skip_first_batches(self, dataloader: Any, num_batches: int = 0) -> Any:
@@ -194,9 +212,17 @@ class Accelerator(AcceleratorBase):
         folder = Path(input_dir).expanduser() if input_dir is not None else self._newest()
         stamp = agreed_stamp(folder / _OPTIMIZER_FILE)
         if stamp is None and not (folder / STATE).is_dir():  # Accelerate's own checkpoint.
-            super().load_state(folder, *args, **kwargs)
+            counted: list[bool] = []
+            with run.optimizer.register_load_state_dict_pre_hook(
+                lambda _, saved: counted.extend("step" in e for e in saved["state"].values()),
+                prepend=True,
+            ):
+                super().load_state(folder, *args, **kwargs)
             run.replay = None
-            self._rewind(run.applied_steps, {})
+            # Adam has no state only before its first step, and SGD without momentum never has.
+            uncounted = not all(counted) if counted else isinstance(run.optimizer, SGD)
+            self._rewind(max(run.applied_steps, uncounted), {})
+            self._uncounted = uncounted
             return
         check_saved(folder / STATE, stamp or "")
         run.optimizer.synchronize()
@@ -211,7 +237,7 @@ class Accelerator(AcceleratorBase):
 
     def _rewind(self, completed: int, places: dict[int, Any]) -> None:
         self._completed, self._passes_before = completed, self.step
-        self._places, self._asked = places, False
+        self._places, self._asked, self._uncounted = places, False, False
         self._resumed = bool(completed or self._needed_run().replay)
         for index, loader_position in enumerate(self._loader_positions):
             loader_position.rewind(

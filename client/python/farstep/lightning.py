@@ -2,9 +2,10 @@
 
 import shutil
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import replace
 from datetime import timedelta
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -19,7 +20,9 @@ from ._compat.optimizers import scaler_settings
 from ._errors import CheckpointError, Error, OutOfMemoryError, UsageError
 from ._frameworks import command
 from ._frameworks import lightning_parts as parts
-from ._frameworks.host_memory import check_room
+from ._frameworks.convert_optimizer import accept
+from ._frameworks.host_memory import check_room, least_state, state_of
+from ._frameworks.lightning_average import ServedAverage, servable_among, widen_averages
 from ._frameworks.lightning_loop import Loop
 from ._frameworks.order import Order, order_of
 from ._frameworks.rendezvous import open_store, wait_for_all
@@ -27,7 +30,7 @@ from ._frameworks.run import FP16_SCALE, Run, check_untrained_use, split_options
 from ._frameworks.saved import check_saved
 from ._frameworks.stamps import LIGHTNING_STAMP, stand_in_state, state_beside
 from ._job.bootstrap import StoreGroup, attempt_store, world
-from ._optim.optimizer import Adam
+from ._optim.optimizer import Optimizer
 from ._settings import count, number, parse_folder, parse_servers
 
 if TYPE_CHECKING:
@@ -38,9 +41,12 @@ else:
 
 __all__ = ["FarstepStrategy"]
 
+# In a checkpoint: whether the servers have kept the average of an EMAWeightAveraging.
+_SERVED_AVERAGE = "served average"
+
 
 class FarstepStrategy(DDPStrategy):
-    """Data parallelism, in which the module's torch.optim.AdamW or Adam keeps its state on servers.
+    """Data parallelism, in which the module's optimizer keeps its state on servers.
 
     It takes DDPStrategy's arguments and Farstep's options, such as `servers` and `job`, and fits
     the Trainer of both `lightning` and `pytorch_lightning`.
@@ -83,11 +89,13 @@ class FarstepStrategy(DDPStrategy):
         self._loop: Loop | None = None
         self._first_order: Order | None = None
         self._rewinding = False  # This `fit` was given a checkpoint.
+        self._loads_average = False  # And that has the average that the servers keep.
+        self._average: ServedAverage | None = None
         self._undo = ExitStack()
         pass_for_strategy(FarstepStrategy)
 
     @property
-    def farstep(self) -> Adam:
+    def farstep(self) -> Optimizer:
         """Farstep's optimizer, from the start of `fit` until the next one."""
         if self._run is None:
             raise UsageError("there is no optimizer outside the processes that run trainer.fit()")
@@ -119,10 +127,13 @@ class FarstepStrategy(DDPStrategy):
         assert module is not None
         loaded = any(not param.is_meta for param in module.parameters())
         later = self._model_size if not loaded else None
-        elsewhere = parse_servers(self._options.get("servers")) or self._options.get("spill")
-        embedded = fitting and not elsewhere
-        early = bool(self._options.get("early_weights"))
-        check_room(module, self.num_processes if later else starting, later, embedded, early)
+        state = least_state(module, self._options) if fitting and self._embeds else 0
+        check_room(module, self.num_processes if later else starting, later, state)
+
+    @property
+    def _embeds(self) -> bool:
+        """Whether all of the state will be in the first rank's memory."""
+        return not (parse_servers(self._options.get("servers")) or self._options.get("spill"))
 
     def setup_distributed(self) -> None:
         if not self._as_single_device:
@@ -183,31 +194,38 @@ class FarstepStrategy(DDPStrategy):
                 f"the strategy serves one optimizer, not {len(self.optimizers)}; for several, "
                 "return a farstep.AdamW for each, and use Lightning's DDPStrategy"
             )
+        recipe = accept(self.optimizers[0], options)
+        if self._embeds:  # Only now is the rule known.
+            state = state_of(self.optimizers[0], recipe, options)
+            check = partial(check_room, module, 0, None, state)
+            world(self._seconds).broadcast("check the host's memory", check)
         if scaler := getattr(chosen, "scaler", None):
             scale = scaler_settings(scaler) if scaler.is_enabled() else {}
             options.setdefault("loss_scale", replace(FP16_SCALE, **scale))
         callbacks = trainer.callbacks  # type: ignore[attr-defined]
         root, self._rewinding = parts.Root(module), trainer.ckpt_path is not None
+        served = servable_among(callbacks, options, self._loads_average or not self._rewinding)
         run = self._run = Run(
             "Lightning",
             module,
             self.optimizers[0],
             options,
-            cast=parts.choose_cast(chosen.precision, callbacks),
+            cast=parts.choose_cast(chosen.precision, callbacks, served),
             device=self.root_device,
             root=root,
             sync_buffers=compat.broadcasts_buffers(self),
             rewinding=self._rewinding,
             follows=self._run,
         )
-        parts.widen_averages(callbacks, module)
+        widen_averages(callbacks, module)
         # Nothing is left to move or cast, but the module keeps a note of both.
         chosen.convert_module(module).to(self.root_device)
         self.model = root
         self.precision_plugin = self._fitted(parts.ServedPrecision)(chosen, run, self._step)
         self._undo.callback(compat.put_back, self, chosen, module)
         self.optimizers = [run.optimizer]
-        self._loop = Loop(trainer, run, self._undo)
+        self._loop = Loop(trainer, run, self._undo, served)
+        self._average = ServedAverage(served, module, run, self._undo) if served else None
         if run.replay:
             parts.refuse_rate_finder(callbacks, options["job"], run.replay.step)
             self._loop.start_before(run.replay.parts["position"])
@@ -244,7 +262,8 @@ class FarstepStrategy(DDPStrategy):
         assert self._loop
         assert self.lightning_module
         self._run.check_optimizers(self.optimizers)
-        self._run.step(self.lightning_module.trainer.global_step + 1, self._loop.position)
+        with self._average.stepping() if self._average else nullcontext():
+            self._run.step(self.lightning_module.trainer.global_step + 1, self._loop.position)
 
     def teardown(self) -> None:
         """The job stays open, for `trainer.save_checkpoint`."""
@@ -291,7 +310,7 @@ class FarstepStrategy(DDPStrategy):
         loops = world(self._seconds).all_gather("save a checkpoint", self._loop.for_checkpoint())
         trained = sorted(self._run.trained_names())
         own = {LIGHTNING_STAMP: self._run.stamp, "loops": list(loops.values()), "trained": trained}
-        return own | stand_in_state(self._run)
+        return own | {_SERVED_AVERAGE: self._average is not None} | stand_in_state(self._run)
 
     def save_checkpoint(
         self, checkpoint: dict[str, Any], filepath: str | Path, storage_options: Any = None
@@ -314,6 +333,7 @@ class FarstepStrategy(DDPStrategy):
 
     def load_checkpoint(self, checkpoint_path: str | Path, weights_only: bool | None = None) -> Any:
         checkpoint = super().load_checkpoint(checkpoint_path, weights_only)
+        self._loads_average = bool((_own_entry(checkpoint) or {}).get(_SERVED_AVERAGE))
         if self._fitting and (own := _own_entry(checkpoint)):
             stamp = own[LIGHTNING_STAMP]
             self._source = state_beside(Path(checkpoint_path).resolve(), stamp)

@@ -18,6 +18,7 @@ from ._compat import transformers as compat
 from ._compat.interpreter import subclass_like
 from ._deepspeed.schedule import Scheduler
 from ._errors import UsageError
+from ._frameworks.recipe import optimizer_of
 from ._frameworks.trainer_base import TrainerBase
 from ._frameworks.trainer_deepspeed import KeepsDeepSpeedOut
 
@@ -75,8 +76,8 @@ class Trainer(TrainerBase):
             trainable = [
                 param for param in (model or self.model).parameters() if param.requires_grad
             ]
-            if adam := self._farstep_config().adam:
-                self.optimizer: Any = torch.optim.Adam(trainable, **adam)
+            if block := self._farstep_config().optimizer:
+                self.optimizer: Any = optimizer_of(block, trainable)
         # Many subclasses' take no model.
         return super().create_optimizer() if model is None else super().create_optimizer(model)
 

@@ -1,5 +1,6 @@
 """One small fine-tuning run, written for each framework as its users would, with or without us."""
 
+import gc
 import importlib.util
 import os
 import signal
@@ -42,6 +43,7 @@ class Plan:
     build: object = None
     own_place: bool = False  # Accelerate is not asked for the epoch.
     left_out: tuple = ()  # Trainable tensors that the optimizer is not given.
+    optimizer: object = None  # Makes one of the parameters, in AdamW's place.
 
 
 @dataclass
@@ -60,11 +62,11 @@ class Record:
         for name, tensor in self.model.state_dict(keep_vars=True).items():
             if not tensor.requires_grad:
                 state[name] = whole(tensor)
-            elif isinstance(self.optimizer, farstep.Adam):
+            elif isinstance(self.optimizer, farstep.Optimizer):
                 state[name] = self.optimizer.read_state(tensor)
             else:
                 own = {"master": tensor, **self.optimizer.state[tensor]}
-                state[name] = {key: whole(v) for key, v in own.items()} | {"step": int(own["step"])}
+                state[name] = {k: int(v) if k == "step" else whole(v) for k, v in own.items()}
         return state
 
 
@@ -86,6 +88,7 @@ def _enter(rank, body, options):
         names |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": 1, "TORCHELASTIC_RUN_ID": "test"}
         os.environ.update({name: str(value) for name, value in names.items()})
     os.environ["OMP_NUM_THREADS"] = "1"
+    gc.freeze()  # The frameworks collect often, and would go through all that has been imported.
     body(**options)
     if dist.is_initialized():
         dist.barrier()
@@ -146,6 +149,8 @@ def warm_up_and_decay(optimizer, every=1):
 def adamw(plan, model):
     trainable = [(name, p) for name, p in model.named_parameters() if p.requires_grad]
     trainable = [entry for entry in trainable if entry[0] not in plan.left_out]
+    if plan.optimizer:
+        return plan.optimizer([p for _, p in trainable])
     if plan.kind == "plain":
         return farstep.AdamW(trainable, lr=LR, weight_decay=DECAY, **plan.options)
     return torch.optim.AdamW([p for _, p in trainable], lr=LR, weight_decay=DECAY)
@@ -169,7 +174,7 @@ def train(plan):
 
     def after_step(optimizer, *_):
         record.optimizer = optimizer
-        record.rates.append(optimizer.param_groups[0]["lr"])
+        record.rates.append(float(optimizer.param_groups[0]["lr"]))
         record.reports.append(getattr(optimizer, "last_step", None))
         if len(record.rates) == plan.kill_at:
             if ranks > 1:
@@ -220,7 +225,7 @@ def _with_trainer(plan, record):
             {"params": [e for e in named if e[0] not in decaying], "weight_decay": 0},
         ]
         extra = {"optimizers": (farstep.AdamW(groups, lr=LR, **plan.options), None)}
-    if plan.left_out:
+    if plan.left_out or plan.optimizer:
         extra = {**extra, "optimizers": (adamw(plan, record.model), None)}
     data = {"train_dataset": samples(), "eval_dataset": samples()[:4]}
     trainer = record.driver = library.Trainer(record.model, arguments, **data, **extra)

@@ -1,5 +1,6 @@
 """Reading DeepSpeed's configs: every key's fate, "auto", and files as people save them."""
 
+import inspect
 import json
 from fnmatch import fnmatchcase
 
@@ -37,11 +38,12 @@ def test_every_key_has_a_verdict():
     assert (len(verdicts), set(verdicts.values())) == (9, {"applied"})
     assert (config.dtype, config.passes, config.max_grad_norm) == (torch.float16, 2, 1.0)
     assert config.options["loss_scale"] == farstep.LossScale(4096, 1000, 2, 1e-20)
-    assert config.adam == {
+    assert config.optimizer.arguments == {
         "lr": 1e-4,
         "betas": (0.8, 0.9),
         "eps": 1e-8,
         "weight_decay": 0,
+        "amsgrad": False,
         "decoupled_weight_decay": True,
     }
 
@@ -135,7 +137,9 @@ def test_auto_comes_from_the_caller_the_model_or_a_default():
     ("source", "message"),
     [
         ({"optimizer": {"type": "Lamb"}}, "optimizer.type = 'Lamb': it must be Adam or AdamW"),
-        ({"optimizer": {"type": "Adam", "params": {"amsgrad": True}}}, "amsgrad = True: only"),
+        ({"optimizer": {"type": "Lion", "params": {"eps": 1}}}, "eps = 1: Farstep does not know"),
+        ({"optimizer": {"type": "SGD", "params": {"nesterov": True}}}, "it needs a momentum"),
+        ({"bf16": {"enabled": True, "bf16_master_weights_and_grads": True}}, "masters are fp32"),
         ({"optimizer": {"type": "Adam", "params": {"betas": [1]}}}, "two numbers below 1"),
         ({"scheduler": {"type": "OneCycle"}}, "scheduler.type = 'OneCycle'"),
         ({"scheduler": {"type": "WarmupCosineLR"}}, "total_num_steps: it is missing"),
@@ -152,6 +156,23 @@ def test_auto_comes_from_the_caller_the_model_or_a_default():
 )
 def test_a_key_is_refused_by_name(source, message):
     assert message in refusal(source)
+
+
+def test_defaults_are_those_of_the_classes_that_deepspeed_chooses(monkeypatch):
+    monkeypatch.setenv("DS_ACCELERATOR", "cpu")
+    from deepspeed.ops import adagrad, lion
+
+    for name, kinds in {
+        "lion": (lion.DeepSpeedCPULion, lion.FusedLion),
+        "Adagrad": (adagrad.DeepSpeedCPUAdagrad, torch.optim.Adagrad),
+        "SGD": (torch.optim.SGD,),
+    }.items():
+        ours = read({"optimizer": {"type": name}}).optimizer.arguments
+        for kind in kinds:
+            theirs = inspect.signature(kind).parameters
+            shared = ours.keys() & theirs.keys()
+            assert len(shared) >= 3
+            assert {key: ours[key] for key in shared} == {k: theirs[k].default for k in shared}
 
 
 def test_a_block_that_is_switched_off_is_not_needed():

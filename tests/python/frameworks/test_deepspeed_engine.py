@@ -4,6 +4,7 @@ import os
 import shutil
 import uuid
 from dataclasses import replace
+from functools import partial
 
 import pytest
 import torch
@@ -22,12 +23,14 @@ from loops import (
     whole,
     world,
 )
+from small_runs import Small
 from torch.utils.data import default_collate
 
 import farstep
 from devices import also_on_gpu
 from farstep._zero import command
-from zero.zero_runs import import_deepspeed
+from tensors import STATE
+from zero.zero_runs import BF16_STATE, import_deepspeed
 
 STEPS = 6
 
@@ -115,6 +118,45 @@ def test_it_trains_in_step_with_deepspeed(ranks, config, tolerance, rank_servers
     need_package("deepspeed")
     options = {"config": config, "folder": tmp_path, "tolerance": tolerance}
     spawn(matches_and_takes_over, ranks, rank_servers, **options)
+
+
+def follows_other_optimizers():
+    import lion_pytorch
+
+    def config_with(kind, bf16=None, **params):
+        block = {"type": kind, "params": {"lr": LR, "weight_decay": DECAY, **params}}
+        more = {"zero_allow_untested_optimizer": True, "bf16": bf16 or {}}
+        return config_of(2, **more) | {"optimizer": block}
+
+    def compare(config, tolerance=1e-4, make=None):
+        model, library = Small(), deepspeed_module()
+        own = {"optimizer": make(model.parameters())} if make else {}
+        theirs = library.initialize(
+            model=model, model_parameters=list(model.parameters()), config=config, **own
+        )[0]
+        ours = farstep.from_deepspeed_config(Small(), config)
+        assert_in_step(go_on(ours), go_on(theirs), tolerance)
+        torch.testing.assert_close(
+            ours.module.state_dict(), model.state_dict(), rtol=tolerance, atol=tolerance
+        )
+        return ours
+
+    compare(config_with("SGD", momentum=0.8, nesterov=True))
+    compare(config_with("Adagrad", lr_decay=0.1, initial_accumulator_value=0.01))
+    compare(config_with("AdamW", torch_adam=True, amsgrad=True, betas=[0.8, 0.5], eps=1e-5))
+    # DeepSpeed's own would have to be compiled, and takes no sign to be 0.
+    lion = partial(lion_pytorch.Lion, lr=LR, betas=(0.9, 0.999), weight_decay=DECAY)
+    compare(config_with("Lion"), make=lion)
+    narrow = compare(config_with("AdamW", BF16_STATE, torch_adam=True, eps=1e-3), 0.03)
+    state = narrow.optimizer.read_state(narrow.head.weight)
+    in_bf16 = {key for key in STATE if torch.equal(state[key], state[key].bfloat16().float())}
+    assert in_bf16 == {"exp_avg", "exp_avg_sq"}
+
+
+def test_other_optimizers_train_in_step_with_deepspeed(rank_servers):
+    need_package("deepspeed")
+    need_package("lion_pytorch")
+    spawn(follows_other_optimizers, 1, rank_servers)
 
 
 def saves_and_resumes(stage, folder, job):

@@ -164,9 +164,9 @@ def refuses(plan):
         train(replace(plan, arguments={"gradient_clip_algorithm": "value"}))
     with pytest.raises(farstep.UsageError, match="not 64-true"):
         fit(FarstepStrategy(), precision="64-true")
-    sgd = lightning_module(tiny_gpt(), lambda network: torch.optim.SGD(network.parameters()))
-    with pytest.raises(farstep.UsageError, match="SGD"):
-        fit(FarstepStrategy(), sgd)
+    other = lightning_module(tiny_gpt(), lambda network: torch.optim.Rprop(network.parameters()))
+    with pytest.raises(farstep.UsageError, match="Rprop"):
+        fit(FarstepStrategy(), other)
 
 
 def test_what_the_servers_cannot_do_is_refused(rank_servers, tmp_path):

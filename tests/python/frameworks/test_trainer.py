@@ -140,11 +140,12 @@ def refuses(folder, dead):
         torch.testing.assert_close(model.state_dict(), tiny_gpt().state_dict(), rtol=0, atol=0)
 
     fails(farstep.UnavailableError, dead, servers=dead, timeout=0.2)
-    fails(farstep.UsageError, r"not torch\.optim\.sgd\.SGD", arguments(folder, optim="sgd"))
+    fails(farstep.UsageError, "has another formula", arguments(folder, optim="rmsprop"))
     fails(farstep.CheckpointError, "no whole checkpoint", checkpoint=True)
     fails(farstep.CheckpointError, "farstep checkpoint import", checkpoint=folder)
     with farstep.AdamW(tiny_gpt().parameters()) as plain:
-        fails(farstep.UsageError, "use torch.optim.AdamW there", optimizers=(plain, None))
+        plain.step()
+        fails(farstep.UsageError, "has been used already", optimizers=(plain, None))
 
 
 def test_a_refusal_leaves_the_model_as_it_was(rank_servers, dead_address, tmp_path):

@@ -35,7 +35,7 @@ def reward(completion_ids, **_):
     return [sum(ids) / 100 for ids in completion_ids]
 
 
-def train(method, lora, on_farstep, folder, bf16=False):
+def train(method, lora, on_farstep, folder, bf16=False, **more):
     import datasets
     import peft
     import trl
@@ -57,6 +57,7 @@ def train(method, lora, on_farstep, folder, bf16=False):
         "use_cpu": True,
         "disable_tqdm": True,
         "report_to": "none",
+        **more,
     }
     extra = {"peft_config": peft.LoraConfig(r=4, target_modules="all-linear")} if lora else {}
     if method == "SFT":
@@ -100,6 +101,9 @@ def follows_the_stock_runs(folder):
         theirs, ours = (train(*case, on_farstep, folder, bf16=None) for on_farstep in (False, True))
         assert ours.args.bf16
         assert logged(ours, "loss") == pytest.approx(logged(theirs, "loss"), rel=0.03), case
+
+    narrow = train("DPO", True, True, folder, bf16=None, optim="paged_adamw_8bit")
+    assert logged(narrow, "loss") == pytest.approx(logged(theirs, "loss"), rel=0.03)
 
 
 @pytest.mark.parametrize("ranks", [1, pytest.param(2, marks=pytest.mark.large)])

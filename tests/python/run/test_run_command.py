@@ -90,6 +90,8 @@ def test_options_are_those_of_the_integrations(folder):
         ["-m", "train", "-x"],
     )
     assert parse(["--gradients", "int4", "-mtrain"]).options == {"gradients": "int4"}
+    words = ["--moments", "int8", "--average", "0.99", "-mtrain"]
+    assert parse(words).options == {"moments": "int8", "average": 0.99}
     assert parse(["--early-weights", "-mtrain"]).options == {"early_weights": True}
 
 
@@ -124,6 +126,8 @@ def test_the_rank_that_a_launcher_puts_first_is_the_scripts(rank, script):
         ("--device-memory lots -m train", "--device-memory: it must be bytes, or a size"),
         ("--accumulate-on disk -m train", "--accumulate-on: .* not 'disk'"),
         ("--gradients int2 -m train", "--gradients: .* not 'int2'"),
+        ("--moments int4 -m train", "--moments: .* not 'int4'"),
+        ("--average 2 -m train", "--average: .* from 0 to 1"),
         ("--timeout nan -m train", "--timeout: it must be a number that is above 0"),
     ],
 )

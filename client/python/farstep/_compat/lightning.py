@@ -109,7 +109,11 @@ def set_logged_steps(epoch_loop: Any, steps: int) -> None:
     epoch_loop._batches_that_stepped = steps
 
 
-def averaged_model(callback: Any) -> nn.Module:
+def averaged_model(callback: Any) -> Any:
     """That of a WeightAveraging or a StochasticWeightAveraging."""
-    model: nn.Module = callback._average_model
-    return model
+    return callback._average_model
+
+
+def forget_averaged_model(callback: Any) -> None:
+    """A WeightAveraging is then as it is before its first `fit`."""
+    callback._average_model = None

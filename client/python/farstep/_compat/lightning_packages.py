@@ -35,6 +35,11 @@ def package_of(kind: type) -> str:
     return next(filter(None, map(_defining_package, kind.__mro__)), FIRST)
 
 
+def is_callback(callback: object, name: str) -> bool:
+    """Whether it is of that class of Lightning's, in its own package."""
+    return isinstance(callback, find(package_of(type(callback)), f"callbacks:{name}"))
+
+
 def pass_for_strategy(kind: type) -> None:
     """Has the Trainer of each package that is in use accept the class."""
     for package in _MODULES.keys() & sys.modules.keys() - {FIRST}:

@@ -11,6 +11,7 @@ from .._settings import LossScale
 from .._streaming.start import SoftBudget
 from .file import Source
 from .keys import ZERO
+from .optimizer import read_optimizer
 from .reader import Reader, flag, number, numbers, one_of, whole
 from .schedule import KINDS, Schedule
 
@@ -18,12 +19,6 @@ from .schedule import KINDS, Schedule
 EARLIER_PLACE = "earlier default of accumulate_on"
 _log = logging.getLogger("farstep")
 _PLACE = one_of("cpu", "nvme", "none")
-
-
-def _betas(value: Any) -> tuple[float, float]:
-    if len(betas := numbers(value)) != 2 or max(betas) >= 1:
-        raise ValueError("two numbers below 1")
-    return betas[0], betas[1]
 
 
 def _folder(value: Any) -> str:
@@ -55,9 +50,8 @@ class Config:
         self._read_nvme(reader, remote)
         self._read_batches(reader, ranks)
         self.max_grad_norm = reader.take("gradient_clipping", number, 1.0)
-        # torch.optim.Adam's arguments, or None without an optimizer block.
-        self.adam = _read_optimizer(reader) if reader.has("optimizer.") else None
-        lr = self.adam["lr"] if self.adam else reader.given("optimizer.params.lr")
+        block = self.optimizer = read_optimizer(reader) if reader.has("optimizer.") else None
+        lr = block.arguments["lr"] if block else reader.given("optimizer.params.lr")
         self.schedule = _read_schedule(reader, lr) if reader.has("scheduler.") else None
         self.lr: float | None = lr or (
             max(self.schedule.high, default=None) if self.schedule else None
@@ -84,6 +78,9 @@ class Config:
         self.cast_inputs = fp16 and reader.take("fp16.auto_cast", flag, False)
         if not bf16:
             reader.pass_over("bf16.", "bf16 is not enabled")
+        elif reader.take("bf16.bf16_optimizer_states", flag, False):
+            self.options["moments"] = "bf16"
+            reader.pass_over("bf16.bf16_master_", "the masters stay fp32, beside bf16 moments")
         if not fp16:
             reader.pass_over("fp16.", "fp16 is not enabled")
         elif static := reader.take("fp16.loss_scale", number, 0.0):
@@ -158,22 +155,6 @@ class Config:
                 f"it is not the micro-batch times the accumulation steps times the ranks, "
                 f"{self.micro_batch} x {self.passes} x {ranks}",
             )
-
-
-def _read_optimizer(reader: Reader) -> dict[str, Any]:
-    if not reader.has("optimizer.type"):
-        reader.refuse("optimizer.type", "it is missing")
-    kind = reader.take("optimizer.type", one_of("Adam", "AdamW"), "AdamW")
-    # DeepSpeed's "Adam" is AdamW unless told otherwise, and only PyTorch's AdamW decays by default.
-    decoupled = reader.take("optimizer.params.adam_w_mode", flag, True) or kind == "AdamW"
-    decays = reader.take("optimizer.params.torch_adam", flag, False) and decoupled
-    return {
-        "lr": reader.take("optimizer.params.lr", number, 1e-3, auto=...),
-        "betas": reader.take("optimizer.params.betas", _betas, (0.9, 0.999)),
-        "eps": reader.take("optimizer.params.eps", number, 1e-8),
-        "weight_decay": reader.take("optimizer.params.weight_decay", number, 0.01 * decays, auto=0),
-        "decoupled_weight_decay": decoupled,
-    }
 
 
 def _read_schedule(reader: Reader, lr: float | None) -> Schedule | None:

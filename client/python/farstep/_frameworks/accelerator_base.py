@@ -13,7 +13,7 @@ import torch
 from accelerate.optimizer import AcceleratedOptimizer
 from accelerate.utils import DistributedType
 from torch import Tensor, nn
-from torch.optim import Optimizer
+from torch.optim.swa_utils import AveragedModel
 
 from .._compat.accelerate import (
     models_of,
@@ -24,10 +24,11 @@ from .._compat.accelerate import (
 from .._compat.features import require
 from .._compat.interpreter import set_class
 from .._errors import CheckpointError, UsageError
-from .._optim.optimizer import Adam
+from .._optim.optimizer import Optimizer
 from .._optim.scaler import GradScaler
 from .cast import Cast
-from .convert_optimizer import is_decoupled
+from .convert_optimizer import accept
+from .moving_averages import note_averaged_models
 from .run import FP16_SCALE, Run
 from .saved import read_if_present, read_on_first_rank
 from .unmanaged_params import refuse_other_optimizers
@@ -78,7 +79,7 @@ class _Norm(Tensor):
 class _Optimizer(AcceleratedOptimizer):  # type: ignore[misc]
     """Holds the run, so that it lasts when the Trainer has the accelerator forget everything."""
 
-    def __init__(self, optimizer: Optimizer, take_step: Callable[[Run], None]) -> None:
+    def __init__(self, optimizer: torch.optim.Optimizer, take_step: Callable[[Run], None]) -> None:
         super().__init__(optimizer, device_placement=False)
         self.run: Run | None = None
         self.norms: list[Tensor] = []
@@ -110,6 +111,7 @@ class AcceleratorBase(accelerate.Accelerator):  # type: ignore[misc]
         require("its Accelerator")
         self._framework, self.farstep_options, self._take_step = framework, options, take_step
         self.rewinding = False  # A checkpoint will be loaded before the next step.
+        self.keeps_dtypes = False  # Something averages the weights, and needs all their bits.
         self._placed_later = False
         self._unwrapped: list[nn.Module] = []  # Prepared models that DDP would have wrapped.
         self._until_served = ExitStack()  # What watches over those while there is no run.
@@ -148,7 +150,7 @@ class AcceleratorBase(accelerate.Accelerator):  # type: ignore[misc]
         return optimizers[0].run if optimizers else None
 
     @property
-    def farstep(self) -> Adam:
+    def farstep(self) -> Optimizer:
         """Farstep's optimizer, for `last_step`, `move`, `close` and the like."""
         return self._needed_run().optimizer
 
@@ -158,9 +160,13 @@ class AcceleratorBase(accelerate.Accelerator):  # type: ignore[misc]
         return self.run
 
     def prepare(self, *args: Any, device_placement: list[bool] | None = None) -> Any:
-        fresh = [a for a in args if isinstance(a, Optimizer) and not isinstance(a, _Optimizer)]
+        fresh = [
+            a
+            for a in args
+            if isinstance(a, torch.optim.Optimizer) and not isinstance(a, _Optimizer)
+        ]
         for optimizer in fresh:
-            is_decoupled(optimizer)
+            accept(optimizer, self.farstep_options)
         if fresh and len(fresh) + len(optimizers_of(self)) > 1:
             raise UsageError(
                 "this Accelerator serves one optimizer; for several, give a farstep.AdamW of each "
@@ -194,6 +200,8 @@ class AcceleratorBase(accelerate.Accelerator):  # type: ignore[misc]
         placement = False if self._placed_later else device_placement
         given, model = model, super().prepare_model(model, placement, evaluation_mode=True)
         self.prepared_models.add(given)
+        if isinstance(given, AveragedModel):
+            note_averaged_models(given)
         if evaluation_mode and self.run:
             self._round_copies(self.run)
         if not evaluation_mode and not self.farstep_options.get("device_memory"):
@@ -207,7 +215,9 @@ class AcceleratorBase(accelerate.Accelerator):  # type: ignore[misc]
         for model in self.prepared_models:
             run.round_if_copy(model)
 
-    def prepare_optimizer(self, optimizer: Optimizer, device_placement: bool | None = None) -> Any:
+    def prepare_optimizer(
+        self, optimizer: torch.optim.Optimizer, device_placement: bool | None = None
+    ) -> Any:
         if not isinstance(optimizer, _Optimizer):
             optimizer = _Optimizer(optimizer, self._take_step)
         if optimizer not in optimizers_of(self):
@@ -232,7 +242,7 @@ class AcceleratorBase(accelerate.Accelerator):  # type: ignore[misc]
                 trained[0] if len(trained) == 1 else nn.ModuleList(trained),
                 wrapper.optimizer,
                 self.farstep_options,
-                cast=Cast(self._dtype),
+                cast=Cast(self._dtype, "nothing" if self.keeps_dtypes else "autocast"),
                 device=self.device if placing else None,
                 root=roots[0] if len(roots) == 1 else nn.ModuleList(roots),
                 sync_buffers=getattr(self.ddp_handler, "broadcast_buffers", None) is not False,

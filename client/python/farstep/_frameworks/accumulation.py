@@ -14,7 +14,7 @@ from .. import _native
 from .._deepspeed.config import EARLIER_PLACE
 from .._errors import OutOfMemoryError, UsageError
 from .._job.sums import HEADROOM, bytes_for, partition_of, shortage
-from .._optim.optimizer import Adam
+from .._optim.optimizer import Optimizer
 from .._overlap.overlap import Overlap
 from .._settings import SUMMED_PLACES, Place
 from .resume_state import ResumeState
@@ -45,7 +45,7 @@ class Accumulation:
     """Making one is collective. It takes no memory before a step has a second micro-batch."""
 
     def __init__(
-        self, optimizer: Adam, options: Mapping[str, Any], resumed: ResumeState | None
+        self, optimizer: Optimizer, options: Mapping[str, Any], resumed: ResumeState | None
     ) -> None:
         self._optimizer, self._given = optimizer, options.get(KEY, "auto")
         self._earlier: Place = options.get(EARLIER_PLACE, "servers")

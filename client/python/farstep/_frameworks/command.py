@@ -38,6 +38,10 @@ def amend(**changes: Any) -> None:
     os.environ[VARIABLE] = json.dumps(settings() | changes)
 
 
+def is_first_rank() -> bool:
+    return not dist.is_initialized() or dist.get_rank() == 0
+
+
 def flag_of(option: str) -> str:
     return "--" + option.replace("_", "-")
 
@@ -71,7 +75,7 @@ def note_training(owner: object, options: dict[str, Any], shown: type | None = N
         _job_is_used = True
     _training.add(owner)
     Path(given["marker"]).unlink(missing_ok=True)
-    if not dist.is_initialized() or dist.get_rank() == 0:
+    if is_first_rank():
         place = ",".join(parse_servers(options.get("servers"))) or "an embedded server"
         name = f", as job {options['job']!r}" if options.get("job") else ""
         print(

@@ -8,7 +8,7 @@ from typing import Any
 from torch import nn
 
 from .._compat.modules import plain_name
-from .._optim.optimizer import Adam
+from .._optim.optimizer import Optimizer
 from .._settings import LossScale
 
 _log = logging.getLogger("farstep")
@@ -39,7 +39,7 @@ class Description:
         return cls(**{key: v for key, v in json.loads(text).items() if key in vars(cls())})
 
 
-def describe(model: nn.Module, optimizer: Adam) -> Description:
+def describe(model: nn.Module, optimizer: Optimizer) -> Description:
     """Reads no tensor, so one rank may call it alone."""
     found = Description([list(group["param_names"]) for group in optimizer.param_groups])
     first: dict[int, str] = {}

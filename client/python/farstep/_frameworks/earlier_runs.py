@@ -8,11 +8,10 @@ from typing import TYPE_CHECKING
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.optim import Optimizer
 
 from .. import _native
 from .._errors import Error
-from .._optim.optimizer import Adam
+from .._optim.optimizer import Optimizer
 from .._tensors.param_registry import listed
 from .._tensors.shards import is_dtensor
 from .cast import is_rounded
@@ -23,7 +22,7 @@ if TYPE_CHECKING:
 runs: "weakref.WeakSet[Run]" = weakref.WeakSet()
 
 
-def rivals_of(optimizer: Optimizer) -> list["Run"]:
+def rivals_of(optimizer: torch.optim.Optimizer) -> list["Run"]:
     """Two runs cannot both take a tensor's gradients."""
     wanted = {id(param) for _, param, _ in listed(optimizer.param_groups)}
     return [run for run in runs if any(id(param) in wanted for param in run.parameters())]
@@ -46,7 +45,7 @@ def read_masters(earlier: list["Run"], model: nn.Module) -> dict[int, Tensor]:
     return masters
 
 
-def _masters_of(optimizer: Adam, params: list[nn.Parameter]) -> dict[int, Tensor]:
+def _masters_of(optimizer: Optimizer, params: list[nn.Parameter]) -> dict[int, Tensor]:
     optimizer.synchronize()
     session = optimizer._open_session()
     handle = session.handle

@@ -14,6 +14,7 @@ from torch.optim import Optimizer
 from .._compat.tensors import tree_map_only
 from .._deepspeed.config import Config
 from .._deepspeed.file import Source
+from .._deepspeed.optimizer import OptimizerBlock
 from .._deepspeed.schedule import Scheduler, wind_forward
 from .._errors import CheckpointError, UsageError
 from .._job.bootstrap import world
@@ -22,6 +23,7 @@ from .._loading.pretrained import FilePath
 from .._overlap.overlap import Overlap
 from .._settings import parse_servers
 from .cast import Cast
+from .recipe import optimizer_of
 from .resume_state import random_state, set_random_state
 from .run import Run, split_options
 from .saved import check_saved, read_on_first_rank, saved_names
@@ -45,7 +47,7 @@ def from_deepspeed_config(
     config: The path of a DeepSpeed config, or its contents. Any key that Farstep can neither apply
         nor do without is refused by name.
     model_parameters: Parameters, or groups of them. By default the model's trainable ones.
-    optimizer: A torch.optim.AdamW or Adam, in place of the config's.
+    optimizer: Any that the integrations take, in place of the config's.
     lr_scheduler: A scheduler of that optimizer's, or a function from an optimizer to one.
     auto: What "auto" stands for, by key, such as {"lr": 1e-5, "bf16.enabled": True}.
     options: `servers`, `job`, `resume` and the others of docs/frameworks.md.
@@ -77,9 +79,9 @@ def from_deepspeed_config(
         settings.log()
     if optimizer is None:
         trainable = [param for param in model.parameters() if param.requires_grad]
-        adam = settings.adam or {"lr": settings.lr, "decoupled_weight_decay": True}
+        adamw = OptimizerBlock("Adam", {"lr": settings.lr, "decoupled_weight_decay": True})
         given = trainable if model_parameters is None else model_parameters
-        optimizer = torch.optim.Adam(given, **adam)
+        optimizer = optimizer_of(settings.optimizer or adamw, given)
     if settings.shard and "device_memory" not in own:
         _shard(model, optimizer, device)
     return Engine(model, optimizer, lr_scheduler, settings, {**settings.options, **own}, device)

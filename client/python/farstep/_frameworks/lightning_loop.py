@@ -17,7 +17,8 @@ from .run import Run
 class Loop:
     """Lightning has no hooks for either, so three methods of its epoch loop are wrapped."""
 
-    def __init__(self, trainer: Any, run: Run, undo: ExitStack) -> None:
+    def __init__(self, trainer: Any, run: Run, undo: ExitStack, served: object) -> None:
+        """`served` is a callback whose state the job has in any case, or None."""
         self._trainer, self._run = trainer, run
         self._epochs, self._batches = trainer.fit_loop, trainer.fit_loop.epoch_loop
         self.order: Order | None = None  # Of this epoch.
@@ -36,7 +37,8 @@ class Loop:
             run.track_stateful(f"state of {callback.state_key}", callback)
         is_overridden = find(package_of(type(trainer)), "utilities.model_helpers:is_overridden")
         for owner in (trainer.lightning_module, *trainer.callbacks):
-            if run.optimizer._settings.job and is_overridden("on_save_checkpoint", owner):
+            lacking = owner is not served and is_overridden("on_save_checkpoint", owner)
+            if run.optimizer._settings.job and lacking:
                 warn(
                     f"a resume of the live job will lack what {type(owner).__name__} keeps with "
                     "on_save_checkpoint; pass ckpt_path= to bring that back"

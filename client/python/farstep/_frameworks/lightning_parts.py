@@ -9,10 +9,11 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor, nn
 
-from .._compat.lightning import ScriptLauncher, averaged_model, run_closure
-from .._compat.lightning_packages import FIRST, find, package_of
+from .._compat.lightning import ScriptLauncher, run_closure
+from .._compat.lightning_packages import FIRST, find, is_callback
 from .._errors import UsageError
 from .cast import Cast
+from .lightning_average import averagers_among
 from .run import Run
 
 if TYPE_CHECKING:
@@ -29,35 +30,18 @@ DTYPES = {
 }
 
 
-def choose_cast(precision: str, callbacks: list[Any]) -> Cast:
+def choose_cast(precision: str, callbacks: list[Any], served: object) -> Cast:
+    """`served` is the callback whose average the servers keep, or None."""
     if precision.endswith("-true"):
         return Cast(DTYPES[precision], "everything")
     # An average passes through the weights at each validation, and would stall in 16 bits.
-    return Cast(DTYPES[precision], "nothing" if _averagers(callbacks) else "autocast")
-
-
-def widen_averages(callbacks: list[Any], module: nn.Module) -> None:
-    """They were copied from the module while an earlier training's cast was still on it."""
-    for callback in _averagers(callbacks):
-        average = averaged_model(callback)
-        for own, param in zip(average.parameters(), module.parameters(), strict=False):
-            if own.itemsize < param.itemsize:
-                own.data = own.data.to(param.dtype)
-
-
-def _averagers(callbacks: list[Any]) -> list[Any]:
-    return [
-        c for c in callbacks if _is(c, "WeightAveraging") or _is(c, "StochasticWeightAveraging")
-    ]
-
-
-def _is(callback: object, name: str) -> bool:
-    return isinstance(callback, find(package_of(type(callback)), f"callbacks:{name}"))
+    averages = averagers_among(callbacks) and not served
+    return Cast(DTYPES[precision], "nothing" if averages else "autocast")
 
 
 def refuse_rate_finder(callbacks: list[Any], job: str, step: int) -> None:
     """For a live job that has been resumed."""
-    if any(_is(callback, "LearningRateFinder") for callback in callbacks):
+    if any(is_callback(callback, "LearningRateFinder") for callback in callbacks):
         raise UsageError(
             f"the rate finder would start from job {job!r}, which is at step {step}; skip the "
             "finder when resuming, or if it was the finder that was cut off, remove the job with "

@@ -1,16 +1,37 @@
-"""Notices a moving average within the model, such as BYOL's target, that the cast has rounded."""
+"""Notices the moving averages that a script keeps on the trainer, such as BYOL's target."""
+
+import logging
 
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
+from torch.optim.swa_utils import AveragedModel
 
 from .._compat.tensors import version_of
 from .._errors import warn
 from .._tensors.shards import held_part, is_dtensor
 from .cast import is_rounded
+from .command import is_first_rank
 from .unmanaged_params import unmanaged_params
 
 _SAMPLE = 4096  # Elements of each tensor.
+_log = logging.getLogger("farstep")
+
+
+def point_to_average(keeper: str, reason: str) -> None:
+    if is_first_rank():
+        _log.warning(
+            "%s keeps its own copy of the weights on the trainer, since %s. With average=DECAY the "
+            "servers keep a moving average, and the optimizer's averaged_weights() lends it to the "
+            "model.",
+            keeper,
+            reason,
+        )
+
+
+def note_averaged_models(model: nn.Module) -> None:
+    if any(isinstance(module, AveragedModel) for module in model.modules()):
+        point_to_average("AveragedModel", "the script updates it")
 
 
 class AverageWatch:
@@ -44,7 +65,8 @@ class AverageWatch:
                 f"the script changes tensor {changed[0]!r} at every step, but Farstep has cast it "
                 "to 16 bits, in which a moving average stalls; before training, set "
                 f"model._keep_in_fp32_modules_strict = [{changed[0].split('.')[0]!r}], or to "
-                "whichever modules hold the average"
+                "whichever modules hold the average; or if it is only for evaluation, leave it to "
+                "the servers with average= and averaged_weights()"
             )
         self._changed = bool(changed)
 

@@ -19,7 +19,6 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.optim import Optimizer
 
 from .._compat.features import require
 from .._compat.modules import is_persistent, parameter_table, plain_name
@@ -31,11 +30,19 @@ from .._job.checkpoints import PendingSave
 from .._job.packing import pack
 from .._loading.meta import initialize_adapters
 from .._loading.pretrained import Pretrained
-from .._optim.optimizer import Adam
+from .._optim.optimizer import Optimizer
+from .._optim.rules import Adam
 from .._optim.scaler import GradScaler
 from .._overlap.overlap import DELAY_REFUSED, overlap
 from .._overlap.weight_wait_hooks import roots_of
-from .._settings import LossScale, check_accumulate_on, parse_gradients, parse_size
+from .._settings import (
+    LossScale,
+    check_accumulate_on,
+    parse_average,
+    parse_gradients,
+    parse_moments,
+    parse_size,
+)
 from .._streaming import start as streaming
 from .._streaming.arena import check_budget
 from .._streaming.weight_offloader import WeightOffloader
@@ -44,8 +51,8 @@ from .._tensors.shards import is_dtensor
 from . import earlier_runs
 from .accumulation import KEY, Accumulation, check_place
 from .cast import Cast, fp32_parameters, is_rounded
-from .convert_optimizer import convert_optimizer, is_decoupled, parameter_names
-from .moving_averages import AverageWatch
+from .convert_optimizer import accept, convert_optimizer, parameter_names
+from .moving_averages import AverageWatch, note_averaged_models
 from .reference_models import round_like
 from .resume_state import Part, ResumeState, random_state, set_random_state, why_unfit
 from .unmanaged_params import refuse_gradients
@@ -54,6 +61,7 @@ from .weight_caster import BufferSync, WeightCaster, WithFiles, broadcast
 
 _JOB_OPTIONS = ("servers", "job", "resume", "checkpoint", "credentials", "loss_scale", "max_skips")
 _LINK_OPTIONS = ("timeout", "pin_memory", "transport", "delta", "gradients", "early_weights")
+_STATE_OPTIONS = ("moments", "average", "init_from", "spill")
 _OWN_OPTIONS = (
     "accumulate_on",
     "overlap",
@@ -70,10 +78,12 @@ FP16_SCALE = LossScale(minimum=2.0**-24)
 
 def split_options(arguments: dict[str, Any]) -> dict[str, Any]:
     """Takes Farstep's options out of a framework's keyword arguments."""
-    names = (*_JOB_OPTIONS, *_LINK_OPTIONS, *_OWN_OPTIONS, "init_from", "timeline", "spill")
+    names = (*_JOB_OPTIONS, *_LINK_OPTIONS, *_STATE_OPTIONS, *_OWN_OPTIONS, "timeline")
     options = {name: arguments.pop(name) for name in names if name in arguments}
     check_accumulate_on(options.get("accumulate_on", "auto"), "auto")
     parse_gradients(options.get("gradients", "exact"))
+    parse_moments(options.get("moments", "fp32"))
+    parse_average(options.get("average"))
     if not isinstance(overlapped := options.get("overlap", True), bool):
         raise UsageError(f"overlap must be True or False, not {overlapped!r}")
     return options
@@ -104,7 +114,7 @@ def live_resume_state(framework: str, options: dict[str, Any]) -> ResumeState | 
     return None
 
 
-def _own_resume_state(framework: str, optimizer: Adam) -> ResumeState:
+def _own_resume_state(framework: str, optimizer: Optimizer) -> ResumeState:
     resume_state = ResumeState.decode(optimizer.user_state)
     if resume_state is None or resume_state.framework != framework:
         raise UsageError(
@@ -126,7 +136,7 @@ class Run:
         self,
         framework: str,
         model: nn.Module,
-        optimizer: Optimizer,
+        optimizer: torch.optim.Optimizer,
         options: dict[str, Any],
         *,
         cast: Cast,
@@ -137,7 +147,7 @@ class Run:
         follows: "Run | None" = None,
     ) -> None:
         require("a framework's training")
-        is_decoupled(optimizer)
+        accept(optimizer, options)
         self.model, self._framework = model, framework
         check_place(options)
         restored_from = options.pop(_RESTORED_FROM, None)
@@ -166,7 +176,7 @@ class Run:
         if files and files.model:  # Like any other weights, they are then cast and broadcast.
             initialize_adapters(files.model)
 
-        def serve(cast: Cast) -> Adam:
+        def serve(cast: Cast) -> Optimizer:
             if self.streaming:
                 dtypes = cast.plan(model)
                 return _stream(model, root, optimizer, options, own, files, dtypes, device)
@@ -192,6 +202,7 @@ class Run:
             if not any(map(is_dtensor, each.parameters())):
                 self._undo.enter_context(each.register_forward_pre_hook(Hook(BufferSync())))
         self.guard(model)
+        note_averaged_models(model)
         self._averages = AverageWatch(model, self.optimizer)
         scaler = GradScaler(self.optimizer)
         self.scaler = scaler if scaler.is_enabled() else None
@@ -414,7 +425,9 @@ class Run:
             group["lr"] = group["lr"].fill_(rate) if isinstance(group["lr"], Tensor) else rate
 
 
-def _in_the_jobs_dtypes(serve: Callable[[Cast], Adam], cast: Cast, job: str | None) -> Adam:
+def _in_the_jobs_dtypes(
+    serve: Callable[[Cast], Optimizer], cast: Cast, job: str | None
+) -> Optimizer:
     """Earlier versions cast more under autocast, and the dtypes of a job cannot change."""
     try:
         return serve(cast)
@@ -445,13 +458,13 @@ def _pretrained(given: Any, model: nn.Module, device: torch.device | None) -> Pr
 def _stream(
     model: nn.Module,
     root: nn.Module,
-    optimizer: Optimizer,
+    optimizer: torch.optim.Optimizer,
     options: dict[str, Any],
     own: dict[str, Any],
     files: Pretrained | None,
     dtypes: dict[int, torch.dtype],
     device: torch.device | None,
-) -> Adam:
+) -> Optimizer:
     if "delay_after" in own:
         raise UsageError(DELAY_REFUSED)
     budget = parse_size("device_memory", own["device_memory"])

@@ -27,11 +27,12 @@ from .._compat.interpreter import set_class
 from .._deepspeed.config import Config
 from .._deepspeed.schedule import wind_forward
 from .._errors import CheckpointError, UsageError, warn
-from .._optim.optimizer import Adam
+from .._optim.optimizer import Optimizer
 from .._settings import parse_servers
-from . import command
+from . import command, trainer_optimizers
 from .accelerator_base import AcceleratorBase
 from .early_placement import EarlyPlacement
+from .moving_averages import point_to_average
 from .resume_state import Part, ResumeState
 from .run import Run, check_untrained_use, live_resume_state, split_options
 from .saved import read_on_first_rank, saved_names
@@ -66,7 +67,7 @@ class TrainerBase(_Base):  # type: ignore[misc]
         return self.__live is not None
 
     @property
-    def farstep(self) -> Adam:
+    def farstep(self) -> Optimizer:
         """Farstep's optimizer, once training has begun."""
         return (self.__latest_run or self.__run).optimizer
 
@@ -107,11 +108,17 @@ class TrainerBase(_Base):  # type: ignore[misc]
         self.accelerator.set_up(_NAME, self.__options, self.__step)
         if earlier:
             self.accelerator.rewinding = earlier.rewinding
+            self.accelerator.keeps_dtypes = earlier.keeps_dtypes
             self.accelerator.prepared_models = earlier.prepared_models
         self.is_fsdp_enabled: bool = self.accelerator.is_fsdp2
 
     def _farstep_config(self, steps: int | None = None) -> Config:
         return read_config(self.args, steps, bool(parse_servers(self.__options.get("servers"))))
+
+    @staticmethod
+    def get_optimizer_cls_and_kwargs(args: Any, model: Any = None) -> tuple[Any, dict[str, Any]]:
+        stock = partial(transformers.Trainer.get_optimizer_cls_and_kwargs, args, model)
+        return trainer_optimizers.class_and_arguments(args, stock)
 
     def _build_accelerator_args(self, **kwargs: Any) -> Any:
         self.__fsdp_plugin = kwargs.get("fsdp_plugin")
@@ -169,6 +176,9 @@ class TrainerBase(_Base):  # type: ignore[misc]
             )
         has_state = checkpoint and check_checkpoint(Path(checkpoint), weights_alone)
         self.accelerator.rewinding = bool(has_state)
+        self.accelerator.keeps_dtypes = any(map(_is_bema, self.callback_handler.callbacks))
+        if self.accelerator.keeps_dtypes:
+            point_to_average("BEMACallback", "its formula is not the servers'")
         self.__trained = True
         self.__early.end(self.accelerator._dtype)
         try:
@@ -329,6 +339,7 @@ class TrainerBase(_Base):  # type: ignore[misc]
             return
         folder = Path(checkpoint)
         if not read_on_first_rank((folder / STATE).is_dir):  # The Trainer's own.
+            trainer_optimizers.allow_saved_state(self.args)
             super()._load_optimizer_and_scheduler(checkpoint)
             return
         self.__run.load(folder / STATE)
@@ -340,6 +351,11 @@ class TrainerBase(_Base):  # type: ignore[misc]
             )
         else:
             wind_forward(self.lr_scheduler, self.__run.applied_steps)
+
+
+def _is_bema(callback: object) -> bool:
+    """TRL's average, which takes the dtype that the weights have when training begins."""
+    return any(kind.__name__ == "BEMACallback" for kind in type(callback).__mro__)
 
 
 def _put_callback(callback: object, state: dict[str, Any]) -> None:

@@ -4,18 +4,18 @@ import weakref
 from contextlib import ExitStack
 from functools import partial
 
+import torch
 from torch import Tensor, nn
-from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from .._errors import UsageError
-from .._optim.optimizer import Adam
+from .._optim.optimizer import Optimizer
 from .._tensors.param_registry import listed
 from .._tensors.shards import is_dtensor
 from .weight_caster import has_replicas
 
 
-def unmanaged_params(model: nn.Module, optimizer: Optimizer) -> dict[str, Tensor]:
+def unmanaged_params(model: nn.Module, optimizer: torch.optim.Optimizer) -> dict[str, Tensor]:
     own = {id(param) for _, param, _ in listed(optimizer.param_groups)}
     return {name: param for name, param in model.named_parameters() if id(param) not in own}
 
@@ -26,8 +26,8 @@ def refuse_other_optimizers(model: nn.Module, undo: ExitStack) -> None:
         return
     reference = weakref.ref(model)
 
-    def check(optimizer: Optimizer, *_: object) -> None:
-        if (alive := reference()) is None or isinstance(optimizer, Adam):
+    def check(optimizer: torch.optim.Optimizer, *_: object) -> None:
+        if (alive := reference()) is None or isinstance(optimizer, Optimizer):
             return
         replicated = {id(param) for param in alive.parameters() if not is_dtensor(param)}
         if any(id(p) in replicated for group in optimizer.param_groups for p in group["params"]):
@@ -39,7 +39,7 @@ def refuse_other_optimizers(model: nn.Module, undo: ExitStack) -> None:
     undo.enter_context(register_optimizer_step_pre_hook(check))
 
 
-def refuse_gradients(model: nn.Module, optimizer: Optimizer, undo: ExitStack) -> None:
+def refuse_gradients(model: nn.Module, optimizer: torch.optim.Optimizer, undo: ExitStack) -> None:
     """With several ranks, whatever else used those gradients would drive the replicas apart."""
     if not has_replicas():
         return

@@ -16,10 +16,12 @@ from .._frameworks.run import split_options
 from .._settings import (
     count,
     number,
+    parse_average,
     parse_folder,
     parse_gradients,
     parse_job,
     parse_loss_scale,
+    parse_moments,
     parse_servers,
     parse_size,
     parse_transport,
@@ -65,6 +67,11 @@ def _gradients(text: str) -> str:
     return text
 
 
+def _moments(text: str) -> str:
+    parse_moments(text)
+    return text
+
+
 def _place(text: str) -> str:
     split_options({"accumulate_on": text})
     return text
@@ -91,6 +98,12 @@ _OPTIONS: dict[str, tuple[str, Callable[[str], Any], str]] = {
     "transport": ("auto|grpc|shm|ucx", _transport, "what carries gradients and weights"),
     "delta": ("auto|yes|no", _switch, "pull only the weights' change"),
     "gradients": ("exact|int8|int4", _gradients, "push fewer bytes, rounded without bias"),
+    "moments": ("fp32|bf16|int8", _moments, "how the servers store the optimizer's moments"),
+    "average": (
+        "DECAY",
+        lambda text: parse_average(float(text)),
+        "keep a moving average, for `farstep checkpoint export --average`",
+    ),
     "timeout": (
         "SECONDS",
         lambda text: number("it", float(text), above_zero=True),
