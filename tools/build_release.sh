@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
-# Usage: build_release.sh COMMIT PYTHON [TARGET...]
+# Usage: build_release.sh COMMIT PYTHON
 # Prints a folder with that commit's sources, whose client/python holds its package, ready for PYTHON
-# to import. Builds only what is missing. Further TARGETs, such as farstep_cli, land in its build/.
+# to import, and whose build/bin holds its command. Builds only what is missing.
 set -euo pipefail
 
 commit=$1 python=$2
@@ -12,7 +12,7 @@ module=_native$("$python" -c 'import sysconfig; print(sysconfig.get_config_var("
 mkdir -p "$folder"
 exec {lock}<"$folder"
 flock "$lock"
-if [[ ! -f $folder/client/python/farstep/$module ]] || (($# > 2)); then
+if [[ ! -f $folder/client/python/farstep/$module || ! -f $folder/build/bin/farstep ]]; then
   git -C "$root" archive "$commit" | tar -x -C "$folder"
   export CCACHE_BASEDIR=$folder CCACHE_NOHASHDIR=1
   # Not optimized: the tests' models are tiny, and compiling is what takes the time.
@@ -20,7 +20,7 @@ if [[ ! -f $folder/client/python/farstep/$module ]] || (($# > 2)); then
     -DCMAKE_CXX_FLAGS=-DNDEBUG -DCMAKE_CXX_COMPILER_LAUNCHER=ccache -DFARSTEP_CUDA=OFF \
     -DFARSTEP_UCX=OFF -DFARSTEP_PYTHON=ON "-DPython_EXECUTABLE=$python" >&2
   cmake --build "$folder/build" --parallel "${CMAKE_BUILD_PARALLEL_LEVEL:-2}" \
-    --target farstep_native "${@:3}" >&2
+    --target farstep_native farstep_cli >&2
   # Last, so that an interrupted build is not taken for a whole one.
   ln -f "$folder/build/python/$module" "$folder/client/python/farstep/"
 fi

@@ -131,10 +131,6 @@ def test_it_cannot_take_over_a_job_whose_state_it_does_not_know(released_package
 @pytest.mark.timeout(300, func_only=True)
 def test_its_server_refuses_each_new_kind_of_state_by_name(released_package, start_server):
     program = released_package.parents[1] / "build/bin/farstep"
-    if not program.exists():
-        pytest.skip(
-            f"needs the release's server: tools/build_release.sh {RELEASE} PYTHON farstep_cli"
-        )
     server = start_server(program=(program,))
     for rule, options, word in NEW_KINDS:
         with pytest.raises(farstep.UsageError, match=f"(?i){word}"):

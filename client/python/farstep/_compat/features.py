@@ -53,6 +53,7 @@ FEATURES = {
         f"{_FSDP}._fsdp_state:FSDPState._fsdp_param_groups|_fsdp_param_group",
         *_each(f"{_FSDP}._fsdp_param_group:FSDPParamGroup.", "_init_mp_dtypes fsdp_params unshard"),
         f"{_FSDP}._fsdp_param:FSDPParam.mp_policy",
+        "torch.distributed._composable_state:_module_state_mapping",
     ],
     "overlap()": [
         *_COMPILED,
