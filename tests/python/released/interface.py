@@ -2,7 +2,7 @@
 
 As a script it writes the record in tests/data/released, of the release that it is pointed at:
 
-    release=$(tools/build_release.sh 4bbd409 "$(command -v python)" farstep_cli)
+    release=$(tools/build_release.sh 4bbd409 "$(command -v python)")
     PYTHONPATH=$release/client/python PATH=$release/build/bin:$PATH \\
         python tests/python/released/interface.py "$release"
 """
