@@ -36,7 +36,7 @@ def edit(path, change, **options):
 class Foreign:
     """For DeepSpeed's classes, so that this process need not import them."""
 
-    optimizer_states = 1  # A stage is pickled as a member of its class.
+    optimizer_states, gradients = 1, 2  # A stage is pickled as a member of its class.
 
     def __init__(self, *_):
         pass
