@@ -14,7 +14,6 @@
 #include "client/python/embedded.h"
 #include "client/python/layouts.h"
 #include "client/python/writer.h"
-#include "common/protocol/state_layout.h"
 #include "common/protocol/unsaved.h"
 #include "farstep/job.h"
 #include "server/host/host.h"
@@ -172,9 +171,11 @@ void BindValues(nb::module_& module) {
       .def_rw("tls_cert", &Credentials::tls_cert)
       .def_rw("tls_key", &Credentials::tls_key);
   nb::class_<Checkpoints>(module, "Checkpoints")
-      .def("__init__", [](Checkpoints* self, const nb::bytes& folder, int64_t every, int64_t keep) {
-        new (self) Checkpoints{ToString(folder), every, keep};
-      });
+      .def("__init__",
+           [](Checkpoints* self, const nb::bytes& folder, int64_t every, int64_t keep) {
+             new (self) Checkpoints{ToString(folder), every, keep};
+           })
+      .def_prop_ro("folder", [](const Checkpoints& self) { return ToBytes(self.folder); });
   nb::class_<JobOptions>(module, "JobOptions")
       .def(nb::init<>())
       .def_rw("servers", &JobOptions::servers)
@@ -338,8 +339,6 @@ NB_MODULE(_native, module) {
   nb::set_leak_warnings(false);
   module.attr("CHUNK") = farstep::kChunkElements;
   module.attr("UNSAVED_PREFIX") = farstep::kUnsavedPrefix;
-  module.attr("SERVER_BYTES") =
-      farstep::LayoutOf(farstep::v1::RULE_ADAM).HeldBytes(1, farstep::Dtype::kBf16);
   module.attr("CUDA") = farstep::client::BuiltWithCuda();
   module.def("available_memory", [] { return farstep::server::AvailableMemory(); });
   module.def("check_interrupt", [] {

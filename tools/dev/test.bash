@@ -86,7 +86,8 @@ command_test_tools() {
   need_stack llamafactory
   need_stack axolotl
   cd "$root"
-  FARSTEP_TEST_STACKS=$cache/stacks in_venv pytest -m tools tests/python/run/test_tools.py "$@"
+  FARSTEP_TEST_STACKS=$cache/stacks in_venv pytest -m tools tests/python/run/test_tools.py \
+    tests/python/frameworks/test_libraries.py "$@"
 }
 
 command_test_rdma() {

@@ -5,7 +5,6 @@ from collections.abc import Callable, Generator, Sequence
 from typing import TypeAlias
 
 CHUNK: int
-SERVER_BYTES: int  # What a server holds for each 16-bit parameter, with the default rule.
 UNSAVED_PREFIX: str  # Checkpoints leave out the tensors whose names begin with it.
 CUDA: bool  # Whether the CUDA path was built.
 
@@ -109,6 +108,8 @@ class Credentials:
 
 class Checkpoints:
     def __init__(self, folder: bytes, every: int, keep: int, /) -> None: ...
+    @property
+    def folder(self) -> bytes: ...
 
 class JobOptions:
     servers: list[str]

@@ -155,6 +155,7 @@ def takes_farsteps_own(framework, folder):
     for given, message in (
         ({"max_grad_norm": 1}, "max_grad_norm="),
         ({"gradients": "int8"}, "gradients="),
+        ({"checkpoint": folder}, "checkpoint="),
         ({"moments": "bf16"}, "moments='bf16', but .* moments='int8'"),
     ):
         other = replace(plan, optimizer=partial(farstep.Lion, **given), options={"moments": "int8"})
