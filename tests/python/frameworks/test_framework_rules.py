@@ -4,6 +4,7 @@ import logging
 import uuid
 from dataclasses import replace
 from functools import partial
+from types import SimpleNamespace
 from unittest import TestCase
 
 import pytest
@@ -14,6 +15,7 @@ from test_resuming import assert_goes_on_from
 from torch.utils.data import DataLoader
 
 import farstep
+from farstep._frameworks.trainer_optimizers import class_and_arguments
 
 each_framework = pytest.mark.parametrize("framework", FRAMEWORKS)
 SGD = {"lr": 0.1, "momentum": 0.8, "nesterov": True, "weight_decay": 0.1}
@@ -209,6 +211,11 @@ def follows_optim(folder):
 def test_the_trainers_optim_needs_no_other_library(rank_servers, tmp_path):
     need_package("lion_pytorch")
     spawn(follows_optim, 1, rank_servers, folder=tmp_path)
+
+
+def test_apexs_adam_is_left_to_the_versions_of_transformers_that_have_it():
+    answer = (type("FusedAdam", (), {}), {"lr": 0.1})
+    assert class_and_arguments(SimpleNamespace(optim="adamw_apex_fused"), lambda: answer) == answer
 
 
 def refuses(folder):

@@ -11,7 +11,8 @@ from .._optim.rules import Adagrad, AdamW, Lion
 from .libraries import LEAST_QUANTIZED, SERVED, torchao_recipe
 from .recipe import Planned, Recipe
 
-_PYTORCHS = ("adamw_torch", "adamw_torch_fused", "sgd", "adagrad")
+# Transformers makes these itself. Only its older versions have Apex's.
+_STOCK = ("adamw_torch", "adamw_torch_fused", "adamw_apex_fused", "sgd", "adagrad")
 _BITSANDBYTES = re.compile(r"(?:paged_)?(adamw|lion)_(?:bnb_)?(8|32)bit")
 _TORCHAO = re.compile(r"adamw_torch_([48]bit)")
 
@@ -23,7 +24,7 @@ def _name(args: Any) -> str:
 def class_and_arguments(args: Any, stock: Any) -> tuple[Any, dict[str, Any]]:
     """As `get_optimizer_cls_and_kwargs`. `stock()` gives Transformers' own answer."""
     name = _name(args)
-    if name in _PYTORCHS:
+    if name in _STOCK:
         kind, arguments = stock()
         if name == "adagrad":  # PyTorch's would fill its sums at once, on the trainer.
             return Planned, {**arguments, "recipe": Recipe(Adagrad)}
