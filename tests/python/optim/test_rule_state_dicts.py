@@ -129,6 +129,18 @@ def test_another_rules_state_is_refused_and_changes_nothing(saver, loader):
         assert opt.state_dict()["param_groups"] == before[1]
 
 
+@pytest.mark.parametrize(
+    ("saver", "loader"),
+    [("RMSprop", "momentum"), ("Adadelta", "momentum"), ("Adafactor", "sgd"), ("Adamax", "lion")],
+)
+def test_so_is_the_state_of_a_rule_that_the_servers_lack(saver, loader):
+    stock = getattr(torch.optim, saver)(wide())
+    train(stock)
+    refused = pytest.raises(farstep.UsageError, match="kind of optimizer that saved it")
+    with optimizer_of(loader, wide()) as opt, refused:
+        opt.load_state_dict(stock.state_dict())
+
+
 def test_adagrads_sums_load_at_step_zero_outlast_a_cast_and_start_afresh():
     model = torch.nn.Linear(2, 2)
     model.bias.requires_grad_(False)

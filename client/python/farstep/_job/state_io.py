@@ -28,6 +28,10 @@ TensorState: TypeAlias = dict[str, Any]
 # "farstep" entry that otherwise vouches for it.
 CHECKPOINT_STEP = "checkpoint_step"
 
+# Arrays of RMSprop, Adamax, Adadelta, Rprop, ASGD, Adafactor and another rule of bitsandbytes.
+_OF_OTHER_RULES = {"square_avg", "exp_inf", "acc_delta", "prev", "ax", "row_var", "variance"}
+_OF_OTHER_RULES |= {"exp_avg_sq_row", "state1"}
+
 _log = logging.getLogger("farstep")
 _SCALE_COUNTERS = ("clean_steps", "overflows")
 
@@ -130,6 +134,8 @@ def check_state(name: str, param: Tensor, kind: StateKind, saved: Any, ours: boo
     present = [key for key in ARRAYS if saved.get(key) is not None]
     # PyTorch ignores amsgrad's maximum in a group without amsgrad.
     foreign = set(present) - {*kind.arrays, "average", "max_exp_avg_sq"}
+    if "exp_avg_sq" not in kind.arrays:  # Their state lacks that, and so cannot pass for Adam's.
+        foreign |= _OF_OTHER_RULES.intersection(saved)
     if foreign:
         raise UsageError(
             f"the saved state of tensor {name!r} has {' and '.join(sorted(foreign))}, so it is not "
