@@ -335,6 +335,8 @@ def group_options(
             raise UsageError(f"{option} applies to all groups together; pass it to the optimizer")
     if isinstance(group.get("gradients"), str):  # Anything else under that key is the script's own.
         raise UsageError("gradients applies to all groups together; pass it to the optimizer")
+    if average is not None and "average" in group:  # Otherwise that key is the script's own.
+        raise UsageError("average applies to all groups together; take it out of the group")
     return options_of_rule(group)._replace(
         lr=number("lr", group["lr"]),
         weight_decay=number("weight_decay", group["weight_decay"]),

@@ -184,3 +184,10 @@ def test_a_checkpoint_of_another_rule_is_refused_and_changes_nothing(tmp_path):
             target.load(tmp_path)
         step_both(exact)
         exact.assert_matches()
+
+
+def test_a_groups_own_average_is_refused_and_not_passed_over():
+    groups = [{"params": [ones(2)]}, {"params": [ones(3)], "average": None}]
+    with pytest.raises(farstep.UsageError, match="average applies to all groups"):
+        farstep.AdamW(groups, average=0.9)
+    farstep.AdamW(groups).close()

@@ -214,7 +214,7 @@ class Optimizer(SessionOwner):
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         super().add_param_group(param_group)
         try:
-            group_options(param_group, self._options_of)
+            group_options(param_group, self._options_of, self.average)
             self._chooser.choose([param_group], self.average)
             if session := self._session:
                 session.refuse_while_averaged("add_param_group()")
