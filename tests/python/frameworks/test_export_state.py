@@ -75,6 +75,18 @@ def test_the_stock_optimizer_takes_the_same_next_step(adamw, tmp_path, name, opt
         torch.testing.assert_close(weights[key].data, ours.read_state(p)["master"])
 
 
+def test_a_momentum_buffer_that_has_not_started_is_left_out(adamw, tmp_path):
+    params = {"only": randn(3)}
+    ours = adamw(params.items(), kind=farstep.SGD, momentum=0.9, dampening=0.5)
+    ours.param_groups[0]["momentum"] = 0
+    randomize_gradients(params.values())
+    ours.step()
+    ours.param_groups[0]["momentum"] = 0.9
+    ours.save(tmp_path / "saved")
+    export(tmp_path / "saved", tmp_path / "out", "--optimizer")
+    assert torch.load(tmp_path / "out/optimizer.pt")["state"] == {0: {}}
+
+
 def exports_the_average(plan):
     record = train(plan)
     checkpoint, out = checkpoint_of(plan.framework, plan.folder, 3), plan.folder / "out"

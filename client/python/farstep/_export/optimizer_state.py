@@ -75,6 +75,9 @@ def optimizer_state(saved: Checkpoint, by_name: bool) -> dict[str, Any]:
             tensor = job.tensors.get(name)
             if tensor and (tensor.step or by_name or stock.starts_with_state):
                 state[key] = _state_of(tensor, stock)
+                # PyTorch makes a buffer only at the first step with momentum.
+                if not by_name and tensor.step <= job.rank_state.idle_buffers.get(name, 0):
+                    state[key].pop("momentum_buffer", None)
     return {"state": state, "param_groups": groups}
 
 
