@@ -5,10 +5,11 @@ add_library(farstep_client STATIC
   cluster/bandwidth_estimator.cc cluster/discovery.cc cluster/server_client.cc
   cluster/server_group.cc
   coordination/coordinator.cc coordination/heartbeat.cc coordination/leader.cc
-  coordination/merge_proposals.cc coordination/rank_context.cc
-  job.cc
+  coordination/merge_proposals.cc coordination/publishing.cc coordination/rank_context.cc
+  job.cc reader.cc
   lifecycle/leader_tasks.cc lifecycle/loader.cc lifecycle/locate.cc lifecycle/migration.cc
   lifecycle/open_job.cc lifecycle/saver.cc
+  reading/find_job.cc reading/job_follower.cc
   transfer/commit_forecast.cc transfer/edit_search.cc transfer/frame_planner.cc
   transfer/offered_weights.cc transfer/pull_receiver.cc transfer/quantized_frame.cc
   transfer/state_copier.cc transfer/transfer_engine.cc

@@ -8,6 +8,7 @@
 #include "client/cluster/check_coding.h"
 #include "client/cluster/discovery.h"
 #include "client/coordinated_job.h"
+#include "client/coordination/publishing.h"
 #include "client/lifecycle/leader_tasks.h"
 #include "client/lifecycle/loader.h"
 #include "client/lifecycle/open_job.h"
@@ -53,7 +54,10 @@ class JobImpl final : public CoordinatedJob {
     FARSTEP_RETURN_IF_ERROR(saver_.Opened());
     resumed_states_.assign(job_state.rank_states().begin(), job_state.rank_states().end());
     const bool taken_over = job_state.version() > 0 && restored_from_.empty();
-    return context_.leader && taken_over ? context_.leader->Trim() : absl::OkStatus();
+    if (!context_.leader || !taken_over) return absl::OkStatus();
+    FARSTEP_RETURN_IF_ERROR(context_.leader->Trim());
+    if (context_.options.publish_every == 0) return absl::OkStatus();
+    return PublishNow(*context_.server_group, /*only_first=*/true);
   }
 
   absl::StatusOr<std::vector<int>> Add(const std::vector<TensorSpec>& tensors) override {
@@ -209,6 +213,25 @@ class JobImpl final : public CoordinatedJob {
     FARSTEP_ASSIGN_OR_RETURN(const v1::Report report,
                              RunLeaderTask([&] { return leader_tasks_.Move(servers); }));
     return report.moved();
+  }
+
+  absl::Status Publish() override {
+    FARSTEP_RETURN_IF_ERROR(Settle());
+    FARSTEP_RETURN_IF_ERROR(OrAbort(context_.transfers->FlushPushes()));
+    const auto publish = [&]() -> absl::StatusOr<v1::Report> {
+      const absl::Status status =
+          context_.progress.loading() ? HalfLoaded() : PublishNow(*context_.server_group);
+      v1::Report report;
+      if (!status.ok() && !absl::IsResourceExhausted(status) && !absl::IsInvalidArgument(status) &&
+          !context_.progress.loading()) {
+        return status;
+      }
+      *report.mutable_refusal() = ToWire(status);
+      return report;
+    };
+    FARSTEP_ASSIGN_OR_RETURN(const v1::Report report,
+                             OrAbort(leader_tasks_.Run("publish the weights", publish)));
+    return FromWire(report.refusal());
   }
 
   absl::Status OfferWeights(std::span<const Buffer> weights) override {

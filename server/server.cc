@@ -68,6 +68,8 @@ Part& PartOf(Job& job) {
     return job.membership();
   } else if constexpr (std::is_same_v<Part, SnapshotManager>) {
     return job.snapshots();
+  } else if constexpr (std::is_same_v<Part, Publisher>) {
+    return job.publisher();
   } else {
     return job;
   }
@@ -148,6 +150,9 @@ const std::map<const google::protobuf::Descriptor*, Server::Handler>& Server::Ha
                                                                  route(&SnapshotManager::Thaw),
                                                                  route(&Job::Dump),
                                                                  route(&Job::Load),
+                                                                 route(&Job::Publish),
+                                                                 route(&Publisher::Follow),
+                                                                 route(&Publisher::Lease),
                                                                  route(&Server::Switch)};
   return *kHandlers;
 }
@@ -219,6 +224,7 @@ absl::Status Server::Describe(const v1::DescribeRequest&, v1::DescribeReply& rep
     reply.add_moments(static_cast<v1::Moments>(moments));
   }
   reply.set_averages(true);
+  reply.set_publishes(true);
   if (tier() != nullptr) *reply.mutable_spill() = tier()->Describe();
   for (const auto& job : Jobs()) *reply.add_jobs() = job->Summary();
   // After the jobs, so that one that moves meanwhile is seen twice rather than not at all.

@@ -30,7 +30,7 @@ add_folder_test(server
   transport/listener_test.cc transport/transports_test.cc)
 add_folder_test(client
   coordination/coordinator_test.cc coordination/ranks_test.cc faults_test.cc job_test.cc
-  early_weights_test.cc layouts_test.cc
+  early_weights_test.cc layouts_test.cc reader_test.cc
   lifecycle/checkpoints_test.cc lifecycle/moves_test.cc schedules_test.cc transfer/deltas_test.cc
   transfer/quantized_test.cc transport/received_error_test.cc)
 # The client's tests take longest, so they run in parts, and ./dev check leaves out the slow ones.

@@ -20,6 +20,7 @@ CLIENT = [
     "client/transfer",
     "client/coordination",
     "client/lifecycle",
+    "client/reading",
     "client",
 ]
 # These names cannot move, since the binding or stored pickles refer to them.

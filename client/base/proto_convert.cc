@@ -49,6 +49,7 @@ absl::Status CheckOptions(const JobOptions& options) {
     return Invalid("gradients must be exact, int8 or int4, not number {}",
                    static_cast<int>(options.gradients));
   }
+  if (options.publish_every < 0) return Invalid("publish_every must not be negative");
   if (options.max_skips < 1) return Invalid("max_skips must be at least 1");
   if (options.ranks < 1 || options.ranks > kMaxRanks || options.rank < 0 ||
       options.rank >= options.ranks) {

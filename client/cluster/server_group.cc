@@ -19,14 +19,14 @@ namespace {
 // More frames than this add nothing between a GPU and a server on its host.
 constexpr int kMostCopies = 8;
 
-std::string Label(const JobOptions& options) {
+}  // namespace
+
+std::string LabelOf(const JobOptions& options) {
   if (!options.label.empty()) return options.label;
   std::array<char, 256> host{};
   gethostname(host.data(), host.size() - 1);
   return fmt::format("{}:{}", host.data(), getpid());
 }
-
-}  // namespace
 
 ServerGroup::ServerGroup(const JobOptions& options, const std::vector<std::string>& addresses)
     : options_(options) {
@@ -106,7 +106,7 @@ void ServerGroup::Address(const Descriptions& descriptions, uint64_t job, uint64
 
 absl::Status ServerGroup::Create(const v1::Move* move) {
   v1::CreateRequest request;
-  request.set_name(options_.name.empty() ? Label(options_) : options_.name);
+  request.set_name(options_.name.empty() ? LabelOf(options_) : options_.name);
   request.set_keep(!options_.name.empty());
   request.set_ranks(options_.ranks);
   *request.mutable_servers() = join_info_.servers();

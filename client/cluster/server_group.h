@@ -22,6 +22,9 @@ inline constexpr std::chrono::seconds kBriefly{2};
 
 using Descriptions = std::vector<v1::DescribeReply>;
 
+// The given one, or else this host and process.
+std::string LabelOf(const JobOptions& options);
+
 // A job's servers as one rank sees them, and where the job stands on them. Not thread-safe.
 class ServerGroup {
  public:
@@ -101,8 +104,9 @@ class ServerGroup {
 
   uint64_t attempt = 0;
   uint64_t version = 0;
-  uint64_t revision = 0;  // Of the leader's last registration.
-  uint64_t snapshot = 0;  // The leader's last.
+  uint64_t revision = 0;      // Of the leader's last registration.
+  uint64_t snapshot = 0;      // The leader's last.
+  uint64_t publications = 0;  // That the leader has made.
 
  private:
   // Returns the first server's error, of those that have one.

@@ -8,6 +8,7 @@
 #include "client/base/proto_convert.h"
 #include "client/cluster/check_rules.h"
 #include "client/coordination/merge_proposals.h"
+#include "client/coordination/publishing.h"
 #include "common/base/bytes.h"
 #include "common/protocol/decision.h"
 #include "common/protocol/limits.h"
@@ -57,7 +58,8 @@ absl::Status Leader::Admit(v1::TensorList& added) {
     }
     FARSTEP_RETURN_IF_ERROR(Place(added));
   }
-  return Register(added);
+  FARSTEP_RETURN_IF_ERROR(Register(added));
+  return publish_every() > 0 ? AdmitVersions(server_group_) : absl::OkStatus();
 }
 
 absl::Status Leader::Place(v1::TensorList& added) {
@@ -143,6 +145,12 @@ absl::StatusOr<v1::Decision> Leader::Step(std::span<const v1::Proposal> proposal
       after->set_last_loss_scale(outcome.loss_scale());
     }
   }
+  const v1::Progress& next = record.progress();
+  if (publish_every() > 0 && !next.loading() &&
+      (proposals[0].step().has_restore() ||
+       (!record.tensors().empty() && next.step() % publish_every() == 0))) {
+    *record.mutable_publication() = NextPublication(server_group_);
+  }
   *decided.request.mutable_record() = std::move(record);
   // A commit that is refused everywhere could be neither delivered nor discarded.
   if (decided.request.ByteSizeLong() > kMaxMessageBytes - 1024) {
@@ -185,7 +193,8 @@ absl::StatusOr<std::vector<double>> Leader::Seal(std::span<const v1::Proposal> p
   return squares;
 }
 
-absl::StatusOr<v1::Decision> Leader::Rewrite(const v1::Progress& progress, const States& states) {
+absl::StatusOr<v1::Decision> Leader::Rewrite(const v1::Progress& progress, const States& states,
+                                             uint64_t publication) {
   v1::SealRequest seal;
   seal.mutable_frames()->Resize(server_group_.options().ranks, 0);
   FARSTEP_RETURN_IF_ERROR(
@@ -193,6 +202,10 @@ absl::StatusOr<v1::Decision> Leader::Rewrite(const v1::Progress& progress, const
   Decided& decided = undelivered_.emplace();
   *decided.request.mutable_record()->mutable_progress() = progress;
   *decided.request.mutable_record()->mutable_rank_states() = states;
+  if (publication != 0 || (publish_every() > 0 && !progress.loading())) {
+    *decided.request.mutable_record()->mutable_publication() =
+        NextPublication(server_group_, publication);
+  }
   *decided.decision.mutable_stepped()->mutable_progress() = progress;
   return Deliver();
 }

@@ -37,13 +37,17 @@ class Leader {
   // Gives the tensors their placements and the job's choice of early weights, unless they have
   // been placed, and registers them after the catalog's.
   absl::Status Admit(v1::TensorList& added);
-  // Commits these in an attempt in which no rank has pushed a counted frame.
-  absl::StatusOr<v1::Decision> Rewrite(const v1::Progress& progress, const States& states);
+  // Commits these in an attempt in which no rank has pushed a counted frame. The weights are
+  // published if the job does that by itself, or if `publication` gives the id.
+  absl::StatusOr<v1::Decision> Rewrite(const v1::Progress& progress, const States& states,
+                                       uint64_t publication = 0);
 
   // The ranks' states at the last commit.
   const States& states() const { return states_; }
 
  private:
+  int64_t publish_every() const { return server_group_.options().publish_every; }
+
   absl::StatusOr<v1::Decision> AddTensors(std::span<const v1::Proposal> proposals);
   absl::Status Place(v1::TensorList& added);
   absl::Status Register(const v1::TensorList& added);

@@ -6,6 +6,7 @@
 
 #include "client/cluster/check_coding.h"
 #include "client/cluster/check_rules.h"
+#include "client/coordination/publishing.h"
 #include "client/transfer/state_copier.h"
 #include "common/base/log.h"
 #include "common/base/random.h"
@@ -114,9 +115,20 @@ absl::Status Fill(RankContext& context, const std::vector<int>& stayers,
   const Catalog empty;
   Leader builder(next, empty);
   FARSTEP_RETURN_IF_ERROR(builder.Admit(tensors));
+  // Under the same id, readers go on with it and get the next one's deltas.
+  ServerGroup& before = *context.server_group;
+  FARSTEP_ASSIGN_OR_RETURN(
+      const Descriptions old_servers,
+      before.Broadcast<v1::DescribeReply>(v1::DescribeRequest(), before.timeout()));
+  const uint64_t publication = OfferOf(before, old_servers).current;
+  if (publication != 0) {
+    FARSTEP_RETURN_IF_ERROR(CheckServersPublish(next, descriptions));
+    FARSTEP_RETURN_IF_ERROR(AdmitVersions(next));
+  }
   FARSTEP_ASSIGN_OR_RETURN(const int64_t moved, Copy(context, next, stayers, tensors));
   v1::JobState& job_state = *successor.report.mutable_job_state() = context.job_state();
-  FARSTEP_RETURN_IF_ERROR(builder.Rewrite(job_state.progress(), job_state.rank_states()).status());
+  FARSTEP_RETURN_IF_ERROR(
+      builder.Rewrite(job_state.progress(), job_state.rank_states(), publication).status());
 
   job_state.set_attempt(1);
   job_state.set_version(1);
@@ -136,6 +148,8 @@ absl::StatusOr<Successor> BuildSuccessor(RankContext& context,
   FARSTEP_ASSIGN_OR_RETURN(const Descriptions descriptions, next.Describe());
   FARSTEP_RETURN_IF_ERROR(CheckRules(context.catalog.specs(), next, descriptions));
   FARSTEP_RETURN_IF_ERROR(CheckServersDecode(next, descriptions));
+  if (context.options.publish_every > 0)
+    FARSTEP_RETURN_IF_ERROR(CheckServersPublish(next, descriptions));
   next.Address(descriptions, RandomId(), context.server_group->join_info().epoch().number());
   v1::Move& move = successor.move;
   move.set_name(context.options.name);

@@ -11,6 +11,7 @@
 #include "checkpoint/series.h"
 #include "client/cluster/check_coding.h"
 #include "client/cluster/check_rules.h"
+#include "client/coordination/publishing.h"
 #include "client/lifecycle/locate.h"
 #include "client/lifecycle/migration.h"
 #include "common/base/log.h"
@@ -282,6 +283,8 @@ absl::StatusOr<Opened> OpenOnce(const JobOptions& options, const std::string& ne
   FARSTEP_ASSIGN_OR_RETURN(Located located, Locate(options));
   auto& [server_group, descriptions, undecided] = located;
   FARSTEP_RETURN_IF_ERROR(CheckServersDecode(*server_group, descriptions));
+  if (options.publish_every > 0)
+    FARSTEP_RETURN_IF_ERROR(CheckServersPublish(*server_group, descriptions));
   if (options.early_weights) {
     FARSTEP_RETURN_IF_ERROR(CheckEarlyWeights(*server_group, descriptions));
   }

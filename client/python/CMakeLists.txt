@@ -5,7 +5,7 @@ execute_process(
 find_package(nanobind CONFIG REQUIRED)
 
 nanobind_add_module(farstep_native NB_SUPPRESS_WARNINGS NB_DOMAIN farstep
-  binding.cc context.cc embedded.cc interrupts.cc layouts.cc writer.cc)
+  binding.cc context.cc embedded.cc interrupts.cc layouts.cc reader.cc writer.cc)
 set_target_properties(farstep_native PROPERTIES
   OUTPUT_NAME _native LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/python)
 target_link_libraries(farstep_native PRIVATE farstep_client farstep_server)

@@ -9,10 +9,12 @@
 
 #include "client/coordinated_job.h"
 #include "client/device/device.h"
+#include "client/python/buffers.h"
 #include "client/python/calls.h"
 #include "client/python/context.h"
 #include "client/python/embedded.h"
 #include "client/python/layouts.h"
+#include "client/python/reader.h"
 #include "client/python/writer.h"
 #include "common/protocol/state_layout.h"
 #include "common/protocol/unsaved.h"
@@ -80,29 +82,6 @@ TensorSpec SpecOf(nb::handle tuple, Rule rule) {
   auto spec = StructOf<TensorSpec, std::string, Shape, Dtype>(tuple);
   spec.rule = rule;
   return spec;
-}
-
-std::vector<Buffer> Buffers(const nb::tuple& columns) {
-  using Runs = std::optional<std::tuple<int64_t, int64_t, int64_t, int64_t>>;
-  using Stream = std::optional<std::tuple<int, uintptr_t>>;
-  const auto tensors = nb::cast<std::vector<int>>(columns[0]);
-  const auto addresses = nb::cast<std::vector<uintptr_t>>(columns[1]);
-  const auto regions = nb::cast<std::vector<Runs>>(columns[2]);
-  const auto gpus = nb::cast<std::vector<Stream>>(columns[3]);
-  std::vector<Buffer> buffers(tensors.size());
-  for (size_t i = 0; i < buffers.size(); ++i) {
-    // NOLINTBEGIN(performance-no-int-to-ptr): PyTorch gives addresses as integers.
-    buffers[i] = {.tensor = tensors[i], .data = reinterpret_cast<void*>(addresses.at(i))};
-    if (const Stream& gpu = gpus.at(i)) {
-      buffers[i].gpu = Gpu{get<0>(*gpu), reinterpret_cast<void*>(get<1>(*gpu))};
-    }
-    // NOLINTEND(performance-no-int-to-ptr)
-    if (const Runs& runs = regions.at(i)) {
-      const auto [offset, run, stride, count] = *runs;
-      buffers[i].region = Region{offset, run, stride, count};
-    }
-  }
-  return buffers;
 }
 
 template <typename Begin>
@@ -192,7 +171,8 @@ void BindValues(nb::module_& module) {
       .def_rw("transport", &JobOptions::transport)
       .def_rw("deltas", &JobOptions::deltas)
       .def_rw("gradients", &JobOptions::gradients)
-      .def_rw("early_weights", &JobOptions::early_weights);
+      .def_rw("early_weights", &JobOptions::early_weights)
+      .def_rw("publish_every", &JobOptions::publish_every);
   nb::class_<Progress>(module, "Progress")
       .def(nb::init<>())
       .def_rw("step", &Progress::step)
@@ -323,6 +303,7 @@ void BindLeaderTasks(nb::class_<PyJob>& job) {
   job.def("move", [](PyJob& self, const std::vector<std::string>& servers) {
     return Unlocked([&] { return self->Move(servers); });
   });
+  job.def("publish", [](PyJob& self) { Unlocked([&] { return self->Publish(); }); });
   job.def("servers", [](const PyJob& self) { return self->servers(); });
   job.def("restored_from", [](const PyJob& self) { return ToBytes(self->restored_from()); });
 }
@@ -348,6 +329,7 @@ NB_MODULE(_native, module) {
   });
   python::BindValues(module);
   python::BindLayouts(module);
+  python::BindReader(module);
   python::BindWriter(module);
   python::BindContext(module);
 

@@ -19,8 +19,10 @@
 
 namespace farstep::python {
 
-inline const char* ExceptionName(absl::StatusCode code) {
-  switch (code) {
+inline const char* ExceptionName(const absl::Status& status) {
+  if (ReasonOf(status) == v1::REASON_LEASE_LOST) return "LeaseLostError";
+  if (ReasonOf(status) == v1::REASON_UNPUBLISHED) return "UnavailableError";
+  switch (status.code()) {
     case absl::StatusCode::kInvalidArgument:
     case absl::StatusCode::kFailedPrecondition:
     case absl::StatusCode::kAlreadyExists:
@@ -38,6 +40,7 @@ inline const char* ExceptionName(absl::StatusCode code) {
     case absl::StatusCode::kAborted:
       return "AbortedError";
     case absl::StatusCode::kUnauthenticated:
+    case absl::StatusCode::kPermissionDenied:
       return "AccessError";
     case absl::StatusCode::kUnknown:
       return "CheckpointError";
@@ -49,7 +52,7 @@ inline const char* ExceptionName(absl::StatusCode code) {
 inline void ThrowIfFailed(const absl::Status& status) {
   if (status.ok()) return;
   const nanobind::object type =
-      nanobind::module_::import_("farstep._errors").attr(ExceptionName(status.code()));
+      nanobind::module_::import_("farstep._errors").attr(ExceptionName(status));
   const nanobind::bytes message(status.message().data(), status.message().size());
   const nanobind::object error = type(message.attr("decode")("utf-8", "replace"));
   const v1::ErrorDetail detail = DetailOf(status);

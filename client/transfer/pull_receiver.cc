@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <utility>
 
-#include "common/protocol/state_layout.h"
 #include "kernels/cpu/delta.h"
 #include "kernels/cpu/kernels.h"
 
@@ -45,11 +44,11 @@ absl::Status Patch(const Slice& slice, PartReader& reader, int64_t bytes) {
 
 }  // namespace
 
-PullReceiver::PullReceiver(const PlannedFrame& frame, v1::Field field, bool guard,
+PullReceiver::PullReceiver(const PlannedFrame& frame, Content content, bool guard,
                            std::function<bool()> cancelled)
     : frame_(frame),
-      weights_(IsModelField(field)),
-      average_(field == v1::FIELD_AVERAGE_WEIGHT),
+      weights_(content != Content::kOther),
+      average_(content == Content::kAverage),
       guard_(guard),
       cancelled_(std::move(cancelled)),
       arrivals_(frame.slices.size()) {}

@@ -21,8 +21,11 @@ namespace farstep::client {
 // place, dense or as deltas, on the host or a GPU. It borrows the frame, whose fence has passed.
 class PullReceiver {
  public:
+  // Of the first two, the catalog notes what the buffers hold afterwards.
+  enum class Content : uint8_t { kWeights, kAverage, kOther };
+
   // `guard` is as for Job::Pull.
-  PullReceiver(const PlannedFrame& frame, v1::Field field, bool guard,
+  PullReceiver(const PlannedFrame& frame, Content content, bool guard,
                std::function<bool()> cancelled);
 
   // Marks the request's pieces, which are the frame's.

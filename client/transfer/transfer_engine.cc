@@ -5,7 +5,6 @@
 #include <utility>
 
 #include "client/device/payload.h"
-#include "client/transfer/pull_receiver.h"
 #include "client/transfer/quantized_frame.h"
 #include "common/protocol/coding.h"
 #include "common/protocol/state_layout.h"
@@ -130,8 +129,38 @@ Transfer TransferEngine::Pull(v1::Field field, std::span<const Buffer> buffers, 
               request.set_version(version);
               request.set_field(field);
               AddPieces(frame.slices, *request.mutable_pieces());
-              return Receive(request, frame, guard, batch);
+              return Receive(request, frame, ReceivingOf(field, guard, frame.server), batch);
             })));
+}
+
+TransferEngine::Receiving TransferEngine::ReceivingOf(v1::Field field, bool guard,
+                                                      int server) const {
+  using Content = PullReceiver::Content;
+  if (field != v1::FIELD_WEIGHT) {
+    return {field == v1::FIELD_AVERAGE_WEIGHT ? Content::kAverage : Content::kOther, guard};
+  }
+  const Deltas deltas = server_group_.options().deltas;
+  return {Content::kWeights, guard,
+          deltas == Deltas::kOn ||
+              (deltas == Deltas::kAuto && server_group_.client(server).SlowerThanCoder())};
+}
+
+Transfer TransferEngine::PullPublished(const v1::PullRequest& common,
+                                       std::span<const Buffer> buffers, bool deltas) {
+  while (!pulls_.empty() && pulls_.front()->Done()) pulls_.pop_front();
+  auto frames = Plan(common.field(), buffers, catalog_, gpus_, FrameBytesOf(server_group_));
+  if (!frames.ok()) return Failed(frames.status());
+  const Receiving receiving{
+      .content = deltas ? PullReceiver::Content::kWeights : PullReceiver::Content::kOther,
+      .deltas = deltas};
+  return Transfer(pulls_.emplace_back(Queue(
+      *std::move(frames), &ServerClient::pulls,
+      [this, common, receiving](PlannedFrame& frame, const v1::Stamp& stamp, const Batch& batch) {
+        v1::PullRequest request = common;
+        *request.mutable_stamp() = stamp;
+        AddPieces(frame.slices, *request.mutable_pieces());
+        return Receive(request, frame, receiving, batch);
+      })));
 }
 
 void TransferEngine::OfferWeights(std::span<const Buffer> weights) {
@@ -243,20 +272,15 @@ absl::Status TransferEngine::SendEdits(PlannedFrame& frame, EditSearch& search,
 }
 
 absl::Status TransferEngine::Receive(v1::PullRequest& request, const PlannedFrame& frame,
-                                     bool guard, const Batch& batch) {
-  const bool weights = IsModelField(request.field());
+                                     const Receiving& receiving, const Batch& batch) {
   const auto cancelled = [&] { return batch.failed(); };
   ServerClient& client = server_group_.client(frame.server);
   std::shared_ptr<void> claim;
-  if (weights) {
+  if (receiving.content != PullReceiver::Content::kOther) {
     FARSTEP_ASSIGN_OR_RETURN(claim, chunk_locks_.Claim(frame, cancelled));
   }
-  PullReceiver receiver(frame, request.field(), guard, cancelled);
-  const Deltas deltas = server_group_.options().deltas;
-  if (request.field() == v1::FIELD_WEIGHT &&
-      (deltas == Deltas::kOn || (deltas == Deltas::kAuto && client.SlowerThanCoder()))) {
-    FARSTEP_RETURN_IF_ERROR(receiver.AskForDeltas(request));
-  }
+  PullReceiver receiver(frame, receiving.content, receiving.guard, cancelled);
+  if (receiving.deltas) FARSTEP_RETURN_IF_ERROR(receiver.AskForDeltas(request));
   v1::PullReply reply;
   FARSTEP_RETURN_IF_ERROR(
       Invoke(client,
@@ -265,7 +289,7 @@ absl::Status TransferEngine::Receive(v1::PullRequest& request, const PlannedFram
               .deliver = [&](const ByteSpans& payload) { return receiver.Deliver(reply, payload); },
               .cancelled = cancelled},
              batch));
-  if (weights) pulled_ += receiver.bytes();
+  if (IsModelField(request.field())) pulled_ += receiver.bytes();
   return receiver.status();
 }
 

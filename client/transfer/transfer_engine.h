@@ -16,6 +16,7 @@
 #include "client/transfer/edit_search.h"
 #include "client/transfer/frame_planner.h"
 #include "client/transfer/offered_weights.h"
+#include "client/transfer/pull_receiver.h"
 
 namespace farstep::client {
 
@@ -31,6 +32,10 @@ class TransferEngine {
   // A push of weights sends only what has been edited.
   Transfer Push(v1::Field field, std::span<const Buffer> buffers, bool sum);
   Transfer Pull(v1::Field field, std::span<const Buffer> buffers, bool guard);
+  // A reader's. `common` has what all frames share. Without `deltas`, nothing is noted of the
+  // buffers.
+  Transfer PullPublished(const v1::PullRequest& common, std::span<const Buffer> buffers,
+                         bool deltas);
   static Transfer Failed(const absl::Status& status);
 
   // As CoordinatedJob::OfferWeights. Needs the engine flushed.
@@ -63,6 +68,12 @@ class TransferEngine {
     std::vector<uint32_t> chunks;  // How often each has been pushed.
   };
 
+  struct Receiving {
+    PullReceiver::Content content;
+    bool guard = false;
+    bool deltas = false;
+  };
+
   using Work = std::function<absl::Status(PlannedFrame&, const v1::Stamp&, const Batch&)>;
   std::shared_ptr<Batch> Queue(std::vector<PlannedFrame> frames,
                                TaskQueue& (ServerClient::*lanes)(), const Work& work);
@@ -75,8 +86,9 @@ class TransferEngine {
   absl::Status Invoke(ServerClient& client, Call call, const Batch& batch) const;
   absl::Status SendEdits(PlannedFrame& frame, EditSearch& search, const v1::Stamp& stamp,
                          const Batch& batch);
-  absl::Status Receive(v1::PullRequest& request, const PlannedFrame& frame, bool guard,
-                       const Batch& batch);
+  absl::Status Receive(v1::PullRequest& request, const PlannedFrame& frame,
+                       const Receiving& receiving, const Batch& batch);
+  Receiving ReceivingOf(v1::Field field, bool guard, int server) const;
 
   ServerGroup& server_group_;
   Catalog& catalog_;

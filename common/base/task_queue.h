@@ -29,6 +29,11 @@ class TaskQueue {
     for (std::thread& thread : threads_) thread.join();
   }
 
+  int count() const {
+    const MutexLock lock(mutex_);
+    return count_;
+  }
+
   // Never lowers the count.
   TaskQueue& Widen(int count) {
     const MutexLock lock(mutex_);
@@ -70,7 +75,7 @@ class TaskQueue {
     }
   }
 
-  Mutex mutex_;
+  mutable Mutex mutex_;
   int count_ ABSL_GUARDED_BY(mutex_);
   CondVar changed_;
   std::deque<std::function<void()>> queue_ ABSL_GUARDED_BY(mutex_);

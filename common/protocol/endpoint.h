@@ -67,6 +67,8 @@ struct Call {
   std::string_view transport_name = "in-process";
   // Its payload, or its reply's, is above kMaxPayloadBytes, which only gRPC can carry.
   bool oversized = false;
+  // Tells a server that the caller has shown only the read-only token.
+  bool read_only = false;
 };
 
 // Something that answers calls: a server itself, or a connection to one. Thread-safe.

@@ -23,6 +23,8 @@ inline constexpr int kMaxServers = 1024;
 inline constexpr int kMaxRanks = 4096;
 // Of the sets of ranks that meet apart, on average over a job's ranks.
 inline constexpr int kMaxSetsPerRank = 8;
+// Of one job. Beyond it, a server forgets the one that has been silent longest.
+inline constexpr int kMaxReaders = 4096;
 inline constexpr int kMaxRanksInDetail = 1024;
 inline constexpr int kMaxTensors = 1 << 18;
 inline constexpr int64_t kMaxChunks = 1 << 22;  // Of one job: 1.1e12 parameters.

@@ -15,6 +15,9 @@ inline bool IsUnsaved(const v1::Tensor& tensor) {
   return tensor.name().starts_with(kUnsavedPrefix);
 }
 
+// Readers get what a checkpoint would hold.
+inline bool IsPublished(const v1::Tensor& tensor) { return !IsUnsaved(tensor); }
+
 }  // namespace farstep
 
 #endif  // FARSTEP_COMMON_PROTOCOL_UNSAVED_H_

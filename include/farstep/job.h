@@ -114,6 +114,12 @@ struct JobOptions {
   // is read. Tensors keep it until they are restored from a checkpoint, so a job that lacks it
   // cannot be taken over with it.
   bool early_weights = false;
+
+  // Steps between the versions that readers get (farstep/reader.h). Zero: only when Job::Publish
+  // says so. What a load or a restore leaves is published too. The memory of two versions is
+  // admitted with the tensors: 5 bytes for each 16-bit parameter, and as much for an average. Only
+  // rank 0's is read.
+  int64_t publish_every = 0;
 };
 
 // Says that memory is on a GPU. A transfer touches it only after the work that `stream` held at the
@@ -334,6 +340,12 @@ class Job {
   // As Pull, but gives the rounded average of the tensors that have one. Pull the weights again
   // before the next step. Until then AdoptEdits refuses any change, so no master takes the average.
   virtual Transfer PullAverage(std::span<const Buffer> weights, bool guard);
+  // Collective. Gives readers the last step's weights, with the edits adopted since. It returns
+  // once the servers have begun to copy them. The first call admits the memory, as for
+  // publish_every.
+  virtual absl::Status Publish() {
+    return absl::UnimplementedError("this subclass of Job has no Publish");
+  }
 };
 
 }  // namespace farstep

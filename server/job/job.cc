@@ -13,6 +13,13 @@
 
 namespace farstep::server {
 
+namespace {
+
+// More threads than this add no memory bandwidth.
+constexpr int kMostCopiers = 16;
+
+}  // namespace
+
 Job::Job(v1::CreateRequest request, std::weak_ptr<Job> predecessor, Storage storage,
          Workers& workers, const DataDir& data_dir, Lost lost)
     : create_request_(std::move(request)),
@@ -27,7 +34,18 @@ Job::Job(v1::CreateRequest request, std::weak_ptr<Job> predecessor, Storage stor
       updates_(core_, workers,
                {.keep_alive = [this] { return shared_from_this(); },
                 .page_failed = [this](const absl::Status& cause) { Lose(cause).IgnoreError(); }}),
-      snapshots_(core_, updates_) {}
+      snapshots_(core_, updates_),
+      publisher_(std::min(workers.threads(), kMostCopiers),
+                 {.pull =
+                      [this](const v1::PullRequest& request, const Call& call) {
+                        return Read(request, static_cast<v1::PullReply&>(call.reply), call,
+                                    /*trainers=*/false);
+                      },
+                  .copied =
+                      [this] {
+                        const MutexLock lock(core_.mutex);
+                        core_.changed.NotifyAll();
+                      }}) {}
 
 absl::Status Job::Attach(const v1::AttachRequest& request, v1::AttachReply& reply,
                          const Call& call) {
@@ -118,6 +136,7 @@ absl::Status Job::Register(const v1::RegisterRequest& request, v1::RegisterReply
   FARSTEP_RETURN_IF_ERROR(core_.machine.CheckRegistration(request).status());
   core_.machine.AddRegistration(request);
   core_.tensors.swap(tensors);
+  if (!added->empty()) publisher_.Outdate();
   const Footprint bytes = FootprintOf(core_.tensors);
   LogInfo("job {}: {} tensors, {}{}", Quoted(create_request_.name()), core_.tensors.size(),
           FormatBytes(bytes.memory),
@@ -153,6 +172,7 @@ v1::JobSummary Job::Summary() const {
   if (create_request_.has_move()) *summary.mutable_move() = create_request_.move();
   summary.set_server(create_request_.server());
   summary.set_arriving(arriving_);
+  publisher_.Summarize(summary);
   std::set<std::string> transport_names;
   for (const auto& [rank, transport_name] : transport_names_)
     transport_names.insert(transport_name);
@@ -196,12 +216,14 @@ absl::Status Job::Lose(const absl::Status& cause) {
 
 void Job::End(absl::Status reason) {
   Tensors freed;  // After the lock, since unmapping takes long.
+  std::vector<std::shared_ptr<const Tensors>> published;
   const MutexLock lock(core_.mutex);
   core_.ended = std::move(reason);
   updates_.Cancel();
   freed.swap(core_.tensors);
   core_.changed.NotifyAll();
   membership_.End(core_.ended);
+  published = publisher_.End(core_.ended);
 }
 
 }  // namespace farstep::server

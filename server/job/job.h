@@ -14,6 +14,7 @@
 #include "server/job/job_core.h"
 #include "server/job/job_stats.h"
 #include "server/job/membership.h"
+#include "server/job/publisher.h"
 #include "server/job/snapshot_manager.h"
 #include "server/job/update_scheduler.h"
 #include "server/store/frame.h"
@@ -23,7 +24,7 @@ namespace farstep::server {
 
 // One job on one server: it joins the step machine to the store, and makes calls wait their turn.
 // Bulk work runs outside the core's mutex, on chunks that were marked under it. Its ranks, its
-// updates and its snapshot each have a class of their own. Thread-safe.
+// updates, its snapshot and its published versions each have a class of their own. Thread-safe.
 class Job : public std::enable_shared_from_this<Job> {
  public:
   // Is told, with no lock held, that the job's state is lost, and what its callers should hear.
@@ -44,6 +45,8 @@ class Job : public std::enable_shared_from_this<Job> {
   absl::Status Discard(const v1::DiscardRequest& request, v1::DiscardReply& reply,
                        const Call& call);
   absl::Status Pull(const v1::PullRequest& request, v1::PullReply& reply, const Call& call);
+  absl::Status Publish(const v1::PublishRequest& request, v1::PublishReply& reply,
+                       const Call& call);
   absl::Status Post(const v1::PostRequest& request, v1::PostReply& reply, const Call& call);
   absl::Status Dump(const v1::DumpRequest& request, v1::DumpReply& reply, const Call& call);
   absl::Status Load(const v1::LoadRequest& request, v1::LoadReply& reply, const Call& call);
@@ -53,6 +56,7 @@ class Job : public std::enable_shared_from_this<Job> {
 
   Membership& membership() { return membership_; }
   SnapshotManager& snapshots() { return snapshots_; }
+  Publisher& publisher() { return publisher_; }
   // What the job was created with.
   const v1::CreateRequest& create_request() const { return create_request_; }
   v1::JobSummary Summary() const;
@@ -81,6 +85,11 @@ class Job : public std::enable_shared_from_this<Job> {
 
   absl::Status CheckPull(const v1::PullRequest& request, const Frame& frame)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(core_.mutex);
+  // A trainer's pull, or else the publisher's, which needs no epoch. DATA_LOSS is a page's failure.
+  absl::Status Read(const v1::PullRequest& request, v1::PullReply& reply, const Call& call,
+                    bool trainers) ABSL_LOCKS_EXCLUDED(core_.mutex);
+  absl::Status AdmitCopies(const v1::PublishRequest& request) ABSL_LOCKS_EXCLUDED(core_.mutex);
+  void PublishCommit(const v1::Progress& before) ABSL_EXCLUSIVE_LOCKS_REQUIRED(core_.mutex);
   absl::StatusOr<v1::Shard> WriteShard(const v1::DumpRequest& request)
       ABSL_LOCKS_EXCLUDED(core_.mutex);
 
@@ -103,6 +112,8 @@ class Job : public std::enable_shared_from_this<Job> {
   Mutex admission_ ABSL_ACQUIRED_BEFORE(core_.mutex);
   int writes_under_way_ ABSL_GUARDED_BY(core_.mutex) = 0;  // Frames of any field but the gradient.
   std::map<uint32_t, std::string> transport_names_ ABSL_GUARDED_BY(core_.mutex);  // By rank.
+
+  Publisher publisher_;  // Last, since its threads use the rest.
 };
 
 }  // namespace farstep::server

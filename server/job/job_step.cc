@@ -5,6 +5,7 @@
 
 #include "common/base/status.h"
 #include "common/protocol/group_options.h"
+#include "common/protocol/limits.h"
 #include "server/job/job.h"
 
 namespace farstep::server {
@@ -95,9 +96,10 @@ absl::Status Job::Push(const v1::PushRequest& request, v1::PushReply&, const Cal
           busy = FirstBusy(frame, request.field() == v1::FIELD_GRADIENT ? &StoredChunk::Idle
                                                                         : &StoredChunk::Editable);
           if (busy == nullptr) busy = updates_.HurryState(frame, /*push=*/true);
-          return delivery == Delivery::kRepeat || busy == nullptr;
+          return delivery == Delivery::kRepeat ||
+                 (busy == nullptr && !(changes_state && publisher_.copying()));
         },
-        [&] { return Describe(*busy); }));
+        [&] { return busy != nullptr ? Describe(*busy) : "the weights to be published"; }));
     if (delivery == Delivery::kRepeat) {
       ++core_.stats.repeats;
       return absl::OkStatus();
@@ -120,6 +122,7 @@ absl::Status Job::Push(const v1::PushRequest& request, v1::PushReply&, const Cal
   const MutexLock lock(core_.mutex);
   for (const Frame::Entry& entry : frame.entries()) entry.chunk->writing = false;
   if (changes_state) --writes_under_way_;
+  if (frame.ChangedAnyOf(kMaxTensors)) publisher_.Outdate();
   // If its repeat was answered first, the frame may be part of a commit by now.
   if (core_.machine.version() == version &&
       frame.ChangedAnyOf(core_.machine.record()->progress().tensor_steps_size())) {
@@ -166,9 +169,13 @@ absl::Status Job::Seal(const v1::SealRequest& request, v1::SealReply& reply, con
           listed.push_back(core_.tensors[id]);
         }
         // A frame counts as arrived from the moment that its copy begins.
-        return !AnyChunk(listed, [](const StoredChunk& chunk) { return !chunk.Readable(); });
+        return !publisher_.copying() &&
+               !AnyChunk(listed, [](const StoredChunk& chunk) { return !chunk.Readable(); });
       },
-      [] { return "the last frames to be stored"; }));
+      [&] {
+        return publisher_.copying() ? "the last step to be published"
+                                    : "the last frames to be stored";
+      }));
   for (const uint32_t id : request.tensors()) {
     const auto dropped = request.generations().find(id);
     const Chunk::GradientVersion oldest{
@@ -197,6 +204,7 @@ absl::Status Job::Commit(const v1::CommitRequest& request, v1::CommitReply& repl
     core_.uncommitted.Accept();
     CountCommit(before->progress());
     updates_.Start();
+    PublishCommit(before->progress());
   } else {
     ++core_.stats.repeats;
   }
@@ -246,13 +254,20 @@ absl::Status Job::CheckPull(const v1::PullRequest& request, const Frame& frame) 
 }
 
 absl::Status Job::Pull(const v1::PullRequest& request, v1::PullReply& reply, const Call& call) {
+  if (request.publication() != 0) return publisher_.Pull(request, reply, call);
+  const absl::Status status = Read(request, reply, call, /*trainers=*/true);
+  return absl::IsDataLoss(status) ? Lose(status) : status;
+}
+
+absl::Status Job::Read(const v1::PullRequest& request, v1::PullReply& reply, const Call& call,
+                       bool trainers) {
   if (request.field() == v1::FIELD_GRADIENT) return Invalid("gradients cannot be pulled");
-  const bool weights = IsModelField(request.field());
+  const bool weights = trainers && IsModelField(request.field());
   Frame frame;
   {
     const MutexLock lock(core_.mutex);
     FARSTEP_RETURN_IF_ERROR(core_.ended);
-    FARSTEP_RETURN_IF_ERROR(CheckPull(request, frame));
+    if (trainers) FARSTEP_RETURN_IF_ERROR(CheckPull(request, frame));
     FARSTEP_ASSIGN_OR_RETURN(frame,
                              Frame::Resolve(request.field(), request.pieces(), core_.tensors));
     frame.ReplaceMissingAverages(core_.machine.record()->progress());
@@ -261,7 +276,7 @@ absl::Status Job::Pull(const v1::PullRequest& request, v1::PullReply& reply, con
     FARSTEP_RETURN_IF_ERROR(core_.Await(
         call,
         [&]() ABSL_NO_THREAD_SAFETY_ANALYSIS -> absl::StatusOr<bool> {
-          FARSTEP_RETURN_IF_ERROR(CheckPull(request, frame));
+          if (trainers) FARSTEP_RETURN_IF_ERROR(CheckPull(request, frame));
           busy = FirstBusy(frame,
                            request.snapshot() == 0 ? &StoredChunk::Readable : &StoredChunk::Steady);
           if (busy == nullptr) busy = updates_.HurryState(frame, /*push=*/false);
@@ -271,7 +286,7 @@ absl::Status Job::Pull(const v1::PullRequest& request, v1::PullReply& reply, con
     frame.BeginPull();
   }
   absl::Status status = frame.Deliver(reply, call);
-  if (absl::IsDataLoss(status)) status = Lose(status);
+  if (weights) publisher_.NoteTrainersPull();
   const MutexLock lock(core_.mutex);
   frame.EndPull();
   updates_.QueuePostponed();

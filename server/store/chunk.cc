@@ -11,6 +11,7 @@
 #include "common/base/random.h"
 #include "kernels/cpu/delta.h"
 #include "kernels/cpu/kernels.h"
+#include "server/store/delta_of_piece.h"
 
 namespace farstep::server {
 namespace {
@@ -320,14 +321,8 @@ bool Chunk::UpdateIntoTarget(const UpdateStep& step) {
 }
 
 std::span<const std::byte> Chunk::DeltaFrom(uint64_t content_version, const Piece& piece) const {
-  if (content_ != Content::kDelta || content_version != base_version_ || !piece.contiguous())
-    return {};
-  const int64_t first = piece.offset() / kernels::kDeltaBlock;
-  const int64_t blocks = kernels::DeltaBlocks(piece.offset() + piece.size) - first;
-  kernels::Delta delta(slot_, delta_bytes_);
-  delta = delta.subspan(kernels::DeltaBytes(delta, first));
-  const int64_t bytes = kernels::DeltaBytes(delta, blocks);
-  return delta.first(bytes < 2 * piece.size ? bytes : 0);
+  if (content_ != Content::kDelta || content_version != base_version_) return {};
+  return DeltaOfPiece(kernels::Delta(slot_, delta_bytes_), piece);
 }
 
 void Chunk::CacheWeights(const float* masters) {

@@ -42,8 +42,8 @@ absl::StatusOr<Tensors> CheckTensors(const v1::RegisterRequest& request, const T
     }
     chunks += spec.placement_size();
     if (chunks > kMaxChunks) return Invalid("a job may have at most {} chunks", kMaxChunks);
-    tensors.push_back(
-        std::make_shared<StoredTensor>(StoredTensor{spec, elements, kernels::KeyOf(spec.name())}));
+    tensors.push_back(std::make_shared<StoredTensor>(
+        StoredTensor{spec, kept.size() + tensors.size(), elements, kernels::KeyOf(spec.name())}));
   }
   return tensors;
 }
@@ -232,6 +232,40 @@ void Extend(const Tensors& tensors, const std::shared_ptr<MemoryBudget::Block>& 
   for (const auto& tensor : tensors) tensor->extension = block;
 }
 
+absl::StatusOr<std::vector<std::unique_ptr<PublishedTensor>>> AdmitPublished(const Tensors& tensors,
+                                                                             Storage storage,
+                                                                             int nodes) {
+  // Calls place(tensor's index, chunk, average, offset on its node), and returns each node's bytes.
+  const auto lay_out = [&](auto place) {
+    std::vector<int64_t> bytes(nodes);
+    for (size_t i = 0; i < tensors.size(); ++i) {
+      for (const StoredChunk& chunk : tensors[i]->chunks) {
+        for (const bool average : {false, true}) {
+          if (average && !tensors[i]->spec.average()) continue;
+          place(i, chunk, average, bytes[chunk.node]);
+          bytes[chunk.node] += PublishedChunk::Bytes(chunk.data.size(), chunk.data.dtype());
+        }
+      }
+    }
+    return bytes;
+  };
+  auto bookkeeping = static_cast<int64_t>(tensors.size() * sizeof(PublishedTensor));
+  const std::vector<int64_t> bytes =
+      lay_out([&](auto&&...) { bookkeeping += sizeof(PublishedChunk); });
+  auto admitted = Admit(storage, bytes, bookkeeping, {});
+  FARSTEP_RETURN_IF_ERROR(
+      At("publishing takes 5 more bytes per 16-bit parameter, and 10 with an average",
+         admitted.status()));
+  const std::shared_ptr<MemoryBudget::Block> block = *std::move(admitted);
+  std::vector<std::unique_ptr<PublishedTensor>> copies(tensors.size());
+  for (auto& copy : copies) copy = std::make_unique<PublishedTensor>(PublishedTensor{block});
+  lay_out([&](size_t i, const StoredChunk& chunk, bool average, int64_t offset) {
+    (average ? copies[i]->average : copies[i]->weights)
+        .emplace_back(chunk.data.size(), chunk.data.dtype(), block->OnNode(chunk.node) + offset);
+  });
+  return copies;
+}
+
 Footprint FootprintOf(const Tensors& tensors) {
   std::set<const MemoryBudget::Block*> blocks = {nullptr};
   Footprint bytes;
@@ -241,6 +275,7 @@ Footprint FootprintOf(const Tensors& tensors) {
   for (const auto& tensor : tensors) {
     count(tensor->memory);
     count(tensor->extension);
+    if (tensor->published) count(tensor->published->memory);
     for (const StoredChunk& chunk : tensor->chunks) {
       count(chunk.block);
       if (chunk.page) (chunk.Spilled() ? bytes.disk : bytes.memory) += chunk.page->bytes;

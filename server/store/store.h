@@ -4,16 +4,19 @@
 #define FARSTEP_SERVER_STORE_STORE_H_
 
 #include <cstdint>
+#include <deque>
 #include <memory>
 #include <optional>
 #include <span>
 #include <vector>
 
 #include "absl/status/statusor.h"
+#include "common/protocol/unsaved.h"
 #include "server/host/memory_budget.h"
 #include "server/host/workers.h"
 #include "server/spill/tier.h"
 #include "server/store/chunk.h"
+#include "server/store/published_chunk.h"
 
 namespace farstep::server {
 
@@ -62,18 +65,37 @@ struct StoredChunk {
   bool hurried = false;  // A call waits for that, and a task has been queued for it.
 };
 
+// What readers get of a tensor. Both lists are in the order of its chunks.
+struct PublishedTensor {
+  std::shared_ptr<MemoryBudget::Block> memory;
+  std::deque<PublishedChunk> weights;
+  std::deque<PublishedChunk> average;  // Empty if it has none.
+};
+
 struct StoredTensor {
   // Null if that chunk is not on this server.
   StoredChunk* Find(uint32_t index);
+  // For one of its own chunks.
+  PublishedChunk& Published(const StoredChunk& chunk, bool average) const {
+    return (average ? published->average : published->weights)[&chunk - chunks.data()];
+  }
 
   v1::Tensor spec;
+  size_t id = 0;
   int64_t elements = 0;
   uint64_t rounding_key = 0;
   std::vector<StoredChunk> chunks;  // By index.
   // Shared with the tensors that were admitted at the same time.
   std::shared_ptr<MemoryBudget::Block> memory;
   std::shared_ptr<MemoryBudget::Block> extension;
+  // Null unless the job publishes. The job's mutex guards it, but not while a version has the
+  // tensor.
+  std::unique_ptr<PublishedTensor> published;
 };
+
+inline bool NeedsCopies(const StoredTensor& tensor) {
+  return IsPublished(tensor.spec) && tensor.published == nullptr;
+}
 
 // Shared, since a tensor may be dropped while a frame or an update is using it.
 using Tensors = std::vector<std::shared_ptr<StoredTensor>>;
@@ -97,6 +119,11 @@ bool AnyChunk(const Tensors& tensors, bool (*test)(const StoredChunk&));
 absl::StatusOr<std::shared_ptr<MemoryBudget::Block>> AdmitExtensions(const Tensors& tensors,
                                                                      Storage storage, int nodes);
 void Extend(const Tensors& tensors, const std::shared_ptr<MemoryBudget::Block>& block, int nodes);
+
+// Admits the memory of each tensor's published versions.
+absl::StatusOr<std::vector<std::unique_ptr<PublishedTensor>>> AdmitPublished(const Tensors& tensors,
+                                                                             Storage storage,
+                                                                             int nodes);
 
 // What the tensors take from the budgets.
 struct Footprint {

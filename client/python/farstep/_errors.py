@@ -9,8 +9,9 @@ class Error(Exception):
 
     reason: "busy" (a server had no room for the call), "wait_timeout" (a wait took too long),
         "restarted" (a server has restarted), "moved" (the job is on other servers), "unresolved"
-        (a server's name has no address), "other_dtype" (the job has a tensor in another dtype), or
-        None. Branch on it, because messages may change.
+        (a server's name has no address), "other_dtype" (the job has a tensor in another dtype),
+        "lease_lost", "unpublished" (the job offers readers no version), or None. Branch on it,
+        because messages may change.
     ranks: With "wait_timeout", the ranks that the others waited for, if they are known.
     """
 
@@ -40,6 +41,10 @@ class NonFiniteError(Error):
 
 class JobLostError(Error):
     """A server no longer has the job's state."""
+
+
+class LeaseLostError(Error):
+    """The version that a reader was reading has been replaced. A newer one can be read."""
 
 
 class CheckpointError(Error):
