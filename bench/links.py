@@ -27,23 +27,36 @@ def distant_server(bits_per_second: float, delay: float = 0, ucx: bool = False) 
         # UCX looks for devices as the server starts, so the namespace comes first.
         holder = ["unshare", "--net", "sh", "-c", "echo ready; exec sleep infinity"]
         pid, _ = stack.enter_context(running(holder))
-        enter = f"nsenter -t {pid} --net "
         if delay:
             line = Path(__file__).with_name("delay_line.py")
             stack.enter_context(running([sys.executable, str(line), near, far, str(delay)]))
             _run(f"ip link set {far} netns {pid}")
         else:
             _run(f"ip link add {near} type veth peer name {far} netns {pid}")
-        for host, device, prefix in ((1, near, ""), (2, far, enter)):
-            _run(f"{prefix}ip address add 10.70.{number}.{host}/24 dev {device}")
-            _run(f"{prefix}ip link set {device} mtu {65000 if delay else 9000} up")
-            bucket = f"rate {bits_per_second:.0f}bit burst 1mb latency 50ms"
-            _run(f"{prefix}tc qdisc add dev {device} root tbf {bucket}")
-        time.sleep(1.1)  # The kernel takes up to a second to call a device running.
+        _bring_up(number, pid, bits_per_second, mtu=65000 if delay else 9000)
         flags = ["--insecure", *["--ucx"] * ucx]
-        yield stack.enter_context(
-            local_server(flags, f"10.70.{number}.2:7070", [*enter.split(), *OWN_DEVICES])
-        )
+        launcher = ["nsenter", "-t", str(pid), "--net", *OWN_DEVICES]
+        # Its namespace has only these links.
+        server = stack.enter_context(local_server(flags, "0.0.0.0:7070", launcher))
+        yield Server(f"10.70.{number}.2:7070", server.pid)
+
+
+def another_link(server: Server, bits_per_second: float) -> str:
+    """Returns the address of a distant server over a new link, which lasts as long as that."""
+    number = next(_numbers)
+    _run(f"ip link add near{number} type veth peer name far{number} netns {server.pid}")
+    _bring_up(number, server.pid, bits_per_second, mtu=9000)
+    return f"10.70.{number}.2:7070"
+
+
+def _bring_up(number: int, far_pid: int, bits_per_second: float, mtu: int) -> None:
+    enter = f"nsenter -t {far_pid} --net "
+    for host, device, prefix in ((1, f"near{number}", ""), (2, f"far{number}", enter)):
+        _run(f"{prefix}ip address add 10.70.{number}.{host}/24 dev {device}")
+        _run(f"{prefix}ip link set {device} mtu {mtu} up")
+        bucket = f"rate {bits_per_second:.0f}bit burst 1mb latency 50ms"
+        _run(f"{prefix}tc qdisc add dev {device} root tbf {bucket}")
+    time.sleep(1.1)  # The kernel takes up to a second to call a device running.
 
 
 def _run(command: str) -> None:
