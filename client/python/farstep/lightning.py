@@ -27,7 +27,7 @@ from ._frameworks.run import FP16_SCALE, Run, check_untrained_use, split_options
 from ._frameworks.saved import check_saved
 from ._frameworks.stamps import LIGHTNING_STAMP, stand_in_state, state_beside
 from ._job.bootstrap import StoreGroup, attempt_store, world
-from ._optim.optimizer import Adam
+from ._optim.rules import Adam
 from ._settings import count, number, parse_folder, parse_servers
 
 if TYPE_CHECKING:

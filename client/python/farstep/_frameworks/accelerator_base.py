@@ -24,7 +24,7 @@ from .._compat.accelerate import (
 from .._compat.features import require
 from .._compat.interpreter import set_class
 from .._errors import CheckpointError, UsageError
-from .._optim.optimizer import Adam
+from .._optim.rules import Adam
 from .._optim.scaler import GradScaler
 from .cast import Cast
 from .convert_optimizer import is_decoupled

@@ -14,7 +14,7 @@ from .. import _native
 from .._deepspeed.config import EARLIER_PLACE
 from .._errors import OutOfMemoryError, UsageError
 from .._job.sums import HEADROOM, bytes_for, partition_of, shortage
-from .._optim.optimizer import Adam
+from .._optim.rules import Adam
 from .._overlap.overlap import Overlap
 from .._settings import SUMMED_PLACES, Place
 from .resume_state import ResumeState

@@ -16,7 +16,7 @@ from .._compat.interpreter import set_class
 from .._compat.modules import plain_name
 from .._compat.optimizers import hooks_among, mark_for_schedulers
 from .._errors import UsageError
-from .._optim.optimizer import Adam, AdamW
+from .._optim.rules import Adam, AdamW
 from .._tensors.shards import is_dtensor
 
 

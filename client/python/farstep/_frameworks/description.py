@@ -8,7 +8,7 @@ from typing import Any
 from torch import nn
 
 from .._compat.modules import plain_name
-from .._optim.optimizer import Adam
+from .._optim.rules import Adam
 from .._settings import LossScale
 
 _log = logging.getLogger("farstep")

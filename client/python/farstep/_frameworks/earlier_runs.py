@@ -12,7 +12,7 @@ from torch.optim import Optimizer
 
 from .. import _native
 from .._errors import Error
-from .._optim.optimizer import Adam
+from .._optim.rules import Adam
 from .._tensors.param_registry import listed
 from .._tensors.shards import is_dtensor
 from .cast import is_rounded

@@ -27,7 +27,7 @@ from .._compat.interpreter import set_class
 from .._deepspeed.config import Config
 from .._deepspeed.schedule import wind_forward
 from .._errors import CheckpointError, UsageError, warn
-from .._optim.optimizer import Adam
+from .._optim.rules import Adam
 from .._settings import parse_servers
 from . import command
 from .accelerator_base import AcceleratorBase

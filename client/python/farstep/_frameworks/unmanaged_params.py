@@ -9,7 +9,7 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from .._errors import UsageError
-from .._optim.optimizer import Adam
+from .._optim.rules import Adam
 from .._tensors.param_registry import listed
 from .._tensors.shards import is_dtensor
 from .weight_caster import has_replicas
