@@ -62,11 +62,12 @@ MAY_IMPORT = {
     **in_order(MODULES, []),
     "_zero": [*FIXED_MODULES, "_job"],
     "_export": [*MODULES, "_zero"],
+    "_reading": [*MODULES, "_export"],
     "_moved": MODULES,
     **dict.fromkeys(INTEGRATIONS, MODULES),
     "_run": [*MODULES, *INTEGRATIONS],
     "run": [*MODULES, "_run"],
-    "__init__": [*MODULES, "_moved"],
+    "__init__": [*MODULES, "_reading", "_moved"],
 }
 
 

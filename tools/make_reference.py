@@ -22,6 +22,7 @@ WIDTH = 110
 SECTIONS = {
     "The optimizer": ["Optimizer", "StepReport", "PendingSave"],
     "Overlap and streaming": ["overlap", "stream_weights"],
+    "Readers": ["Reader", "Snapshot"],
     "Settings": ["Checkpoints", "Credentials", "LossScale", "Pretrained", "Spill"],
     "Integrations": [
         "GradScaler",
@@ -37,9 +38,9 @@ SECTIONS = {
 # They open the first section, as one list.
 RULES = ["Adam", "AdamW", "SGD", "Adagrad", "Lion"]
 # Classes whose documented methods are listed. The others' methods are mostly a framework's.
-WITH_METHODS = {"Optimizer", "PendingSave", "Engine"}
+WITH_METHODS = {"Optimizer", "PendingSave", "Engine", "Reader", "Snapshot"}
 # Classes that only Farstep constructs.
-WITHOUT_SIGNATURE = {"StepReport", "PendingSave", "Engine", "Error"}
+WITHOUT_SIGNATURE = {"StepReport", "PendingSave", "Engine", "Error", "Snapshot"}
 
 _Definition = ast.ClassDef | ast.FunctionDef
 _ENTRY = re.compile(r"^(\w+(?:,\s+\w+)*): ", re.MULTILINE)

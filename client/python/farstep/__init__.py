@@ -14,6 +14,7 @@ from ._errors import (
     Error,
     FarstepWarning,
     JobLostError,
+    LeaseLostError,
     NonFiniteError,
     OutOfMemoryError,
     UnavailableError,
@@ -27,6 +28,8 @@ from ._optim.optimizer import Optimizer
 from ._optim.rules import SGD, Adagrad, Adam, AdamW, Lion
 from ._optim.scaler import GradScaler
 from ._overlap.overlap import overlap
+from ._reading.reader import Reader
+from ._reading.snapshot import Snapshot
 from ._settings import Checkpoints, LossScale, Spill
 from ._streaming.start import stream_weights
 
@@ -45,6 +48,7 @@ __all__ = [
     "FarstepWarning",
     "GradScaler",
     "JobLostError",
+    "LeaseLostError",
     "Lion",
     "LossScale",
     "NonFiniteError",
@@ -52,6 +56,8 @@ __all__ = [
     "OutOfMemoryError",
     "PendingSave",
     "Pretrained",
+    "Reader",
+    "Snapshot",
     "Spill",
     "StepReport",
     "UnavailableError",

@@ -104,8 +104,11 @@ class Settings:
     timeline: Path | None
     spill: tuple[bytes, int] | None  # An embedded server's folder, and its memory.
     early_weights: bool = False
+    publish_every: int = 0
 
     def __post_init__(self) -> None:
+        if self.publish_every:
+            self.check_readable("publish_every=")
         if self.resume is not _native.Resume.NO and not self.job:
             raise UsageError("resume= needs the name of a job; pass job=")
         if self.transport is _native.Transport.UCX and not self.servers:
@@ -123,6 +126,15 @@ class Settings:
                 "a named job outlives its trainers, which an embedded server does not; start "
                 "`farstep serve`, and pass servers= or set FARSTEP_SERVERS"
             )
+
+    def check_readable(self, feature: str) -> None:
+        if not self.servers:
+            raise UsageError(
+                f"{feature} is for readers, which cannot reach an embedded server; start `farstep "
+                "serve`, and pass servers= and job="
+            )
+        if not self.job:
+            raise UsageError(f"{feature} is for readers, which find a job by its name; pass job=")
 
     @property
     def dynamic(self) -> bool:
@@ -148,7 +160,7 @@ class Settings:
             native.window, native.hysteresis = scale.window, scale.hysteresis
         options.pin_memory, options.early_weights = self.pin_memory, self.early_weights
         options.transport, options.deltas = self.transport, self.deltas
-        options.gradients = self.gradients
+        options.gradients, options.publish_every = self.gradients, self.publish_every
         return options
 
 
@@ -231,6 +243,13 @@ def parse_early_weights(early_weights: bool) -> bool:
     if not isinstance(early_weights, bool):
         raise UsageError(f"early_weights must be True or False, not {early_weights!r}")
     return early_weights
+
+
+def parse_publish_every(steps: int | None) -> int:
+    """Returns zero for never."""
+    if isinstance(steps, bool):
+        raise UsageError(f"publish_every must be None or a number of steps, not {steps}")
+    return 0 if steps is None else count("publish_every, unless it is None,", steps, 1)
 
 
 def parse_delta(delta: bool | Literal["auto"]) -> _native.Deltas:

@@ -31,11 +31,17 @@ from .._job.checkpoints import PendingSave
 from .._job.packing import pack
 from .._loading.meta import initialize_adapters
 from .._loading.pretrained import Pretrained
-from .._optim.optimizer import Adam
+from .._optim.rules import Adam
 from .._optim.scaler import GradScaler
 from .._overlap.overlap import DELAY_REFUSED, overlap
 from .._overlap.weight_wait_hooks import roots_of
-from .._settings import LossScale, check_accumulate_on, parse_gradients, parse_size
+from .._settings import (
+    LossScale,
+    check_accumulate_on,
+    parse_gradients,
+    parse_publish_every,
+    parse_size,
+)
 from .._streaming import start as streaming
 from .._streaming.arena import check_budget
 from .._streaming.weight_offloader import WeightOffloader
@@ -53,7 +59,15 @@ from .untrained import tensors_of
 from .weight_caster import BufferSync, WeightCaster, WithFiles, broadcast
 
 _JOB_OPTIONS = ("servers", "job", "resume", "checkpoint", "credentials", "loss_scale", "max_skips")
-_LINK_OPTIONS = ("timeout", "pin_memory", "transport", "delta", "gradients", "early_weights")
+_LINK_OPTIONS = (
+    "timeout",
+    "pin_memory",
+    "transport",
+    "delta",
+    "gradients",
+    "early_weights",
+    "publish_every",
+)
 _OWN_OPTIONS = (
     "accumulate_on",
     "overlap",
@@ -74,6 +88,7 @@ def split_options(arguments: dict[str, Any]) -> dict[str, Any]:
     options = {name: arguments.pop(name) for name in names if name in arguments}
     check_accumulate_on(options.get("accumulate_on", "auto"), "auto")
     parse_gradients(options.get("gradients", "exact"))
+    parse_publish_every(options.get("publish_every"))
     if not isinstance(overlapped := options.get("overlap", True), bool):
         raise UsageError(f"overlap must be True or False, not {overlapped!r}")
     return options

@@ -17,19 +17,23 @@ os.register_at_fork(after_in_child=_shared.clear)
 _grpc_users: set[int] = set()
 
 
+def claim_grpc() -> None:
+    # It would wait for threads that it has not, and take its parent's events.
+    if _grpc_users - {os.getpid()}:
+        raise UsageError(
+            "gRPC cannot be used in a process that was forked after its parent had used it; "
+            'start this one with multiprocessing\'s "spawn" or "forkserver"'
+        )
+    _grpc_users.add(os.getpid())
+
+
 def open_job(settings: Settings, ranks: Ranks) -> tuple[_native.Job, _native.Embedded | None]:
     """Collective. An embedded server stops once it is dropped."""
     rank, size = ranks.members.index(ranks.me), len(ranks.members)
     options = settings.job_options(rank, size)
     embedded = None
     if settings.servers or size > 1:
-        # It would wait for threads that it has not, and take its parent's events.
-        if _grpc_users - {os.getpid()}:
-            raise UsageError(
-                "gRPC cannot be used in a process that was forked after its parent had used it; "
-                'start this one with multiprocessing\'s "spawn" or "forkserver"'
-            )
-        _grpc_users.add(os.getpid())
+        claim_grpc()
     if not settings.servers:
         if ranks.hosts > 1:
             raise UsageError(

@@ -186,7 +186,7 @@ class JobHandle:
                 continue
             require("GPUs")
             try:
-                self._reserve_staging_pool(device.index)
+                reserve_staging_pool(self.job, device.index)
                 self._staging_pools[device] = True
             except UsageError as error:
                 self._staging_pools[device] = False
@@ -194,14 +194,6 @@ class JobHandle:
 
     def has_staging_pool(self, device: torch.device) -> bool:
         return self._staging_pools.get(device, False)
-
-    def _reserve_staging_pool(self, index: int) -> None:
-        try:
-            self.job.reserve_gpu(index)
-        except OutOfMemoryError:
-            # The staging pool comes from the driver, which counts PyTorch's cache as used.
-            torch.cuda.empty_cache()
-            self.job.reserve_gpu(index)
 
     def send(
         self, operation: Operation, pieces: Iterable[Piece], dtype: torch.dtype | None = None
@@ -307,6 +299,15 @@ class JobHandle:
             else:
                 staged.append((span, tensor))
         return buffers, direct, staged
+
+
+def reserve_staging_pool(client: _native.Job | _native.Reader, index: int) -> None:
+    try:
+        client.reserve_gpu(index)
+    except OutOfMemoryError:
+        # The staging pool comes from the driver, which counts PyTorch's cache as used.
+        torch.cuda.empty_cache()
+        client.reserve_gpu(index)
 
 
 def current_stream(gpu: torch.device) -> tuple[int, int]:

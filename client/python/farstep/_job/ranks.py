@@ -68,6 +68,7 @@ class Ranks:
             f"loss_scale={settings.loss_scale}",
             f"max_skips={settings.max_skips}",
             f'gradients="{settings.gradients.name.lower()}"',
+            f"publish_every={settings.publish_every or None}",
         ]
         everyone.check_equal("compare options", facts, "give every rank the same")
 

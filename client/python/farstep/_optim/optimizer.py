@@ -21,6 +21,7 @@ from .._errors import UsageError, warn
 from .._job import checkpoints, state_io
 from .._job.averaged_weights import show_average
 from .._job.checkpoints import PendingSave
+from .._job.publishing import publish
 from .._job.rank_state import RankState, check_user_state
 from .._job.report import StepReport
 from .._job.timeline import parse_timeline
@@ -52,6 +53,7 @@ from .._settings import (
     parse_job,
     parse_loss_scale,
     parse_max_grad_norm,
+    parse_publish_every,
     parse_resume,
     parse_servers,
     parse_spill,
@@ -101,6 +103,8 @@ class Optimizer(SessionOwner):
     early_weights: The servers compute a step's weights first, and write its state afterwards. With
         overlap, while steps do not clip, they do so during backward. No result changes. It takes
         2 more bytes for each 16-bit parameter, and more CPU time; `farstep plan` says if it pays.
+    publish_every: Steps between the versions that a Reader gets. It needs `servers` and `job`, and
+        5 more bytes there for each 16-bit parameter, or 10 with an average.
 
     With several ranks, all must construct it, step it and load it together.
 
@@ -162,6 +166,7 @@ class Optimizer(SessionOwner):
         timeline: FilePath | None = None,
         spill: FilePath | Spill | None = None,
         early_weights: bool = False,
+        publish_every: int | None = None,
     ) -> None:
         require("the optimizer")
         initializer: MasterInitializer | None = (
@@ -190,6 +195,7 @@ class Optimizer(SessionOwner):
             timeline=parse_timeline(timeline),
             spill=parse_spill(spill),
             early_weights=parse_early_weights(early_weights),
+            publish_every=parse_publish_every(publish_every),
         )
         self._set_up(settings, KindChooser(self._rule_of, moments, defaults))
         self._stepped = self._scale_read = self._loaded = False
@@ -377,6 +383,17 @@ class Optimizer(SessionOwner):
 
     def _show_average(self) -> Generator[None, None, None]:
         yield from show_average(self._follow())
+
+    def publish(self) -> None:
+        """Gives readers the weights as they are now, even before the first step. Collective.
+
+        Notes:
+
+        Edits are part of them. Unlike `publish_every`, it waits for the last step's weights, and so
+        drains a delayed update. The first call admits the memory that `publish_every` takes.
+        """
+        self._settings.check_readable("publish()")
+        publish(self._follow_for("publish()"))
 
     def read_state(self, param: Tensor) -> dict[str, Any]:
         """Returns "step", and in fp32 on the CPU "master", any "average" and PyTorch's moments."""

@@ -91,6 +91,7 @@ _OPTIONS: dict[str, tuple[str, Callable[[str], Any], str]] = {
     "transport": ("auto|grpc|shm|ucx", _transport, "what carries gradients and weights"),
     "delta": ("auto|yes|no", _switch, "pull only the weights' change"),
     "gradients": ("exact|int8|int4", _gradients, "push fewer bytes, rounded without bias"),
+    "publish_every": ("STEPS", _count, "give readers the weights this often; needs --job"),
     "timeout": (
         "SECONDS",
         lambda text: number("it", float(text), above_zero=True),
@@ -125,6 +126,8 @@ def parse(argv: Sequence[str]) -> Command:
         parser.error("name a script, or -m and a module")
     if options.get("resume") and "job" not in options:
         parser.error("--resume needs the name of a job; pass --job")
+    if "publish_every" in options and "job" not in options:
+        parser.error("--publish-every needs the name of a job; pass --job")
     if "job" in options and not parse_servers(options.get("servers")):
         parser.error("--job needs servers; start `farstep serve`, and pass --servers")
     if words[0] != "-m" and not _is_script(Path(words[0])):

@@ -1,0 +1,1 @@
+"""Reads the weights that a running job publishes."""
