@@ -36,6 +36,8 @@ def parse_arguments(argv: list[str] | None) -> argparse.Namespace:
     add("--model", default="distilbert/distilgpt2", help="name or folder (default: %(default)s)")
     add("--text", type=Path, default=DEFAULT_TEXT, help="UTF-8 file (default: a lighthouse log)")
     add("--servers", help="HOST:PORT,... of running servers (default: start two here)")
+    add("--job", help="a name, under which readers find the job while it trains")
+    add("--publish-every", type=int, metavar="STEPS", help="for readers; needs --job")
     add("--device", default="cpu", help="such as cuda:0 (default: %(default)s)")
     add("--steps", type=int, default=40, help="default: %(default)s")
     add("--lr", type=float, default=1e-4, help="peak learning rate (default: %(default)s)")
@@ -48,6 +50,8 @@ def parse_arguments(argv: list[str] | None) -> argparse.Namespace:
             parser.error(f"--{name} must be at least {least}")
     if not 0 < args.lr < math.inf:
         parser.error("--lr must be a positive number")
+    if args.publish_every is not None and (args.publish_every < 1 or not args.job):
+        parser.error("--publish-every must be at least 1, and needs --job")
     return args
 
 
@@ -124,14 +128,19 @@ def name_of(device: torch.device) -> str:
     return torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
 
 
-def compute_loss(model: Any, tokens: torch.Tensor) -> torch.Tensor:
-    tokens = tokens.to(model.device)
+def compute_logits(model: Any, tokens: torch.Tensor, **options: Any) -> Any:
     weights = dict(model.named_parameters())
     if model.device.type == "cpu":
         # Most CPUs multiply bf16 matrices several times slower than fp32 ones. Only the
         # arithmetic is widened: the weights and their gradients stay bf16.
         weights = {name: weight.float() for name, weight in weights.items()}
-    logits = torch.func.functional_call(model, weights, (tokens,), {"use_cache": False}).logits
+    options["use_cache"] = False
+    return torch.func.functional_call(model, weights, (tokens,), options).logits
+
+
+def compute_loss(model: Any, tokens: torch.Tensor) -> torch.Tensor:
+    tokens = tokens.to(model.device)
+    logits = compute_logits(model, tokens)
     return torch.nn.functional.cross_entropy(
         logits[:, :-1].flatten(0, 1).float(), tokens[:, 1:].flatten()
     )
@@ -209,9 +218,17 @@ def run(args: argparse.Namespace) -> None:
 
     with ExitStack() as stack:
         servers = args.servers or ",".join(stack.enter_context(local_server()) for _ in range(2))
-        optimizer = stack.enter_context(
-            farstep.AdamW(model.named_parameters(), lr=args.lr, max_grad_norm=1.0, servers=servers)
+        optimizer = farstep.AdamW(
+            model.named_parameters(),
+            lr=args.lr,
+            max_grad_norm=1.0,
+            servers=servers,
+            job=args.job,
+            publish_every=args.publish_every,
         )
+        stack.callback(optimizer.close, delete=True)
+        if args.publish_every:
+            optimizer.publish()
         print(f"The optimizer state is on {servers}\n", flush=True)
         before = {name: measure_loss(model, tokens, args.length) for name, tokens in texts.items()}
         train(model, optimizer, training, args)

@@ -63,6 +63,7 @@ MAY_IMPORT = {
     "_zero": [*FIXED_MODULES, "_job"],
     "_export": [*MODULES, "_zero"],
     "_reading": [*MODULES, "_export"],
+    "engines": [*MODULES, "_reading"],
     "_moved": MODULES,
     **dict.fromkeys(INTEGRATIONS, MODULES),
     "_run": [*MODULES, *INTEGRATIONS],

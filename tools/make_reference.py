@@ -22,7 +22,7 @@ WIDTH = 110
 SECTIONS = {
     "The optimizer": ["Optimizer", "StepReport", "PendingSave"],
     "Overlap and streaming": ["overlap", "stream_weights"],
-    "Readers": ["Reader", "Snapshot"],
+    "Readers": ["Reader", "Snapshot", "engines.update_vllm", "engines.update_sglang"],
     "Settings": ["Checkpoints", "Credentials", "LossScale", "Pretrained", "Spill"],
     "Integrations": [
         "GradScaler",

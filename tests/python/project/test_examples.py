@@ -1,24 +1,30 @@
-"""The demo, on a tiny model made here, and the quickstart."""
+"""The demo and its readers, on a tiny model made here, and the quickstart."""
 
-import importlib.util
+import importlib
 import os
 import re
 import runpy
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
+from xml.etree import ElementTree
 
 import pytest
+import torch
 
 from pretrained import save_with_tokenizer
+from ranks.launch import context
+from servers import PATIENCE
 
 EXAMPLES = Path(__file__).resolve().parents[3] / "examples"
 
 
-@pytest.fixture(scope="module")
-def demo():
-    spec = importlib.util.spec_from_file_location("demo", EXAMPLES / "demo.py")
-    module = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(module)
-    return module
+@pytest.fixture
+def demo(monkeypatch):
+    """The other examples import it."""
+    monkeypatch.syspath_prepend(EXAMPLES)
+    return importlib.import_module("demo")
 
 
 @pytest.fixture(scope="module")
@@ -59,6 +65,51 @@ def test_ctrl_c_stops_the_demos_servers(demo, tiny_model, monkeypatch):
 def test_the_demo_uses_the_servers_it_is_given(demo, tiny_model, server, capsys):
     assert demo.main([*tiny_model, "--steps", "1", "--servers", server.address]) == 0
     assert f"server {server.address}:" in capsys.readouterr().out
+    assert server.jobs() == []
+
+
+def test_the_evaluator_follows_the_demo(demo, tiny_model, server, tmp_path, capsys, monkeypatch):
+    evaluator = importlib.import_module("evaluator")
+    shared = [*tiny_model, "--servers", server.address, "--job", "followed", "--steps", "8"]
+    plot, train, follow = tmp_path / "loss.svg", demo.train, evaluator.follow
+    seen = threading.Semaphore(0)
+
+    def announcing(*arguments):
+        for step in follow(*arguments):
+            seen.release()
+            yield step
+
+    def train_while_followed(*arguments):
+        """A tiny model would otherwise be done before the evaluator has begun."""
+        followed.append(thread.submit(evaluator.main, [*shared, "--plot", str(plot)]))
+        assert seen.acquire(timeout=PATIENCE)
+        train(*arguments)
+        assert followed[0].result(PATIENCE) == 0
+
+    monkeypatch.setattr(evaluator, "follow", announcing)
+    monkeypatch.setattr(demo, "train", train_while_followed)
+    followed = []
+    with ThreadPoolExecutor(1) as thread:
+        assert demo.main([*shared, "--lr", "0.01", "--publish-every", "4"]) == 0
+    output = capsys.readouterr().out
+    losses = dict(re.findall(r"step +(\d+)  held-out loss +([\d.]+)", output))
+    assert f"held-out text: {losses['0']} before, {losses['8']} after" in output
+    assert len(ElementTree.parse(plot).findall("{*}circle")) == len(losses)
+    assert server.jobs() == []
+
+
+@pytest.mark.usefixtures("demo")
+def test_a_model_learns_from_the_rewards_of_another_process(tiny_model, server, capsys, request):
+    request.addfinalizer(partial(torch.set_num_threads, torch.get_num_threads()))
+    rewards = importlib.import_module("rewards")
+    options = ["--servers", server.address, "--words", "the and a of to", "--lr", "0.01"]
+    assert rewards.main([*tiny_model, *options, "--batch", "48"], context.get_start_method()) == 0
+    output = capsys.readouterr().out
+    first, last = re.search(r"Mean reward: ([\d.]+) in .*, ([\d.]+) in", output).groups()
+    assert float(last) > float(first) + 0.5
+    ages = [int(a) - int(b) for a, b in re.findall(r"step +(\d+) .* of step +(\d+)", output)]
+    assert len(ages) == 24
+    assert set(ages) <= {1, 2}
     assert server.jobs() == []
 
 

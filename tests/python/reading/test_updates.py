@@ -78,6 +78,8 @@ def test_either_side_may_have_wrappers(start_job):
             if job is bare or wrap is not nn.Sequential:
                 job.reader().update(wrap(model := Net()))
                 assert_equal(trained(model), trained(inner))
+    with pytest.raises(farstep.UsageError, match="fit both"):
+        bare.reader().update(nn.ModuleDict({"policy": Net(), "reference": Net()}))
 
 
 def test_a_model_that_does_not_fit_is_left_untouched(start_job):

@@ -55,6 +55,12 @@ def prefix_within(names: Collection[str], known: Container[str]) -> str:
     return max(["", *shared], key=lambda p: sum(name.removeprefix(p) in known for name in names))
 
 
+def layer_of(name: str) -> str:
+    """Transformers joins only tensors for which this is the same."""
+    numbered = re.match(r".*?\.\d+\.", name)
+    return numbered[0] if numbered else name.rsplit(".", 2)[0]
+
+
 class Network:
     """The model that a config describes, on the meta device."""
 
@@ -92,19 +98,21 @@ class Network:
     def in_memory(self, on_disk: dict[str, Source]) -> dict[str, Source]:
         return as_in_memory(self._model, on_disk, self.tensors, whole=True)
 
-    def on_disk(self, in_memory: dict[str, Source]) -> dict[str, Source]:
-        """As `save_pretrained` names, splits and joins them, one layer at a time."""
+    def stored(self, layer: dict[str, Tensor]) -> dict[str, Tensor]:
+        """As `save_pretrained` names, splits and joins the tensors of a layer."""
         from transformers.core_model_loading import revert_weight_conversion
 
+        return dict(revert_weight_conversion(self._model, dict(layer)))
+
+    def on_disk(self, in_memory: dict[str, Source]) -> dict[str, Source]:
+        """The same for all tensors, which are read one layer at a time."""
         layers: dict[str, dict[str, Source]] = defaultdict(dict)
         for name, source in in_memory.items():
-            numbered = re.match(r".*?\.\d+\.", name)
-            layers[numbered[0] if numbered else name.rsplit(".", 2)[0]][name] = source
+            layers[layer_of(name)][name] = source
 
         @lru_cache(maxsize=1)
         def converted(layer: str) -> dict[str, Tensor]:
-            values = {name: whole(source) for name, source in layers[layer].items()}
-            return dict(revert_weight_conversion(self._model, values))
+            return self.stored({name: whole(source) for name, source in layers[layer].items()})
 
         def load(layer: str, key: str) -> Tensor:
             return converted(layer)[key]
@@ -113,7 +121,7 @@ class Network:
         for layer, sources in layers.items():
             shapes = {name: on_meta(source) for name, source in sources.items()}
             unchanged = {id(shapes[name]): source for name, source in sources.items()}
-            for key, tensor in revert_weight_conversion(self._model, dict(shapes)).items():
+            for key, tensor in self.stored(shapes).items():
                 changed = lazy(key, tensor.dtype, tensor.shape, partial(load, layer, key))
                 result[key] = unchanged.get(id(tensor), changed)
         return result

@@ -1,6 +1,6 @@
 """Writes a published version into a model's own tensors."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from itertools import chain
 from typing import TypeAlias
 
@@ -52,14 +52,12 @@ def _named_tensors(model: Model) -> dict[str, Tensor]:
         raise UsageError(
             f"update() takes a module, or a dict of tensors by name, not a {type(model).__name__}"
         )
-    return dict(model) | dict(zip(checkpoint_names(model), model.values(), strict=True))
+    return dict(zip(checkpoint_names(model), model.values(), strict=True))
 
 
 def _places(parts: dict[str, Part], tensors: dict[str, Tensor]) -> dict[Part, Tensor]:
-    """Either side may have a wrapper that the other lacks, such as a LightningModule."""
     if not parts.keys() <= tensors.keys():
-        theirs, ours = prefix_within(parts, tensors), prefix_within(tensors, parts)
-        tensors = {theirs + name.removeprefix(ours): tensor for name, tensor in tensors.items()}
+        tensors = _named_as(parts, tensors)
     owners: dict[object, str] = {}
     for name, part in parts.items():
         if name not in tensors:
@@ -73,6 +71,21 @@ def _places(parts: dict[str, Part], tensors: dict[str, Tensor]) -> dict[Part, Te
                 "apart; untie them"
             )
     return {part: tensors[name] for name, part in parts.items()}
+
+
+def _named_as(names: Collection[str], tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    """One side may have a wrapper that the other lacks, such as a LightningModule."""
+    if theirs := prefix_within(names, tensors):
+        return {theirs + name: tensor for name, tensor in tensors.items()}
+    first = next(iter(names))
+    starts = (name.removesuffix(first) for name in tensors if name.endswith(f".{first}"))
+    ours = [start for start in starts if all(start + name in tensors for name in names)]
+    if len(ours) > 1:
+        raise UsageError(
+            f"the job's tensors fit both {ours[0]!r} and {ours[1]!r} in the model; pass update() "
+            "the part that should get them"
+        )
+    return {name: tensors[ours[0] + name] for name in names} if ours else tensors
 
 
 def _advice(name: str) -> str:
