@@ -12,7 +12,7 @@ from processes import local_server
 DEMO = runpy.run_path(str(Path(__file__).resolve().parents[1] / "examples/demo.py"))
 BATCH, LENGTH = 2, 96
 UNCOUNTED, COUNTED = 20, 10
-TARGETS = {1e-5: 8, 1e-4: 3}
+TARGETS = {1e-6: 50, 1e-5: 8, 1e-4: 3}
 # Nearly every weight then changes by more than a code can hold.
 RUINOUS_RATE = 1.0
 
@@ -48,7 +48,7 @@ def run() -> list[Row]:
             shares, changed = fine_tune(server.address, lr, UNCOUNTED + COUNTED)
             ratio, most = COUNTED / sum(shares[UNCOUNTED:]), max(most, *shares)
             name = f"Dense pull against deltas, distilgpt2 at lr {lr:g}"
-            detail = f"steps 21 to 30; the last changed {changed:.0%} of the weights"
+            detail = f"steps 21 to 30; the last changed {changed:.1%} of the weights"
             rows.append(Row(name, ratio, "x", f">= {target}x", ratio >= target, detail))
         shares, _ = fine_tune(server.address, RUINOUS_RATE, 3)
     most = max(most, *shares)

@@ -13,6 +13,12 @@
 //   codes              four bits for each set bit: a difference from -8 to 7, or 0 for an escape;
 //                      the padding is ones
 //   escapes            the whole difference for each code of 0
+//
+// The bitmap alone is a sixteenth of the weights, so rare changes take a sparse block instead. It
+// has the top bit of `changed` set, at least one change, and in place of the bitmap and the codes:
+//
+//   entries            16 bits for each change, in the weights' order: 16 times the weight's index,
+//                      plus its code
 
 #ifndef FARSTEP_KERNELS_DELTA_H_
 #define FARSTEP_KERNELS_DELTA_H_
@@ -23,25 +29,51 @@ namespace farstep::kernels {
 
 inline constexpr int64_t kDeltaBlock = 4096;
 
-// A block's counts, and from those the offsets of its parts.
-struct DeltaHeader {
+// Released clients know only bitmaps.
+enum class BlockKinds : uint8_t { kBitmapOnly, kSmallest };
+
+// A block's kind and counts, and from those the offsets of its parts.
+class DeltaHeader {
+ public:
   static constexpr uint32_t kBitmap = 4;
   static constexpr uint32_t kCodes = kBitmap + kDeltaBlock / 8;
+  static constexpr uint32_t kEntries = 4;
 
-  constexpr uint32_t EscapesAt() const { return kCodes + (changed + 7U) / 8 * 4; }
+  constexpr DeltaHeader() = default;
+  constexpr DeltaHeader(uint32_t changed, uint32_t escapes, bool sparse)
+      : changed_(static_cast<uint16_t>(changed | (sparse ? kSparseBit : 0))),
+        escapes_(static_cast<uint16_t>(escapes)) {}
+
+  constexpr bool sparse() const { return (changed_ & kSparseBit) != 0; }
+  constexpr uint32_t changed() const { return changed_ & ~kSparseBit; }
+  constexpr uint32_t escapes() const { return escapes_; }
+
+  constexpr uint32_t EscapesAt() const {
+    return sparse() ? kEntries + (changed() + 1) / 2 * 4 : kCodes + (changed() + 7) / 8 * 4;
+  }
   constexpr uint32_t Bytes() const {
-    return changed == 0 ? kBitmap : EscapesAt() + (escapes + 1U) / 2 * 4;
+    return changed() == 0 ? kBitmap : EscapesAt() + (escapes() + 1) / 2 * 4;
   }
 
-  uint16_t changed = 0;
-  uint16_t escapes = 0;
+ private:
+  static constexpr uint32_t kSparseBit = 0x8000;
+
+  uint16_t changed_ = 0;
+  uint16_t escapes_ = 0;
 };
+
+constexpr bool SparseIsSmaller(uint32_t changed) {
+  return DeltaHeader(changed, 0, true).Bytes() < DeltaHeader(changed, 0, false).Bytes();
+}
 
 constexpr int64_t DeltaBlocks(int64_t weights) { return (weights + kDeltaBlock - 1) / kDeltaBlock; }
 
 constexpr int64_t MostDeltaBytes(int64_t weights) {
-  return DeltaBlocks(weights) * DeltaHeader{kDeltaBlock, kDeltaBlock}.Bytes();
+  return DeltaBlocks(weights) * DeltaHeader(kDeltaBlock, kDeltaBlock, false).Bytes();
 }
+
+// Of a code that is not an escape.
+constexpr uint16_t DifferenceOf(uint32_t code) { return static_cast<uint16_t>((code ^ 8) - 8); }
 
 // Marks, with the lowest of its bits, each of eight codes that is an escape.
 constexpr uint32_t EscapesIn(uint32_t codes) {

@@ -63,6 +63,7 @@ absl::Status PullReceiver::AskForDeltas(v1::PullRequest& request) {
       continue;
     }
     request.mutable_pieces(i)->set_delta(true);
+    request.mutable_pieces(i)->set_sparse(true);
     const Catalog::Known& known = slice.known();
     if (known.content_version != 0 && known.offset == piece.offset() && known.size == piece.size) {
       holding.push_back(i);

@@ -17,7 +17,7 @@ using Delta = std::span<const std::byte>;
 // `to` has MostDeltaBytes(size). Returns the bytes used. Coding leaves the memory bus idle, so
 // meanwhile it fetches `size` floats at `upcoming` into the cache, if that is given.
 int64_t EncodeDelta(const uint16_t* before, const uint16_t* after, int64_t size, std::byte* to,
-                    const float* upcoming = nullptr);
+                    BlockKinds kinds = BlockKinds::kSmallest, const float* upcoming = nullptr);
 
 // Whether these are exactly so many well-formed blocks. The functions below trust that.
 [[nodiscard]] bool CheckDelta(Delta delta, int64_t blocks);

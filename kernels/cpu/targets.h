@@ -45,7 +45,7 @@ struct TargetKernels {
   uint64_t (*stream_copy_and_checksum)(const void* from, int64_t size, void* to);
   void (*stream_copy)(const void* from, int64_t size, void* to);
   int64_t (*encode_block)(const uint16_t* before, const uint16_t* after, std::byte* block,
-                          const float* upcoming);
+                          BlockKinds kinds, const float* upcoming);
   bool (*check_block)(DeltaHeader header, const std::byte* block);
   void (*apply_block)(DeltaHeader header, const std::byte* block, uint16_t* weights);
 };

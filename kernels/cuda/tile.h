@@ -68,14 +68,28 @@ FARSTEP_ON_GPU inline uint32_t CountBits(uint32_t word) {
 #endif
 }
 
-// `packed` is a checked block of a delta, aligned to four bytes, and each thread takes 16 of its
-// weights. It finds its codes by counting for itself: those words are in the cache, and no thread
-// waits for another.
-FARSTEP_ON_GPU inline void PatchShare(const Tile& tile, const uint64_t* sums, uint32_t thread) {
+// A weight before the tile's first wraps around, and is left out like those after its last.
+FARSTEP_ON_GPU inline void AddDifference(const Tile& tile, uint32_t index, uint16_t difference) {
+  const uint32_t weight = index - tile.first;
+  if (weight < tile.bytes / 2) reinterpret_cast<uint16_t*>(tile.tensor)[weight] += difference;
+}
+
+// The threads take the entries in turn. One that meets an escape counts those before it.
+FARSTEP_ON_GPU inline void PatchSparseShare(const Tile& tile, DeltaHeader header, uint32_t thread) {
+  const auto* entries = reinterpret_cast<const uint16_t*>(tile.packed + DeltaHeader::kEntries);
+  const auto* escapes = reinterpret_cast<const uint16_t*>(tile.packed + header.EscapesAt());
+  uint32_t counted = 0;
+  for (uint32_t i = thread; i < header.changed(); i += kTileThreads) {
+    const uint32_t code = entries[i] % 16;
+    for (; code == 0 && counted < i; ++counted) escapes += entries[counted] % 16 == 0 ? 1 : 0;
+    AddDifference(tile, entries[i] / 16, code == 0 ? *escapes : DifferenceOf(code));
+  }
+}
+
+// Each thread takes 16 weights. It finds its codes by counting for itself: those words are in the
+// cache, and no thread waits for another.
+FARSTEP_ON_GPU inline void PatchBitmapShare(const Tile& tile, DeltaHeader header, uint32_t thread) {
   static_assert(16 * kTileThreads == kDeltaBlock);
-  if (sums[tile.sum] != 0) return;
-  const auto header = *reinterpret_cast<const DeltaHeader*>(tile.packed);
-  if (header.changed == 0) return;
   const auto* bitmap = reinterpret_cast<const uint32_t*>(tile.packed + DeltaHeader::kBitmap);
   const auto* codes = reinterpret_cast<const uint32_t*>(tile.packed + DeltaHeader::kCodes);
   const auto* escapes = reinterpret_cast<const uint16_t*>(tile.packed + header.EscapesAt());
@@ -92,10 +106,18 @@ FARSTEP_ON_GPU inline void PatchShare(const Tile& tile, const uint64_t* sums, ui
     if ((own >> bit & 1) == 0) continue;
     const uint32_t nibble = codes[code / 8] >> code % 8 * 4 & 15;
     ++code;
-    const uint16_t difference = nibble == 0 ? *escapes++ : (nibble ^ 8) - 8;
-    // A weight before the tile's first wraps around, and is left out like those after its last.
-    const uint32_t weight = 16 * thread + bit - tile.first;
-    if (weight < tile.bytes / 2) reinterpret_cast<uint16_t*>(tile.tensor)[weight] += difference;
+    AddDifference(tile, 16 * thread + bit, nibble == 0 ? *escapes++ : DifferenceOf(nibble));
+  }
+}
+
+// `packed` is a checked block of a delta, aligned to four bytes.
+FARSTEP_ON_GPU inline void PatchShare(const Tile& tile, const uint64_t* sums, uint32_t thread) {
+  if (sums[tile.sum] != 0) return;
+  const auto header = *reinterpret_cast<const DeltaHeader*>(tile.packed);
+  if (header.sparse()) {
+    PatchSparseShare(tile, header, thread);
+  } else if (header.changed() > 0) {
+    PatchBitmapShare(tile, header, thread);
   }
 }
 

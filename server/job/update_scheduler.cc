@@ -64,7 +64,8 @@ void UpdateScheduler::Dispatch(const std::vector<Item>& items, RunGroup run) {
 
 UpdateScheduler::Work UpdateScheduler::Plan(const Update& update) {
   StoredChunk& chunk = *update.chunk;
-  Work work{update.chunk, chunk.unwritten, update.step, std::exchange(chunk.code, false)};
+  Work work{update.chunk, chunk.unwritten, update.step, std::exchange(chunk.code, false),
+            chunk.kinds};
   const std::optional<UpdateStep> prepared = std::exchange(chunk.prepared, std::nullopt);
   const bool ready = prepared && prepared->SameAs(update.step);
   if (prepared) (ready ? core_.stats.predicted : core_.stats.mispredicted) += chunk.data.size();
@@ -140,6 +141,7 @@ std::optional<UpdateScheduler::Work> UpdateScheduler::PlanBetweenCommits(
   if (chunk->expected) {
     work.step = *std::exchange(chunk->expected, std::nullopt);
     work.code = chunk->code;
+    work.kinds = chunk->kinds;
     work.prepare = true;
     ++chunk->readers;  // Of the gradient.
   }
@@ -163,8 +165,8 @@ void UpdateScheduler::QueueBetweenCommits(const Chunks& chunks) {
 
 void UpdateScheduler::Work::Perform() const {
   if (write_state) chunk->data.WriteState(*write_state);
-  if (update) chunk->data.Update(step, code);
-  if (prepare) chunk->data.PrepareWeights(step, code);
+  if (update) chunk->data.Update(step, code, kinds);
+  if (prepare) chunk->data.PrepareWeights(step, code, kinds);
   if (publish) chunk->data.PublishWeights();
 }
 

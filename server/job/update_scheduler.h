@@ -71,6 +71,7 @@ class UpdateScheduler {
     std::optional<UpdateStep> write_state;
     UpdateStep step;  // Of the rest.
     bool code = false;
+    kernels::BlockKinds kinds = kernels::BlockKinds::kSmallest;
     bool update = false;  // In one pass.
     bool prepare = false;
     bool publish = false;

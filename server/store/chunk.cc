@@ -235,8 +235,8 @@ void Chunk::UpdateRange(const UpdateStep& step, const Pass& pass, int64_t offset
   });
 }
 
-std::optional<int64_t> Chunk::UpdateAndCode(const UpdateStep& step, const Pass& pass,
-                                            bool code) const {
+std::optional<Chunk::KeptDelta> Chunk::UpdateAndCode(const UpdateStep& step, const Pass& pass,
+                                                     bool code, kernels::BlockKinds kinds) const {
   if (!code || dtype_ == Dtype::kFp32) {
     UpdateRange(step, pass, 0, size_);
     return std::nullopt;
@@ -252,29 +252,29 @@ std::optional<int64_t> Chunk::UpdateAndCode(const UpdateStep& step, const Pass& 
     const float* masters = Masters() + at;
     kernels::Narrow(masters, length, dtype_, before.data());
     UpdateRange(step, pass, at, length);
-    bytes += kernels::EncodeDelta(before.data(), after + at, length, &delta[bytes],
+    bytes += kernels::EncodeDelta(before.data(), after + at, length, &delta[bytes], kinds,
                                   at + 2 * kStrip <= size_ ? masters + kStrip : nullptr);
   }
   if (bytes >= 2 * size_) return std::nullopt;
   std::memcpy(pass.weights, delta.data(), bytes);
-  return bytes;
+  return KeptDelta{bytes, kinds};
 }
 
-void Chunk::TakeNewWeights(std::optional<int64_t> delta_bytes) {
+void Chunk::TakeNewWeights(std::optional<KeptDelta> delta) {
   base_version_ = std::exchange(content_version_, NewContentVersion());
-  content_ = delta_bytes ? Content::kDelta : Content::kWeights;
-  delta_bytes_ = delta_bytes.value_or(0);
+  content_ = delta ? Content::kDelta : Content::kWeights;
+  delta_ = delta.value_or(KeptDelta());
 }
 
-void Chunk::Update(const UpdateStep& step, bool code) {
+void Chunk::Update(const UpdateStep& step, bool code, kernels::BlockKinds kinds) {
   if (UpdateIntoTarget(step)) return;
   TakeNewWeights(
-      UpdateAndCode(step, {kernels::Update, slot_, content_ == Content::kSum, slot_}, code));
+      UpdateAndCode(step, {kernels::Update, slot_, content_ == Content::kSum, slot_}, code, kinds));
 }
 
-void Chunk::PrepareWeights(const UpdateStep& step, bool code) {
-  prepared_delta_bytes_ =
-      UpdateAndCode(step, {kernels::PreviewUpdate, slot_, content_ == Content::kSum, spare_}, code);
+void Chunk::PrepareWeights(const UpdateStep& step, bool code, kernels::BlockKinds kinds) {
+  prepared_delta_ = UpdateAndCode(
+      step, {kernels::PreviewUpdate, slot_, content_ == Content::kSum, spare_}, code, kinds);
 }
 
 void Chunk::PublishWeights() {
@@ -282,7 +282,7 @@ void Chunk::PublishWeights() {
   // An fp32 tensor's sum is like any gradient of its.
   kept_sum_ = content_ == Content::kSum && dtype_ != Dtype::kFp32;
   last_received_ = received_;
-  TakeNewWeights(prepared_delta_bytes_);
+  TakeNewWeights(prepared_delta_);
 }
 
 void Chunk::WriteState(const UpdateStep& step) {
@@ -320,9 +320,11 @@ bool Chunk::UpdateIntoTarget(const UpdateStep& step) {
   });
 }
 
-std::span<const std::byte> Chunk::DeltaFrom(uint64_t content_version, const Piece& piece) const {
+std::span<const std::byte> Chunk::DeltaFrom(uint64_t content_version, const Piece& piece,
+                                            kernels::BlockKinds kinds) const {
   if (content_ != Content::kDelta || content_version != base_version_) return {};
-  return DeltaOfPiece(kernels::Delta(slot_, delta_bytes_), piece);
+  if (kinds == kernels::BlockKinds::kBitmapOnly && delta_.kinds != kinds) return {};
+  return DeltaOfPiece(kernels::Delta(slot_, delta_.bytes), piece);
 }
 
 void Chunk::CacheWeights(const float* masters) {

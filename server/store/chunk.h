@@ -11,6 +11,7 @@
 #include "common/protocol/layout.h"
 #include "common/protocol/state_layout.h"
 #include "common/protocol/weight_targets.h"
+#include "kernels/delta.h"
 #include "server/store/update_step.h"
 
 namespace farstep::server {
@@ -82,11 +83,12 @@ class Chunk {
   void OfferWeights(std::shared_ptr<WeightTargets> targets, size_t index);
 
   // Needs a complete gradient. With `code`, it keeps the weights' delta if that is the smaller.
-  void Update(const UpdateStep& step, bool code = false);
+  void Update(const UpdateStep& step, bool code = false,
+              kernels::BlockKinds kinds = kernels::BlockKinds::kSmallest);
 
   // With early weights, these three in turn can take the place of Update.
   // Changes only the spare slot, so it may be repeated, and run beside the const methods.
-  void PrepareWeights(const UpdateStep& step, bool code);
+  void PrepareWeights(const UpdateStep& step, bool code, kernels::BlockKinds kinds);
   // Puts them in the slot. Nothing else may use the state from now until WriteState.
   void PublishWeights();
   // May run beside pulls from the slot, and beside gradients unless KeepsSum.
@@ -99,8 +101,10 @@ class Chunk {
   // Names the masters' present content. Never zero.
   uint64_t content_version() const { return content_version_; }
   // The blocks that take the piece's weights from that content version to this one. Nothing if
-  // there are none, or they are no smaller than the weights.
-  std::span<const std::byte> DeltaFrom(uint64_t content_version, const Piece& piece) const;
+  // there are none, or they are no smaller than the weights, or may be of a kind that the caller
+  // lacks.
+  std::span<const std::byte> DeltaFrom(uint64_t content_version, const Piece& piece,
+                                       kernels::BlockKinds kinds) const;
 
   bool HoldsGradient() const { return content_ == Content::kGradient || content_ == Content::kSum; }
   // If so, reading the weights does not use the masters.
@@ -131,6 +135,12 @@ class Chunk {
     std::byte* weights;
   };
 
+  // What an update has left in place of the weights.
+  struct KeptDelta {
+    int64_t bytes = 0;
+    kernels::BlockKinds kinds = kernels::BlockKinds::kSmallest;
+  };
+
   std::byte* ArrayAt(int64_t index) const;
   float* Masters() const { return reinterpret_cast<float*>(state_); }
   // Consumes the piece's elements of one array, in fp32.
@@ -147,10 +157,10 @@ class Chunk {
   bool UpdateIntoTarget(const UpdateStep& step);
   // Of a range of elements. All before it have been updated.
   void UpdateRange(const UpdateStep& step, const Pass& pass, int64_t offset, int64_t length) const;
-  // Returns the bytes of the delta, if it has left one in place of the weights.
-  std::optional<int64_t> UpdateAndCode(const UpdateStep& step, const Pass& pass, bool code) const;
+  std::optional<KeptDelta> UpdateAndCode(const UpdateStep& step, const Pass& pass, bool code,
+                                         kernels::BlockKinds kinds) const;
   // The slot has what UpdateAndCode has left.
-  void TakeNewWeights(std::optional<int64_t> delta_bytes);
+  void TakeNewWeights(std::optional<KeptDelta> delta);
 
   const StateLayout* layout_;
   int64_t first_;  // Its first element's index in the tensor.
@@ -170,9 +180,9 @@ class Chunk {
   uint64_t content_version_;
   // If the slot holds a delta.
   uint64_t base_version_ = 0;
-  int64_t delta_bytes_ = 0;
+  KeptDelta delta_;
   // For early weights.
-  std::optional<int64_t> prepared_delta_bytes_;
+  std::optional<KeptDelta> prepared_delta_;
   bool kept_sum_ = false;
   int64_t last_received_;
 };

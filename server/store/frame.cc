@@ -36,6 +36,13 @@ size_t WireBytesOf(v1::Field field, const Frame::Entry& entry) {
   return data.layout().WireBytes(field, entry.piece.size, data.dtype());
 }
 
+std::span<const std::byte> DeltaFor(const Frame::Entry& entry) {
+  using kernels::BlockKinds;
+  return entry.chunk->data.DeltaFrom(
+      entry.wire->held(), entry.piece,
+      entry.wire->sparse() ? BlockKinds::kSmallest : BlockKinds::kBitmapOnly);
+}
+
 }  // namespace
 
 absl::StatusOr<Frame> Frame::Resolve(v1::Field field, const WirePieces& pieces,
@@ -187,7 +194,7 @@ bool Frame::NeedsState(const Entry& entry) {
   const Chunk& data = entry.chunk->data;
   if (entry.field != v1::FIELD_WEIGHT) return true;
   if (data.HoldsWeights()) return false;
-  return !entry.wire->delta() || data.DeltaFrom(entry.wire->held(), entry.piece).empty();
+  return !entry.wire->delta() || DeltaFor(entry).empty();
 }
 
 bool Frame::NeedsPage(const Entry& entry) {
@@ -217,6 +224,9 @@ void Frame::BeginPull() {
     if (field_ != v1::FIELD_WEIGHT) continue;
     const uint64_t version = chunk.data.content_version();
     if (entry.wire->held() == 0 || entry.wire->held() == version) chunk.pulled_whole = version;
+    if (!chunk.code) chunk.kinds = kernels::BlockKinds::kSmallest;
+    if (entry.wire->delta() && !entry.wire->sparse())
+      chunk.kinds = kernels::BlockKinds::kBitmapOnly;
     // A delta in the slot would send each caller that needs whole weights to the disk.
     chunk.code = (chunk.code || entry.wire->delta()) && !(spilled && chunk.pulled_whole == version);
   }
@@ -291,7 +301,7 @@ absl::Status Frame::Deliver(v1::PullReply& reply, const Call& call) const {
     }
     std::span<const std::byte> part;
     if (deltas) {
-      part = chunk->data.DeltaFrom(wire->held(), piece);
+      part = DeltaFor(entries_[i]);
       reply.add_editions(chunk->data.content_version());
       reply.add_delta_bytes(part.size());
     }

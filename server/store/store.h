@@ -50,6 +50,7 @@ struct StoredChunk {
   bool frozen = false;
   // A pull since the last update has asked for deltas. It is the update's while that runs.
   bool code = false;
+  kernels::BlockKinds kinds = kernels::BlockKinds::kSmallest;  // What all such pulls can apply.
   uint64_t pulled_whole = 0;  // The last content version of which a pull could use no delta.
   std::optional<UpdateStep> deferred;  // The update that waits for the thaw.
 

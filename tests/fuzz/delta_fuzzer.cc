@@ -1,6 +1,9 @@
 // Bytes as a delta, through the check and then the CPU's and the GPU's decoders, and bytes as new
-// weights, through the encoder and back. The first two choose the range and the instruction set.
+// weights, through the encoder and back. The first two choose the range, the instruction set,
+// the kinds of block and how far apart the changes lie.
 
+#include <algorithm>
+#include <array>
 #include <cstdlib>
 #include <cstring>
 
@@ -34,19 +37,22 @@ void Decode(std::vector<std::byte> delta, int64_t blocks, int64_t skip) {
 
 void Try(int64_t skip, unsigned choice, std::span<const std::byte> bytes) {
   static const auto kSets = AvailableInstructionSets();
-  Require(ForceInstructionSet(kSets[choice / 2 % kSets.size()]));
+  Require(ForceInstructionSet(kSets[choice / 16 % kSets.size()]));
   Decode({bytes.begin(), bytes.end()}, 1 + choice % 2, skip);
 
   // A fuzzer seldom finds counts that agree, so it also gets a true delta with one byte changed.
-  std::vector<uint16_t> after(bytes.size() / 2);
-  std::memcpy(after.data(), bytes.data(), 2 * after.size());
+  const size_t stride = std::array{1, 2, 12, 61}[choice / 4 % 4];
+  const size_t count = std::min<size_t>(bytes.size() / 2, 3 * kDeltaBlock / stride);
+  std::vector<uint16_t> after(count * stride);
+  for (size_t i = 0; i < count; ++i) std::memcpy(&after[i * stride], &bytes[2 * i], 2);
   const int64_t size = std::ssize(after);
   std::vector<uint16_t> weights(size);
   std::vector<std::byte> delta(MostDeltaBytes(size));
-  delta.resize(EncodeDelta(weights.data(), after.data(), size, delta.data()));
+  delta.resize(EncodeDelta(weights.data(), after.data(), size, delta.data(),
+                           choice / 2 % 2 == 0 ? BlockKinds::kSmallest : BlockKinds::kBitmapOnly));
   ApplyDelta(delta, 0, size, weights.data());
   Require(weights == after && CheckDelta(delta, DeltaBlocks(size)));
-  delta[after[0] % delta.size()] ^= static_cast<std::byte>(after.back());
+  delta[after[0] % delta.size()] ^= bytes.back();
   Decode(delta, DeltaBlocks(size), skip);
 }
 

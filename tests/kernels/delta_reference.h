@@ -11,6 +11,34 @@
 
 namespace farstep::kernels {
 
+// Takes a sparse block, whose header is there, off the front. False if it is malformed.
+inline bool ReadSparseBlock(std::span<const std::byte>& bytes, uint16_t* differences) {
+  const auto pair = [&](size_t index) {
+    return static_cast<unsigned>(bytes[2 * index]) +
+           256 * static_cast<unsigned>(bytes[2 * index + 1]);
+  };
+  const size_t changed = pair(0) - 32768;
+  const size_t escapes = pair(1);
+  const size_t first_escape = 2 + changed + changed % 2;
+  const size_t size = 2 * (first_escape + escapes + escapes % 2);
+  if (changed == 0 || size > bytes.size()) return false;
+  size_t escapes_read = 0;
+  for (size_t i = 0; i < changed; ++i) {
+    const unsigned weight = pair(2 + i) >> 4;
+    if (i > 0 && weight <= pair(1 + i) >> 4) return false;
+    unsigned value = pair(2 + i) & 15;
+    if (value == 0) {
+      if (escapes_read == escapes) return false;
+      value = pair(first_escape + escapes_read++);
+    } else if (value >= 8) {
+      value -= 16;
+    }
+    differences[weight] = value;
+  }
+  bytes = bytes.subspan(size);
+  return escapes_read == escapes;
+}
+
 // The differences of all the blocks' weights, or nothing if the bytes are not so many blocks.
 inline std::optional<std::vector<uint16_t>> ReadDifferences(std::span<const std::byte> bytes,
                                                             int64_t blocks) {
@@ -20,6 +48,10 @@ inline std::optional<std::vector<uint16_t>> ReadDifferences(std::span<const std:
   std::vector<uint16_t> differences(4096 * blocks);
   for (int64_t block = 0; block < blocks; ++block) {
     if (bytes.size() < 4) return std::nullopt;
+    if (pair(0) >= 32768) {
+      if (!ReadSparseBlock(bytes, &differences[4096 * block])) return std::nullopt;
+      continue;
+    }
     const size_t changed = pair(0);
     const size_t escapes = pair(2);
     const size_t code_bytes = padded((changed + 1) / 2);

@@ -48,10 +48,18 @@ void Unpack(const Operation& operation, Tile tile, const uint64_t* sums) {
   }
 }
 
+// All of the block that its header announces.
+bool ReachBlock(const Operation& operation, std::byte*& block) {
+  std::byte* header = block;
+  return Reach(operation, header, sizeof(kernels::DeltaHeader), Use::kRead) &&
+         Reach(operation, block, reinterpret_cast<kernels::DeltaHeader*>(header)->Bytes(),
+               Use::kRead);
+}
+
 void Patch(const Operation& operation, Tile tile, const uint64_t* sums) {
   const uint64_t* sum = ReachSum(operation, tile, sums, Use::kRead);
   if (sum != nullptr && Reach(operation, tile.tensor, tile.bytes, Use::kWrite) &&
-      Reach(operation, tile.packed, sizeof(kernels::DeltaHeader), Use::kRead)) {
+      ReachBlock(operation, tile.packed)) {
     for (uint32_t thread = 0; thread < kTileThreads; ++thread)
       kernels::PatchShare(tile, sum, thread);
   }

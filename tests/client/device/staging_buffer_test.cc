@@ -135,8 +135,9 @@ TEST_F(StagingBufferTest, WritesDenseSpansAndDeltasUnlessTheyWereEdited) {
       std::memcpy(&before[kSkip], old.data(), old.size());
       std::memcpy(&after[kSkip], fresh.data(), fresh.size());
       Bytes delta(kernels::MostDeltaBytes(kSkip + kWeights));
-      delta.resize(
-          kernels::EncodeDelta(before.data(), after.data(), kSkip + kWeights, delta.data()));
+      using enum kernels::BlockKinds;
+      delta.resize(kernels::EncodeDelta(before.data(), after.data(), kSkip + kWeights, delta.data(),
+                                        i % 8 == 0 ? kSmallest : kBitmapOnly));
       target.delta = std::span(next, delta.size());
       target.skip = kSkip;
       next = std::ranges::copy(delta, next).out;

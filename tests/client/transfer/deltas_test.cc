@@ -1,9 +1,13 @@
 // Delta pulls. The reference is the masters, rounded in double.
 
+#include <gmock/gmock.h>
+
+#include <atomic>
 #include <random>
 
 #include "client/cluster/bandwidth_estimator.h"
 #include "client/cluster/server_client.h"
+#include "farstep/v1/optimizer.pb.h"
 #include "tests/client/cluster.h"
 #include "tests/statuses.h"
 
@@ -26,6 +30,12 @@ class DeltasTest : public TransportTest {
   }
 
   uint16_t* weights() { return static_cast<uint16_t*>(trainer.weight(0).data()); }
+
+  // From now on the trainer is a new one, which has taken the job over.
+  void TakeOver(JobOptions options) {
+    options.resume = Resume::kYes;
+    trainer = Trainer(std::move(options));
+  }
 
   // With `sums`, the servers add two halves of the gradient.
   void Update(double lr = 1e-5, bool sums = false) {
@@ -61,7 +71,7 @@ class DeltasTest : public TransportTest {
 
   std::mt19937 random{1};
   Cluster cluster{GetParam(), 2};
-  Trainer trainer{cluster.Options()};
+  Trainer trainer{cluster.Options("run")};
 };
 FARSTEP_ON_EACH_TRANSPORT(DeltasTest);
 
@@ -73,6 +83,62 @@ TEST_P(DeltasTest, SmallStepsShrinkThePullAndWildOnesNeverGrowIt) {
   }
   Update(10);
   EXPECT_LE(Pull(weights()), kDense);
+}
+
+TEST_P(DeltasTest, RareChangesTakeAFiftiethOfTheWeights) {
+  Begin();
+  Update(3e-7);
+  EXPECT_LT(Pull(weights()), kDense / 50);
+}
+
+// Pulls as the release does, while `released` is set.
+struct ReleasedWay final : Endpoint {
+  absl::Status Invoke(const Call& call) override {
+    const auto* pull = dynamic_cast<const v1::PullRequest*>(&call.request);
+    if (pull == nullptr || !*released) return server->Invoke(call);
+    v1::PullRequest request = *pull;
+    for (v1::Piece& piece : *request.mutable_pieces()) piece.clear_sparse();
+    return server->Invoke({.request = request,
+                           .reply = call.reply,
+                           .deliver = call.deliver,
+                           .deadline = call.deadline,
+                           .cancelled = call.cancelled});
+  }
+  int Lanes() const override { return 1; }
+
+  std::shared_ptr<Endpoint> server;
+  std::shared_ptr<std::atomic<bool>> released;
+};
+
+using BlockKindsTest = DeltasTest;
+INSTANTIATE_TEST_SUITE_P(, BlockKindsTest, testing::Values(Wire::kInProcess));
+
+TEST_P(BlockKindsTest, OnlyAPullThatAsksForSparseBlocksGetsThem) {
+  const auto released = std::make_shared<std::atomic<bool>>(false);
+  JobOptions options = cluster.Options("run");
+  options.connect = [released, connect = options.connect](const std::string& address) {
+    auto way = std::make_shared<ReleasedWay>();
+    way->server = connect(address);
+    way->released = released;
+    return way;
+  };
+  Update();
+  TakeOver(options);
+  const auto bytes_of_step = [&] {
+    Update(3e-7);
+    return Pull(weights());
+  };
+  const auto bitmaps = testing::AllOf(testing::Gt(kDense / 16), testing::Lt(kDense / 12));
+  bytes_of_step();
+  EXPECT_LT(bytes_of_step(), kDense / 50);
+
+  *released = true;
+  EXPECT_EQ(bytes_of_step(), kDense) << "the slot has sparse blocks";
+  EXPECT_THAT(bytes_of_step(), bitmaps);
+
+  *released = false;
+  EXPECT_THAT(bytes_of_step(), bitmaps) << "the pull before the update decides";
+  EXPECT_LT(bytes_of_step(), kDense / 50);
 }
 
 TEST_P(DeltasTest, ADeltaWhoseReplyIsLostAppliesOnce) {

@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 
 import pytest
+import rare_changes
 import torch
 from stored import ROOT
 
@@ -84,6 +85,20 @@ def test_it_streams_frozen_weights_and_the_current_client_takes_its_job_over(
     current = Path(farstep.__file__).parents[1]
     assert losses(released_package, "old", 0) == losses(current, "new", 0)
     assert losses(current, "old", 2) == losses(current, "new", 2)
+
+
+@pytest.mark.timeout(300, func_only=True)
+def test_it_gets_bitmap_deltas_after_taking_over_from_one_that_got_sparse_ones(
+    released_package, start_server
+):
+    address = start_server().address
+    assert max(rare_changes.shares_pulled(address)) < 1 / 50
+    env = {"PYTHONPATH": str(released_package)}
+    result = run_command(rare_changes.__file__, address, program=(sys.executable,), env=env)
+    assert result.returncode == 0, result.stderr
+    seen = json.loads(result.stdout)
+    assert Path(seen["package"]).is_relative_to(released_package)
+    assert [1 / 16 < share < 1 / 12 for share in seen["shares"]] == [True, True], seen
 
 
 # What the release has no state for, and the word for it.
