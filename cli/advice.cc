@@ -135,6 +135,8 @@ RunAdvice Advise(const Scenario& given, const Estimate& estimate) {
   usual.accumulate_on = Accumulation::kAuto;
   const int servers = EstimateRun(usual).value_or(estimate).servers.count;
   if (!best) best = BestWith(given, servers, /*may_grow=*/true);
+  // Without servers, nothing would serve the readers.
+  if (best && given.publish) return WithEarlyWeightsIfFaster(*best, given.early_weights);
   // Farstep does help if it saves the run from computing its activations twice.
   for (const Scenario& run : Layouts(given)) {
     if (run.device_memory != 0 || (best && run.checkpointing && !best->scenario.checkpointing)) {

@@ -3,11 +3,11 @@
 #include <unistd.h>
 
 #include <algorithm>
-#include <csignal>
 #include <nlohmann/json.hpp>
 #include <set>
 
 #include "absl/strings/str_join.h"
+#include "cli/interrupt.h"
 #include "cli/samples.h"
 #include "cli/survey.h"
 #include "cli/table.h"
@@ -20,8 +20,6 @@ namespace farstep::cli {
 namespace {
 
 constexpr double kPatienceSeconds = 120;
-
-volatile std::sig_atomic_t interrupted = 0;
 
 // Of some servers, used together. Times are medians, in seconds.
 struct Measurement {
@@ -59,13 +57,12 @@ absl::StatusOr<Measurement> Measure(const ClientFlags& client, const BenchFlags&
                                     const std::vector<std::string>& servers,
                                     std::vector<uint16_t>& values) {
   const int64_t size = std::ssize(values);
-  FARSTEP_ASSIGN_OR_RETURN(const auto job,
-                           Job::Open({.servers = servers,
-                                      .credentials = client.credentials,
-                                      .timeout = kPatienceSeconds,
-                                      .interrupted = [] { return interrupted != 0; },
-                                      .transport = flags.transport,
-                                      .deltas = Deltas::kOff}));
+  FARSTEP_ASSIGN_OR_RETURN(const auto job, Job::Open({.servers = servers,
+                                                      .credentials = client.credentials,
+                                                      .timeout = kPatienceSeconds,
+                                                      .interrupted = InterruptCatcher::Caught,
+                                                      .transport = flags.transport,
+                                                      .deltas = Deltas::kOff}));
   const auto ids = job->Add({{"bench", {size}, Dtype::kBf16}});
   if (!ids.ok()) return At("the benchmark's job, which --size makes smaller", ids.status());
   const Buffer whole{(*ids)[0], values.data()};
@@ -83,7 +80,7 @@ absl::StatusOr<Measurement> Measure(const ClientFlags& client, const BenchFlags&
   Samples pulls;
   Samples trips;
   for (int round = 0; round <= flags.rounds; ++round) {
-    if (interrupted != 0) return absl::CancelledError("interrupted");
+    if (InterruptCatcher::Caught()) return absl::CancelledError("interrupted");
     FARSTEP_RETURN_IF_ERROR(pushes.Time([&] { return job->Push({&whole, 1}, false).Wait(); }));
     FARSTEP_RETURN_IF_ERROR(updates.Time([&] {
       FARSTEP_RETURN_IF_ERROR(job->Commit({&update, 1}, {}).status());
@@ -169,7 +166,7 @@ absl::Status Bench(const ClientFlags& client, const BenchFlags& flags, bool json
   }
   std::vector<uint16_t> values = RandomBf16(flags.size / 2);
   // So that the job is closed, and its memory freed at once.
-  for (const int signal : {SIGINT, SIGTERM}) std::signal(signal, [](int) { interrupted = 1; });
+  const InterruptCatcher catcher;
   std::vector<Measurement> alone;
   for (const std::string& server : servers) {
     FARSTEP_ASSIGN_OR_RETURN(alone.emplace_back(), Measure(client, flags, {server}, values));

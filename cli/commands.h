@@ -27,6 +27,7 @@ struct ServeFlags {
   std::optional<int64_t> spill;
   double abandon_after = 30;
   Credentials credentials;
+  std::string read_token_file;
   bool insecure = false;
   bool ucx = false;
   bool no_shm = false;
@@ -70,12 +71,16 @@ struct MoveFlags {
 absl::Status MoveJob(const ClientFlags& flags, const std::string& name, const MoveFlags& move);
 
 struct SaveFlags {
+  std::string folder;  // For one checkpoint. Otherwise `to` has the jobs' series.
   std::string to;
   bool stop_trainers = false;
   double wait = 300;
 };
 // Without a name, every named job that has taken a step.
 absl::Status SaveJobs(const ClientFlags& flags, const std::string& name, const SaveFlags& save);
+// Returns the step. Until then, SIGINT and SIGTERM cancel the save.
+absl::StatusOr<int64_t> SaveJob(const ClientFlags& flags, const std::string& name,
+                                const SaveFlags& save);
 
 absl::Status InspectCheckpoint(const std::string& path, bool json);
 absl::Status VerifyCheckpoint(const std::string& path);
@@ -89,8 +94,13 @@ struct ExportFlags {
   bool optimizer = false;
   bool trained_only = false;
 };
+absl::Status CheckExportFlags(const ExportFlags& flags);
 // May become the Python package's exporter.
 absl::Status ExportCheckpoint(const std::string& path, const ExportFlags& flags);
+// Forks, so no thread may have been started. It returns in the child, and the parent exits as that
+// does.
+absl::Status ExportJob(const ClientFlags& client, const std::string& name, double wait,
+                       const ExportFlags& flags);
 
 }  // namespace farstep::cli
 

@@ -13,6 +13,7 @@
 #include "farstep/types.h"
 #include "kernels/quantize.h"
 #include "server/host/memory_budget.h"
+#include "server/store/published_chunk.h"
 
 namespace farstep::cli {
 namespace {
@@ -75,6 +76,13 @@ double UpdateCost(const StateLayout& layout) {
   return std::max(moved(layout), in_fp32 / kMostSpeedUp[layout.moments()]) / moved(StateLayout());
 }
 
+// Of one chunk. Like a slot, they are never spilled.
+int64_t PublishedBytes(const Scenario& scenario) {
+  if (!scenario.publish) return 0;
+  return (scenario.average ? 2 : 1) *
+         server::PublishedChunk::Bytes(kChunkElements, scenario.fp32 ? Dtype::kFp32 : Dtype::kBf16);
+}
+
 absl::StatusOr<Estimate::Servers> SizeServers(const Scenario& scenario, int64_t trainable) {
   Estimate::Servers servers;
   const bool summed = Replicas(scenario) > 1 || Pushes(scenario) > 1;
@@ -83,7 +91,8 @@ absl::StatusOr<Estimate::Servers> SizeServers(const Scenario& scenario, int64_t 
   // A sum takes as much room as the slot of an fp32 tensor.
   const int64_t slots =
       layout.SlotBytes(kChunkElements, scenario.fp32 || summed ? Dtype::kFp32 : Dtype::kBf16) +
-      (scenario.early_weights ? kChunkElements * scenario.element_bytes() : 0);
+      (scenario.early_weights ? kChunkElements * scenario.element_bytes() : 0) +
+      PublishedBytes(scenario);
   servers.bytes_per_parameter = static_cast<double>(page + slots) / kChunkElements;
   int64_t memory = server::BudgetWithin(scenario.server_memory);
   const int64_t pool = scenario.server_spill > 0 ? SpillPoolBytes(memory) : 0;

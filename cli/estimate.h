@@ -69,6 +69,7 @@ struct Scenario {
   double update_rate = 4e9;    // Of one server, for Adam with fp32 moments.
   std::optional<int> servers;  // Default: the fewest that hold the state.
   bool early_weights = false;
+  bool publish = false;
 
   StateLayout layout() const { return StateLayout(rule, moments, average); }
   int64_t element_bytes() const { return fp32 ? 4 : 2; }

@@ -225,7 +225,7 @@ absl::Status ExportInPython(const std::string& path, const ExportFlags& flags) {
 
 }  // namespace
 
-absl::Status ExportCheckpoint(const std::string& path, const ExportFlags& flags) {
+absl::Status CheckExportFlags(const ExportFlags& flags) {
   if (flags.out.empty()) return Invalid("the path to write to is empty");
   if (flags.optimizer && (!flags.dtype.empty() || !flags.base.empty() || flags.trained_only)) {
     return Invalid(
@@ -237,6 +237,11 @@ absl::Status ExportCheckpoint(const std::string& path, const ExportFlags& flags)
         "the moments that --optimizer writes belong to the masters, and not to their average; "
         "export with --average to another folder");
   }
+  return absl::OkStatus();
+}
+
+absl::Status ExportCheckpoint(const std::string& path, const ExportFlags& flags) {
+  FARSTEP_RETURN_IF_ERROR(CheckExportFlags(flags));
   const std::optional<FrameworkCheckpoint> framework = FindFrameworkCheckpoint(path);
   if (framework && !flags.trained_only) {
     // The state's own folder has always been of use where there is no Python, as on a server.

@@ -1,15 +1,16 @@
 #include "farstep/job.h"
 
 #include <algorithm>
-#include <atomic>
-#include <csignal>
 #include <limits>
 #include <set>
 
 #include "absl/strings/str_join.h"
+#include "cli/interrupt.h"
 #include "cli/survey.h"
 #include "client/base/proto_convert.h"
 #include "client/coordination/heartbeat.h"
+#include "client/lifecycle/operator_save.h"
+#include "client/reading/find_job.h"
 #include "common/base/random.h"
 #include "common/base/status.h"
 #include "common/net/address.h"
@@ -65,6 +66,16 @@ absl::Status NoSuchJob(const ClientFlags& flags, const std::string& name, const 
                flags.servers, hint);
 }
 
+// At least one.
+absl::StatusOr<std::vector<Share>> FindArrived(const ClientFlags& flags,
+                                               const std::vector<Surveyed>& servers,
+                                               const std::string& name) {
+  FARSTEP_ASSIGN_OR_RETURN(std::vector<Share> shares, Find(servers, name));
+  std::erase_if(shares, [](const Share& share) { return share.job->arriving(); });
+  if (shares.empty()) return NoSuchJob(flags, name, Departures(servers, name, [](auto&&...) {}));
+  return shares;
+}
+
 v1::Stamp StampOf(const Surveyed& server, uint64_t job) {
   v1::Stamp stamp;
   stamp.set_job(job);
@@ -92,39 +103,52 @@ absl::Status MoveIdleJob(const ClientFlags& flags, const v1::JobSummary& job,
   return opened->Move(to).status();
 }
 
-// Adds to the job's series, as a trainer would. Only its trainers know how many to keep.
-absl::Status SaveIdleJob(const ClientFlags& flags, const v1::JobSummary& job,
-                         const SaveFlags& save) {
-  FARSTEP_ASSIGN_OR_RETURN(
-      const auto opened,
-      Job::Open({.servers = SplitAddresses(flags.servers),
-                 .name = job.name(),
-                 .resume = Resume::kYes,
-                 .checkpoints = {.folder = save.to, .keep = std::numeric_limits<int32_t>::max()},
-                 .credentials = flags.credentials,
-                 .timeout = save.wait}));
-  FARSTEP_RETURN_IF_ERROR(opened->Save("", "").Wait());
-  fmt::print("saved step {} of job {} in {}\n", opened->progress().step, Quoted(job.name()),
-             Quoted(save.to));
-  return absl::OkStatus();
+// Saves as a trainer would. Only its trainers know how many of a series to keep.
+absl::StatusOr<int64_t> TakeOverAndSave(JobOptions options, const SaveFlags& save) {
+  options.resume = Resume::kYes;
+  options.checkpoints = {.folder = save.to, .keep = std::numeric_limits<int32_t>::max()};
+  FARSTEP_ASSIGN_OR_RETURN(const auto opened, Job::Open(options));
+  FARSTEP_RETURN_IF_ERROR(opened->Save(save.folder, "").Wait());
+  return opened->progress().step;
 }
 
-absl::Status SaveJob(const ClientFlags& flags, const std::vector<Surveyed>& servers,
-                     const std::string& name, const SaveFlags& save) {
-  FARSTEP_ASSIGN_OR_RETURN(std::vector<Share> shares, Find(servers, name));
-  std::erase_if(shares, [](const Share& share) { return share.job->arriving(); });
-  if (shares.empty()) return NoSuchJob(flags, name, Departures(servers, name, [](auto&&...) {}));
-  const v1::JobSummary& job = *shares[0].job;
-  if (!job.keep())
-    return Invalid("job {} has no name, so only its trainers can save it", Quoted(name));
-  // A takeover may remove such a job.
-  if (job.step() == 0) return OutOfOrder("job {} has taken no step to save", Quoted(name));
-  if (!save.stop_trainers &&
-      std::ranges::any_of(shares, [](const Share& s) { return s.job->holders() > 0; })) {
-    return OutOfOrder("job {} has trainers, which this would stop; pass --stop-trainers to do so",
-                      Quoted(name));
+// Jobs without a name may have the same label, so one that is listed whole is not searched for.
+absl::StatusOr<v1::JoinInfo> HomeOf(const JobOptions& options, const std::vector<Share>& shares) {
+  v1::JoinInfo home;
+  home.set_job(shares[0].job->id());
+  for (int server = 0; server < shares[0].job->servers_size(); ++server) {
+    const auto share = std::ranges::find_if(
+        shares, [&](const Share& s) { return std::cmp_equal(s.job->server(), server); });
+    if (share == shares.end()) {
+      std::vector<std::string> listed;
+      listed.reserve(shares.size());
+      for (const Share& each : shares) listed.push_back(each.server->client->address());
+      return client::FindJob(options, std::move(listed));
+    }
+    home.add_servers(share->server->client->address());
+    home.add_incarnations(share->server->description.incarnation());
   }
-  return At(fmt::format("job {}", Quoted(name)), SaveIdleJob(flags, job, save));
+  return home;
+}
+
+absl::StatusOr<int64_t> SaveBesideTrainers(JobOptions options, const std::vector<Share>& shares,
+                                           const SaveFlags& save) {
+  FARSTEP_ASSIGN_OR_RETURN(options.connect,
+                           client::MakeConnector(options.credentials, options.transport));
+  FARSTEP_ASSIGN_OR_RETURN(const v1::JoinInfo home, HomeOf(options, shares));
+  // Dying at once would hold the trainers up until the snapshot's lease ran out.
+  const InterruptCatcher catcher;
+  options.interrupted = InterruptCatcher::Caught;
+  const bool series = save.folder.empty();
+  return client::SaveAsOperator(options, home, {series ? save.to : save.folder, series});
+}
+
+absl::Status SaveAndReport(const ClientFlags& flags, const std::string& name,
+                           const SaveFlags& save) {
+  FARSTEP_ASSIGN_OR_RETURN(const int64_t step, SaveJob(flags, name, save));
+  fmt::print("saved step {} of job {} in {}\n", step, Quoted(name),
+             Quoted(save.folder.empty() ? save.to : save.folder));
+  return absl::OkStatus();
 }
 
 absl::Status AskTrainers(const ClientFlags& flags, const Share& first,
@@ -138,10 +162,9 @@ absl::Status AskTrainers(const ClientFlags& flags, const Share& first,
   operator_request.mutable_move_to()->Add(to.begin(), to.end());
   FARSTEP_RETURN_IF_ERROR(
       operator_requests.Post(operator_request.SerializeAsString(), Seconds(flags.timeout)));
-  static std::atomic<bool> interrupted;
-  for (const int signal : {SIGINT, SIGTERM}) std::signal(signal, [](int) { interrupted = true; });
+  const InterruptCatcher catcher;
   fmt::print(stderr, "waiting for the trainers' next step\n");
-  const auto result = answer.Follow(Seconds(wait), [] { return interrupted.load(); });
+  const auto result = answer.Follow(Seconds(wait), InterruptCatcher::Caught);
   if (result.ok()) return client::FromWire(*result);
   if (!absl::IsNotFound(result.status())) {
     operator_requests.Post("", Seconds(flags.timeout)).IgnoreError();
@@ -184,9 +207,7 @@ absl::Status MoveJob(const ClientFlags& flags, const std::string& name, const Mo
   const std::vector<std::string> to = SplitAddresses(move.to);
   FARSTEP_RETURN_IF_ERROR(At("--to", client::CheckServers(to, /*parse=*/true)));
   FARSTEP_ASSIGN_OR_RETURN(const std::vector<Surveyed> servers, Survey(flags));
-  FARSTEP_ASSIGN_OR_RETURN(std::vector<Share> shares, Find(servers, name));
-  std::erase_if(shares, [](const Share& share) { return share.job->arriving(); });
-  if (shares.empty()) return NoSuchJob(flags, name, Departures(servers, name, [](auto&&...) {}));
+  FARSTEP_ASSIGN_OR_RETURN(const std::vector<Share> shares, FindArrived(flags, servers, name));
   const v1::JobSummary& job = *shares[0].job;
   const auto first = std::ranges::find(shares, 0, [](const Share& s) { return s.job->server(); });
   if (first == shares.end()) {
@@ -201,10 +222,37 @@ absl::Status MoveJob(const ClientFlags& flags, const std::string& name, const Mo
   return absl::OkStatus();
 }
 
-absl::Status SaveJobs(const ClientFlags& flags, const std::string& name, const SaveFlags& save) {
-  if (save.to.empty()) return Invalid("--to needs a folder");
+absl::StatusOr<int64_t> SaveJob(const ClientFlags& flags, const std::string& name,
+                                const SaveFlags& save) {
   FARSTEP_ASSIGN_OR_RETURN(const std::vector<Surveyed> servers, Survey(flags));
-  if (!name.empty()) return SaveJob(flags, servers, name, save);
+  FARSTEP_ASSIGN_OR_RETURN(const std::vector<Share> shares, FindArrived(flags, servers, name));
+  const v1::JobSummary& job = *shares[0].job;
+  if (!job.keep() && (save.folder.empty() || save.stop_trainers)) {
+    return Invalid(
+        "job {} has no name (job=), so give a folder, and neither --to nor "
+        "--stop-trainers",
+        Quoted(name));
+  }
+  // A takeover may remove such a job.
+  if (job.step() == 0) return OutOfOrder("job {} has taken no step to save", Quoted(name));
+  const JobOptions options{.servers = SplitAddresses(flags.servers),
+                           .name = job.name(),
+                           .credentials = flags.credentials,
+                           .timeout = save.wait};
+  const absl::StatusOr<int64_t> step = save.stop_trainers
+                                           ? TakeOverAndSave(options, save)
+                                           : SaveBesideTrainers(options, shares, save);
+  FARSTEP_RETURN_IF_ERROR(At(fmt::format("job {}", Quoted(name)), step.status()));
+  return *step;
+}
+
+absl::Status SaveJobs(const ClientFlags& flags, const std::string& name, const SaveFlags& save) {
+  if (save.folder.empty() == save.to.empty()) {
+    return Invalid("give either a folder for one checkpoint, or --to for the job's series");
+  }
+  if (!name.empty()) return SaveAndReport(flags, name, save);
+  if (save.to.empty()) return Invalid("the job's name is empty");
+  FARSTEP_ASSIGN_OR_RETURN(const std::vector<Surveyed> servers, Survey(flags));
   std::set<std::string> names;
   for (const Surveyed& server : servers) {
     FARSTEP_RETURN_IF_ERROR(server.status);
@@ -219,8 +267,9 @@ absl::Status SaveJobs(const ClientFlags& flags, const std::string& name, const S
   // One that fails must not cost the others their steps.
   std::vector<std::string> failures;
   for (const std::string& each : names) {
-    const absl::Status status = SaveJob(flags, servers, each, save);
+    const absl::Status status = SaveAndReport(flags, each, save);
     if (!status.ok()) failures.push_back(MessageOf(status));
+    if (InterruptCatcher::Caught()) break;
   }
   return failures.empty() ? absl::OkStatus() : BadFile("{}", absl::StrJoin(failures, "; "));
 }

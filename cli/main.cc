@@ -26,6 +26,7 @@ struct Invocation {
   ClientFlags remove;
   ClientFlags move_client;
   ClientFlags save_client;
+  ClientFlags export_client;
   ClientFlags bench_client;
   ClientFlags doctor{.servers = ""};
   std::string config;
@@ -84,6 +85,8 @@ void AddServeFlags(CLI::App& serve, ServeFlags& flags) {
       ->type_name("SIZE");
   Credentials& files = flags.credentials;
   AddFile(serve, "--token-file", files.token_file, "Holds the word that every call must carry");
+  AddFile(serve, "--read-token-file", flags.read_token_file,
+          "Holds a second word, good only for reading published weights and status");
   AddFile(serve, "--tls-cert", files.tls_cert, "This server's certificate chain; turns TLS on");
   AddFile(serve, "--tls-key", files.tls_key, "The certificate's key");
   AddFile(serve, "--tls-client-ca", files.tls_ca,
@@ -217,6 +220,21 @@ void AddBench(CLI::App& app, Invocation& invocation) {
   });
 }
 
+void AddExportFlags(CLI::App& command, ExportFlags& flags) {
+  command.add_option("out", flags.out, "A folder that is new or empty")->required();
+  command.add_option("--dtype", flags.dtype, "Of the trained tensors (default: as they trained)")
+      ->check(CLI::IsMember({"fp32", "bf16", "fp16"}));
+  CLI::Option* base = AddFile(command, "--base", flags.base,
+                              "The model's folder, for its config, frozen tensors and ties")
+                          ->type_name("MODEL_DIR");
+  command
+      .add_option("--new", flags.fresh, "Trained tensors that the base has not, such as 'score.*'")
+      ->type_name("PATTERN")
+      ->allow_extra_args(false)
+      ->needs(base);
+  command.add_flag("--average", flags.average, "Write the moving average in place of the masters");
+}
+
 void AddJob(CLI::App& app, Invocation& invocation) {
   CLI::App& job = *app.add_subcommand("job", "Manage jobs")->require_subcommand(1);
   CLI::App& remove = *job.add_subcommand("rm", "Free a job and its state, even if it is in use");
@@ -237,19 +255,37 @@ void AddJob(CLI::App& app, Invocation& invocation) {
     invocation.result = MoveJob(invocation.move_client, invocation.job, invocation.move);
   });
 
-  CLI::App& save = *job.add_subcommand("save", "Save a named job whose trainers have ended");
+  const auto add_wait = [&](CLI::App& command) {
+    command
+        .add_option("--wait", invocation.save.wait, "Seconds that the save may make no progress")
+        ->check(Between(0.001, 1e7))
+        ->capture_default_str();
+  };
+  CLI::App& save = *job.add_subcommand("save", "Save a job's last step, while it trains or after");
   save.add_option("name", invocation.job, "The job's name or id (default: every named job)");
-  save.add_option("--to", invocation.save.to, "The folder that its trainers give as checkpoint=")
-      ->type_name("DIR")
-      ->required();
+  save.add_option("folder", invocation.save.folder, "For one checkpoint");
+  save.add_option("--to", invocation.save.to,
+                  "Or add to the series in the folder that its trainers give as checkpoint=")
+      ->type_name("DIR");
   save.add_flag("--stop-trainers", invocation.save.stop_trainers,
-                "Take the job from trainers that are still attached");
-  save.add_option("--wait", invocation.save.wait, "Seconds that the save may make no progress")
-      ->check(Between(0.001, 1e7))
-      ->capture_default_str();
+                "Take the job over first, which also finishes a commit that was cut off");
+  add_wait(save);
   AddClientFlags(save, invocation.save_client);
   save.callback([&] {
     invocation.result = SaveJobs(invocation.save_client, invocation.job, invocation.save);
+  });
+
+  CLI::App& exporter = *job.add_subcommand("export", "Write a job's last step as a model");
+  exporter.footer("It saves a checkpoint beside `out` first, and removes that afterwards.");
+  exporter.add_option("name", invocation.job, "The job's name or id")->required();
+  AddExportFlags(exporter, invocation.exported);
+  exporter.add_flag("--optimizer", invocation.exported.optimizer,
+                    "Write the masters and a stock optimizer's state, to resume without Farstep");
+  add_wait(exporter);
+  AddClientFlags(exporter, invocation.export_client);
+  exporter.callback([&] {
+    invocation.result = ExportJob(invocation.export_client, invocation.job, invocation.save.wait,
+                                  invocation.exported);
   });
 }
 
@@ -282,18 +318,7 @@ void AddCheckpoint(CLI::App& app, Invocation& invocation) {
   command.footer(
       "The folder may also be a checkpoint of the Trainer's or Accelerate's, or Lightning's file.\n"
       "Those, --optimizer, and a base with other names on disk need Farstep's Python package.");
-  command.add_option("out", flags.out, "A folder that is new or empty")->required();
-  command.add_option("--dtype", flags.dtype, "Of the trained tensors (default: as they trained)")
-      ->check(CLI::IsMember({"fp32", "bf16", "fp16"}));
-  CLI::Option* base = AddFile(command, "--base", flags.base,
-                              "The model's folder, for its config, frozen tensors and ties")
-                          ->type_name("MODEL_DIR");
-  command
-      .add_option("--new", flags.fresh, "Trained tensors that the base has not, such as 'score.*'")
-      ->type_name("PATTERN")
-      ->allow_extra_args(false)
-      ->needs(base);
-  command.add_flag("--average", flags.average, "Write the moving average in place of the masters");
+  AddExportFlags(command, flags);
   command.add_flag("--optimizer", flags.optimizer,
                    "Write the framework's own checkpoint, to resume without Farstep");
   command.add_flag("--trained-only", flags.trained_only,

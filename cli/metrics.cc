@@ -4,9 +4,11 @@
 #include <prometheus/metric_family.h>
 
 #include <algorithm>
+#include <map>
 #include <vector>
 
 #include "cli/metrics_endpoint.h"
+#include "cli/readers.h"
 #include "common/base/status.h"
 #include "common/net/address.h"
 
@@ -15,6 +17,9 @@ namespace {
 
 using Labels = std::vector<prometheus::ClientMetric::Label>;
 using prometheus::MetricFamily;
+
+// Of a job's readers, only those furthest behind have series of their own.
+constexpr size_t kMostReaderLabels = 16;
 
 double InSeconds(Clock::duration time) { return std::chrono::duration<double>(time).count(); }
 
@@ -38,6 +43,31 @@ struct Sampler {
   std::string prefix;
   Labels labels;
 };
+
+void AddReaders(const v1::JobSummary& job, const Sampler& add) {
+  add("readers", "Readers that have called in the last 15 minutes", job.readers_size());
+  add("reader_bytes_total", "Weights and deltas sent to readers", job.reader_bytes());
+  add("leases_lost_total", "Leases whose version was replaced", job.leases_lost());
+  const std::optional<int64_t> published = PublishedStep(job);
+  if (!published) return;
+  add("published_step", "The step of the newest published version", *published);
+  // A label that several readers share stands for the slowest.
+  std::map<std::string, int64_t> steps;
+  for (const v1::ReaderSummary& reader : job.readers()) {
+    if (!StepOf(reader)) continue;
+    int64_t& step =
+        steps.try_emplace(Printable(reader.name().label()), reader.step()).first->second;
+    step = std::min(step, reader.step());
+  }
+  std::vector<std::pair<std::string, int64_t>> slowest(steps.begin(), steps.end());
+  std::ranges::stable_sort(slowest, {}, [](const auto& entry) { return entry.second; });
+  slowest.resize(std::min(slowest.size(), kMostReaderLabels));
+  for (const auto& [label, step] : slowest) {
+    add("reader_step", "The step that a reader has last read", step, {{"reader", label}});
+    add("reader_lag_steps", "How far that is behind the newest published version",
+        LagBehind(*published, step), {{"reader", label}});
+  }
+}
 
 void AddJob(const v1::JobSummary& job, const server::JobStats& done,
             std::vector<MetricFamily>& families) {
@@ -75,6 +105,7 @@ void AddJob(const v1::JobSummary& job, const server::JobStats& done,
     add("phase_seconds_total", "Time from the first to the last event of each step's phase",
         InSeconds(timer.total()), {{"phase", phase}});
   }
+  AddReaders(job, add);
   add("failed_saves_total", "Saves that have left no checkpoint", done.failed_saves);
   if (!done.checkpoint) return;
   add("checkpoint_step", "The step of the last whole checkpoint", done.checkpoint->step);

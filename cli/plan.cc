@@ -192,6 +192,11 @@ void PrintOptions(const Scenario& given, const RunAdvice& advice) {
     launch += " --early-weights";
     plan += " --early-weights";
   }
+  if (run.publish) {
+    python += ", publish_every=STEPS";
+    launch += " --publish-every STEPS";
+    plan += " --publish";
+  }
   if (run.sharded) plan += " --sharded";
   if (run.checkpointing) plan += " --activation-checkpointing";
 
@@ -293,6 +298,7 @@ nlohmann::ordered_json ToJson(const Scenario& scenario, const Estimate& estimate
           {"optimizer", kRules[scenario.rule].name},
           {"moments", NameOf(MomentsOf(scenario))},
           {"average", scenario.average},
+          {"publish", scenario.publish},
           {"checkpoint_bytes", estimate.checkpoint_bytes},
           {"gradients", NameOf(scenario.gradients)},
           {"gradient_bytes", estimate.gradient_bytes},

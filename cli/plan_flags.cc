@@ -99,6 +99,8 @@ void AddPlan(CLI::App& app, absl::Status& result) {
           "COUNT", InOnes);
   plan.add_flag("--early-weights", run.early_weights,
                 "As with early_weights=True, in steps that clip; others wait less");
+  plan.add_flag("--publish", run.publish,
+                "The servers keep two versions for readers, as with publish_every=");
   add("--server-count", run.servers, "Servers (default: the fewest that hold the state)", 1,
       kMaxServers);
   plan.add_flag("--json", flags->json, "Print JSON");

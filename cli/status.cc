@@ -12,6 +12,7 @@
 #include <thread>
 
 #include "absl/strings/str_join.h"
+#include "cli/readers.h"
 #include "cli/survey.h"
 #include "cli/table.h"
 #include "common/base/bytes.h"
@@ -121,9 +122,42 @@ class Paces {
   std::map<uint64_t, Pace> paces_;
 };
 
+// By name and id, with a summary from each of the job's servers.
+using Jobs = std::map<std::pair<std::string, uint64_t>, std::vector<v1::JobSummary>>;
+
+std::string CellOf(std::optional<int64_t> number) { return number ? std::to_string(*number) : "-"; }
+
+// A reader calls every server, so the first tells who they are and which leases they have lost.
+void PrintReaders(const Jobs& jobs) {
+  std::vector<Row> publishers = {{"PUBLISHED BY", "STEP", "READERS", "READ", "LEASES LOST"}};
+  std::vector<Row> readers = {{"READER", "OF JOB", "STEP", "LAG", "LAST CALL"}};
+  for (const auto& [key, shares] : jobs) {
+    const v1::JobSummary& job = *std::ranges::min_element(shares, {}, &v1::JobSummary::server);
+    int64_t bytes = 0;
+    for (const v1::JobSummary& share : shares) bytes += share.reader_bytes();
+    if (!PublishedStep(job) && job.readers().empty() && bytes == 0) continue;
+    publishers.push_back({Printable(job.name()), CellOf(PublishedStep(job)),
+                          std::to_string(job.readers_size()), FormatBytes(bytes),
+                          std::to_string(job.leases_lost())});
+    const auto first = std::ssize(readers);
+    for (const v1::ReaderSummary& reader : job.readers()) {
+      readers.push_back(
+          {Printable(reader.name().label()), Printable(job.name()), CellOf(StepOf(reader)),
+           CellOf(LagOf(job, reader)),
+           fmt::format("{:.0f} s ago{}", reader.silent(), reader.reading() ? ", reading" : "")});
+    }
+    std::sort(readers.begin() + first, readers.end());
+  }
+  for (const std::vector<Row>& rows : {publishers, readers}) {
+    if (rows.size() == 1) continue;
+    fmt::print("\n");
+    PrintTable(rows);
+  }
+}
+
 // One row per job, summed over its servers. `paces` may be null.
 void PrintJobs(const std::vector<Surveyed>& servers, const Paces* paces) {
-  std::map<std::pair<std::string, uint64_t>, std::vector<v1::JobSummary>> jobs;
+  Jobs jobs;
   for (const Surveyed& server : servers) {
     for (const v1::JobSummary& job : server.description.jobs()) {
       jobs[{job.name(), job.id()}].push_back(job);
@@ -170,6 +204,24 @@ void PrintJobs(const std::vector<Surveyed>& servers, const Paces* paces) {
     if (paces != nullptr) append(paces->Cells(job.id()));
   }
   PrintTable(rows);
+  PrintReaders(jobs);
+}
+
+nlohmann::ordered_json NumberOrNull(std::optional<int64_t> number) {
+  return number ? nlohmann::ordered_json(*number) : nullptr;
+}
+
+nlohmann::ordered_json ReadersToJson(const v1::JobSummary& job) {
+  auto readers = nlohmann::ordered_json::array();
+  for (const v1::ReaderSummary& reader : job.readers()) {
+    readers.push_back({{"label", reader.name().label()},
+                       {"id", fmt::format("{:016x}", reader.name().id())},
+                       {"step", NumberOrNull(StepOf(reader))},
+                       {"lag", NumberOrNull(LagOf(job, reader))},
+                       {"reading", reader.reading()},
+                       {"silent_seconds", reader.silent()}});
+  }
+  return readers;
 }
 
 nlohmann::ordered_json ToJson(const Surveyed& surveyed) {
@@ -192,6 +244,10 @@ nlohmann::ordered_json ToJson(const Surveyed& surveyed) {
                     {"ranks", job.ranks()},
                     {"ranks_attached", job.holders()},
                     {"arriving", job.arriving()},
+                    {"published_step", NumberOrNull(PublishedStep(job))},
+                    {"readers", ReadersToJson(job)},
+                    {"reader_bytes", job.reader_bytes()},
+                    {"leases_lost", job.leases_lost()},
                     {"transports", std::vector(job.carriers().begin(), job.carriers().end())}});
   }
   const v1::Spill& disk = server.spill();

@@ -8,7 +8,7 @@ add_library(farstep_client STATIC
   coordination/merge_proposals.cc coordination/publishing.cc coordination/rank_context.cc
   job.cc reader.cc
   lifecycle/leader_tasks.cc lifecycle/loader.cc lifecycle/locate.cc lifecycle/migration.cc
-  lifecycle/open_job.cc lifecycle/saver.cc
+  lifecycle/open_job.cc lifecycle/operator_save.cc lifecycle/saver.cc lifecycle/snapshot_writer.cc
   reading/find_job.cc reading/job_follower.cc
   transfer/commit_forecast.cc transfer/edit_search.cc transfer/frame_planner.cc
   transfer/offered_weights.cc transfer/pull_receiver.cc transfer/quantized_frame.cc

@@ -31,8 +31,9 @@ add_folder_test(server
 add_folder_test(client
   coordination/coordinator_test.cc coordination/ranks_test.cc faults_test.cc job_test.cc
   early_weights_test.cc layouts_test.cc reader_test.cc
-  lifecycle/checkpoints_test.cc lifecycle/moves_test.cc schedules_test.cc transfer/deltas_test.cc
-  transfer/quantized_test.cc transport/received_error_test.cc)
+  lifecycle/checkpoints_test.cc lifecycle/moves_test.cc lifecycle/operator_save_test.cc
+  schedules_test.cc transfer/deltas_test.cc transfer/quantized_test.cc
+  transport/received_error_test.cc)
 # The client's tests take longest, so they run in parts, and ./dev check leaves out the slow ones.
 function(add_slow_client_test part filter)
   add_test(NAME client_${part} COMMAND client_test --gtest_filter=${filter})

@@ -5,132 +5,38 @@
 #include <system_error>
 #include <utility>
 
-#include "checkpoint/manifest.h"
 #include "checkpoint/series.h"
 #include "client/base/proto_convert.h"
 #include "client/coordination/heartbeat.h"
-#include "client/transfer/state_copier.h"
+#include "client/lifecycle/snapshot_writer.h"
 #include "common/base/log.h"
-#include "common/protocol/unsaved.h"
 
 namespace farstep::client {
 namespace {
 
-// One shard must be written within the timeout, and has a header that a message can carry.
-constexpr int64_t kShardBytes = 256 << 20;
-constexpr int kShardRanges = 1 << 14;
 // One failure may be a passing fault, and is not worth the end of a run.
 constexpr int kMostFailuresInARow = 3;
-
-// Gives each server's chunks shards of their own, with the tensors in `order` first.
-void AddShards(const Catalog& catalog, std::vector<uint32_t> order, int servers,
-               v1::Manifest& manifest, std::vector<int>& writers) {
-  std::vector<bool> listed(catalog.size());
-  for (const uint32_t id : order) listed[id] = true;
-  for (int id = 0; id < catalog.size(); ++id) {
-    if (!listed[id]) order.push_back(id);
-  }
-  std::vector<v1::Shard*> open(servers);
-  for (const uint32_t id : order) {
-    const Catalog::Entry& entry = catalog[id];
-    if (IsUnsaved(entry.spec)) continue;
-    for (int chunk = 0; chunk < entry.spec.placement_size(); ++chunk) {
-      const auto server = static_cast<int>(entry.spec.placement(chunk));
-      v1::Shard*& shard = open[server];
-      if (shard == nullptr || shard->bytes() >= kShardBytes ||
-          shard->ranges_size() == kShardRanges) {
-        shard = manifest.add_shards();
-        writers.push_back(server);
-      }
-      checkpoint::AddChunk(id, LayoutOf(entry.spec), entry.elements, chunk, *shard);
-    }
-  }
-}
-
-// Renumbers the other tensors. No shard has a chunk of an unsaved one.
-void DropUnsaved(v1::Manifest& manifest) {
-  auto& tensors = *manifest.mutable_tensors();
-  auto& steps = *manifest.mutable_progress()->mutable_tensor_steps();
-  std::vector<int> new_ids(tensors.size());
-  int kept = 0;
-  for (int id = 0; id < tensors.size(); ++id) {
-    if (IsUnsaved(tensors[id])) continue;
-    tensors.SwapElements(kept, id);
-    steps[kept] = steps[id];
-    new_ids[id] = kept++;
-  }
-  tensors.DeleteSubrange(kept, tensors.size() - kept);
-  steps.Truncate(kept);
-  for (v1::Shard& shard : *manifest.mutable_shards()) {
-    for (v1::Range& range : *shard.mutable_ranges()) range.set_tensor(new_ids[range.tensor()]);
-  }
-}
 
 }  // namespace
 
 // All that the background needs of one save.
 struct Saver::Work {
   absl::Status Run(const StateCopier& copier);
-  absl::Status WriteShard(const StateCopier& copier, const checkpoint::Folder& to, int index,
-                          bool shared, const Batch& batch);
 
   std::string folder;
   std::string state;
   std::optional<Topic> topic;  // If other ranks may follow.
   int64_t keep = 0;            // If `folder` is a series.
   std::vector<std::string> spared;
-  uint64_t snapshot = 0;
-  v1::Manifest manifest;
-  std::vector<int> writers;  // By shard.
+  SnapshotWriter writer;
 };
-
-absl::Status Saver::Work::WriteShard(const StateCopier& copier, const checkpoint::Folder& to,
-                                     int index, bool shared, const Batch& batch) {
-  v1::Shard& shard = *manifest.mutable_shards(index);
-  std::string header = checkpoint::LayOut(manifest, shard);
-  if (!shared) {
-    const auto fill = [&](const checkpoint::Run& run, std::span<std::byte> place) {
-      if (batch.failed()) return absl::CancelledError("the save was cancelled");
-      return copier.Read(writers[index], run, snapshot, place, batch);
-    };
-    return checkpoint::WriteShard(to, header, fill, shard);
-  }
-  v1::DumpRequest request;
-  request.set_snapshot(snapshot);
-  request.set_folder(to.path());
-  *request.mutable_shard() = shard;
-  request.set_header(std::move(header));
-  v1::DumpReply reply;
-  FARSTEP_RETURN_IF_ERROR(copier.Send(writers[index], std::move(request), reply, batch));
-  shard.Swap(reply.mutable_shard());
-  return absl::OkStatus();
-}
 
 absl::Status Saver::Work::Run(const StateCopier& copier) {
   FARSTEP_ASSIGN_OR_RETURN(checkpoint::Folder made,
-                           keep > 0 ? checkpoint::ExtendSeries(folder, manifest.progress().step())
-                                    : checkpoint::Folder::Make(folder));
-  checkpoint::Draft draft(std::move(made));
-  FARSTEP_RETURN_IF_ERROR(draft.Begin());
-  FARSTEP_ASSIGN_OR_RETURN(const bool shared,
-                           copier.AllSee(draft.folder(), draft.marker(), /*write=*/true));
-  std::vector<StateCopier::Task> tasks;
-  for (int index = 0; index < manifest.shards_size(); ++index) {
-    manifest.mutable_shards(index)->set_file(draft.ShardName(index));
-    tasks.push_back({shared ? writers[index] : 0, [&, index](const Batch& batch) {
-                       return WriteShard(copier, draft.folder(), index, shared, batch);
-                     }});
-  }
-  if (absl::Status status = copier.RunAll(tasks); !status.ok()) {
-    // Before the draft removes its files, so that no server makes another that lasts.
-    copier.Thaw(std::exchange(snapshot, 0));
-    return status;
-  }
-  // Writing a chunk has thawed it, which leaves those that were not written.
-  if (std::ranges::any_of(manifest.tensors(), IsUnsaved)) copier.Thaw(snapshot);
-  snapshot = 0;
-  DropUnsaved(manifest);
-  FARSTEP_RETURN_IF_ERROR(draft.Publish(manifest));
+                           keep > 0
+                               ? checkpoint::ExtendSeries(folder, writer.manifest.progress().step())
+                               : checkpoint::Folder::Make(folder));
+  FARSTEP_RETURN_IF_ERROR(writer.Write(copier, std::move(made)));
   if (keep == 0) return absl::OkStatus();
   if (const absl::Status status = checkpoint::PruneSeries(folder, keep, spared); !status.ok()) {
     LogWarning("old checkpoints are kept: {}", MessageOf(status));
@@ -158,25 +64,19 @@ absl::Status Saver::Begin(Work& work) {
   // The program may change its folder while the save goes on.
   work.folder = std::filesystem::current_path(ignored) / work.folder;
 
-  v1::Manifest& manifest = work.manifest;
+  v1::Manifest& manifest = work.writer.manifest;
   manifest.set_job(options.name);
   manifest.set_job_id(context_.server_group->join_info().job());
-  *manifest.mutable_tensors() = context_.catalog.specs().tensors();
-  for (v1::Tensor& tensor : *manifest.mutable_tensors()) {
-    tensor.clear_placement();
-    tensor.clear_early_weights();
-  }
-  manifest.set_format(checkpoint::FormatFor(manifest));
   *manifest.mutable_progress() = context_.progress;
   *manifest.mutable_rank_states() = context_.leader->states();
   if (manifest.rank_states().empty()) manifest.add_rank_states(work.state);
   manifest.set_saver_state(std::move(work.state));
   ServerGroup& server_group = *context_.server_group;
-  AddShards(context_.catalog, update_order_, server_group.size(), manifest, work.writers);
+  work.writer.AddTensors(context_.catalog, update_order_, server_group.size());
 
   v1::FreezeRequest request;
   request.set_version(server_group.version);
-  request.set_snapshot(work.snapshot = ++server_group.snapshot);
+  request.set_snapshot(work.writer.snapshot = ++server_group.snapshot);
   request.set_lease(2 * options.timeout);
   FARSTEP_RETURN_IF_ERROR(
       server_group.Broadcast<v1::FreezeReply>(request, server_group.timeout()).status());
@@ -200,9 +100,9 @@ std::shared_ptr<Batch> Saver::Lead(std::shared_ptr<Work> work) {
     std::optional<Heartbeat> heartbeat;
     if (work->topic) heartbeat.emplace(*work->topic, copier.timeout());
     status.Update(begun);
-    const uint64_t snapshot = work->snapshot;
+    const uint64_t snapshot = work->writer.snapshot;
     if (status.ok()) status = work->Run(copier);
-    if (work->snapshot != 0) copier.Thaw(work->snapshot);
+    if (work->writer.snapshot != 0) copier.Thaw(work->writer.snapshot);
     if (snapshot != 0) copier.ReportSave(snapshot, status.ok());
     // Nobody may be waiting for it.
     if (!status.ok()) LogWarning("step {} has not been saved: {}", step, MessageOf(status));

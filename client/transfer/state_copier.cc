@@ -90,6 +90,13 @@ void StateCopier::Tell(const Request& request) const {
   for (int server = 0; server < size(); ++server) tell(server, Batch(1, nullptr)).IgnoreError();
 }
 
+void StateCopier::Renew(uint64_t snapshot, double lease) const {
+  v1::FreezeRequest request;
+  request.set_snapshot(snapshot);
+  request.set_lease(lease);
+  Tell<v1::FreezeReply>(request);
+}
+
 void StateCopier::Thaw(uint64_t snapshot) const {
   v1::ThawRequest request;
   request.set_snapshot(snapshot);
@@ -119,8 +126,9 @@ absl::StatusOr<bool> StateCopier::AllSee(const checkpoint::Folder& folder, const
   const auto refusal = std::ranges::find_if_not(answers, &absl::Status::ok);
   if (refusal == answers.end()) return true;
   if (!std::ranges::all_of(answers, absl::IsFailedPrecondition)) {
-    LogWarning("not all servers share {}, so its data passes through rank 0 ({})",
-               Quoted(folder.path()), MessageOf(*refusal));
+    LogWarning("not all servers share {}, so its data passes through {} ({})",
+               Quoted(folder.path()), stamps_[0].has_epoch() ? "rank 0" : "this process",
+               MessageOf(*refusal));
   }
   return false;
 }

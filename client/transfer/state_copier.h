@@ -51,6 +51,8 @@ class StateCopier {
                     std::span<std::byte> to, const Batch& batch) const;
   absl::Status Write(int server, const checkpoint::Run& run, checkpoint::Bytes from,
                      const Batch& batch) const;
+  // Renews an operator's snapshot on the servers that answer at once.
+  void Renew(uint64_t snapshot, double lease) const;
   // Ends the snapshot on the servers that answer at once. On the others its lease runs out.
   void Thaw(uint64_t snapshot) const;
   // Tells those servers whether the snapshot has become a checkpoint.

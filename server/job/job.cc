@@ -78,7 +78,7 @@ absl::Status Job::Attach(const v1::AttachRequest& request, v1::AttachReply& repl
       call,
       [&]() ABSL_NO_THREAD_SAFETY_ANALYSIS -> absl::StatusOr<bool> {
         FARSTEP_RETURN_IF_ERROR(core_.machine.CheckEpoch(request.stamp()));
-        return writes_under_way_ == 0;
+        return core_.writes_under_way == 0;
       },
       [] { return "the last edits to be stored"; }));
   core_.uncommitted.Abandon();

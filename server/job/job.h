@@ -110,7 +110,6 @@ class Job : public std::enable_shared_from_this<Job> {
 
   // Held while memory is admitted or compacted, which is too slow for the core's mutex.
   Mutex admission_ ABSL_ACQUIRED_BEFORE(core_.mutex);
-  int writes_under_way_ ABSL_GUARDED_BY(core_.mutex) = 0;  // Frames of any field but the gradient.
   std::map<uint32_t, std::string> transport_names_ ABSL_GUARDED_BY(core_.mutex);  // By rank.
 
   Publisher publisher_;  // Last, since its threads use the rest.

@@ -32,6 +32,7 @@ struct JobCore {
   StepMachine machine ABSL_GUARDED_BY(mutex);
   Tensors tensors ABSL_GUARDED_BY(mutex);
   UncommittedWrites uncommitted ABSL_GUARDED_BY(mutex);
+  int writes_under_way ABSL_GUARDED_BY(mutex) = 0;  // Frames of any field but the gradient.
   JobStats stats ABSL_GUARDED_BY(mutex);
   absl::Status ended ABSL_GUARDED_BY(mutex);  // What calls are told once the job is over.
 };

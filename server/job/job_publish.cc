@@ -31,7 +31,7 @@ absl::Status Job::AdmitCopies(const v1::PublishRequest& request) {
 absl::Status Job::Publish(const v1::PublishRequest& request, v1::PublishReply&, const Call& call) {
   if (!request.has_publication()) return AdmitCopies(request);
   const MutexLock lock(core_.mutex);
-  FARSTEP_RETURN_IF_ERROR(core_.Await(
+  FARSTEP_RETURN_IF_ERROR(snapshots_.Await(
       call,
       [&]() ABSL_NO_THREAD_SAFETY_ANALYSIS -> absl::StatusOr<bool> {
         FARSTEP_RETURN_IF_ERROR(core_.machine.CheckEpoch(request.stamp()));
@@ -40,7 +40,7 @@ absl::Status Job::Publish(const v1::PublishRequest& request, v1::PublishReply&, 
         if (core_.machine.sealed() || core_.machine.record()->progress().loading()) {
           return OutOfOrder("a job cannot publish in the middle of a step or a load");
         }
-        return !publisher_.copying() && writes_under_way_ == 0;
+        return !publisher_.copying() && core_.writes_under_way == 0;
       },
       [] { return "the last version to be copied"; }));
   publisher_.Begin(request.publication(), core_.machine.record()->progress().step(), core_.tensors);

@@ -89,7 +89,7 @@ absl::Status Job::Push(const v1::PushRequest& request, v1::PushReply&, const Cal
     const MutexLock lock(core_.mutex);
     Delivery delivery = Delivery::kNew;
     const Frame::Entry* busy = nullptr;
-    FARSTEP_RETURN_IF_ERROR(core_.Await(
+    FARSTEP_RETURN_IF_ERROR(snapshots_.Await(
         call,
         [&]() ABSL_NO_THREAD_SAFETY_ANALYSIS -> absl::StatusOr<bool> {
           FARSTEP_ASSIGN_OR_RETURN(delivery, core_.machine.CheckFrame(request));
@@ -112,7 +112,7 @@ absl::Status Job::Push(const v1::PushRequest& request, v1::PushReply&, const Cal
       entry.chunk->writing = true;
       entry.chunk->expected = entry.chunk->prepared = std::nullopt;
     }
-    if (changes_state) ++writes_under_way_;
+    if (changes_state) ++core_.writes_under_way;
     version = core_.machine.version();
   }
   absl::Status status =
@@ -121,7 +121,7 @@ absl::Status Job::Push(const v1::PushRequest& request, v1::PushReply&, const Cal
   if (!status.ok() && !fill) return Lose(status);
   const MutexLock lock(core_.mutex);
   for (const Frame::Entry& entry : frame.entries()) entry.chunk->writing = false;
-  if (changes_state) --writes_under_way_;
+  if (changes_state) --core_.writes_under_way;
   if (frame.ChangedAnyOf(kMaxTensors)) publisher_.Outdate();
   // If its repeat was answered first, the frame may be part of a commit by now.
   if (core_.machine.version() == version &&
@@ -157,7 +157,7 @@ void Job::OfferWeights(const v1::Stamp& stamp, const std::shared_ptr<WeightTarge
 absl::Status Job::Seal(const v1::SealRequest& request, v1::SealReply& reply, const Call& call) {
   const MutexLock lock(core_.mutex);
   Tensors listed;
-  FARSTEP_RETURN_IF_ERROR(core_.Await(
+  FARSTEP_RETURN_IF_ERROR(snapshots_.Await(
       call,
       [&]() ABSL_NO_THREAD_SAFETY_ANALYSIS -> absl::StatusOr<bool> {
         FARSTEP_RETURN_IF_ERROR(core_.machine.CheckSeal(request));
@@ -247,7 +247,8 @@ absl::Status Job::CheckPull(const v1::PullRequest& request, const Frame& frame) 
   if (request.snapshot() == 0) return core_.machine.CheckPull(request);
   if (request.field() != v1::FIELD_STATE) return Invalid("a snapshot has only FIELD_STATE");
   FARSTEP_RETURN_IF_ERROR(snapshots_.Check(request.stamp(), request.snapshot()));
-  if (std::ranges::all_of(frame.entries(), &StoredChunk::frozen, &Frame::Entry::chunk)) {
+  if (snapshots_.HasMarks(request.stamp()) &&
+      std::ranges::all_of(frame.entries(), &StoredChunk::frozen, &Frame::Entry::chunk)) {
     return absl::OkStatus();
   }
   return OutOfOrder("a chunk has been thawed, and has left snapshot {}", request.snapshot());
@@ -273,7 +274,7 @@ absl::Status Job::Read(const v1::PullRequest& request, v1::PullReply& reply, con
     frame.ReplaceMissingAverages(core_.machine.record()->progress());
     if (weights) core_.stats.pull.Mark();
     const Frame::Entry* busy = nullptr;
-    FARSTEP_RETURN_IF_ERROR(core_.Await(
+    FARSTEP_RETURN_IF_ERROR(snapshots_.Await(
         call,
         [&]() ABSL_NO_THREAD_SAFETY_ANALYSIS -> absl::StatusOr<bool> {
           if (trainers) FARSTEP_RETURN_IF_ERROR(CheckPull(request, frame));

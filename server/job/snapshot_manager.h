@@ -2,6 +2,7 @@
 #define FARSTEP_SERVER_JOB_SNAPSHOT_MANAGER_H_
 
 #include <cstdint>
+#include <deque>
 #include <map>
 #include <memory>
 #include <optional>
@@ -15,7 +16,8 @@
 namespace farstep::server {
 
 // A job's snapshot, from which a checkpoint is written while steps go on. It is a mark on each
-// chunk, which defers that chunk's update until it is thawed. Thread-safe.
+// chunk, which defers that chunk's update until it is thawed. The marks are an operator's while
+// its snapshot is open, and otherwise the trainers'. Thread-safe.
 class SnapshotManager {
  public:
   // The references outlive it.
@@ -34,9 +36,14 @@ class SnapshotManager {
   // The rest need the core's mutex.
   // Refuses any snapshot but the open one, whose lease it renews.
   absl::Status Check(const v1::Stamp& stamp, uint64_t number);
+  // Whether the frozen chunks are those of the caller's snapshot.
+  bool HasMarks(const v1::Stamp& stamp) const;
+  // As the core's, for a call that frozen chunks may hold up. It ends an operator's snapshot rather
+  // than run out of time.
+  absl::Status Await(const Call& call, const Ready& ready, const Awaited& awaited);
   // Thaws every chunk.
   void End();
-  // Also forgets its number, since a new epoch counts from the start.
+  // Also forgets the trainers' number, since a new epoch counts from the start.
   void Reset();
   // Counts the save in the job's stats, if the note reports the end of this snapshot's.
   void CountSave(const v1::PostRequest& report);
@@ -48,17 +55,36 @@ class SnapshotManager {
     Clock::duration lease{};
     Clock::time_point last_named;
     JobStats::Checkpoint contents;
-    bool reported = false;  // The leader has said how its save ended.
+    bool reported = false;  // Its taker has said how its save ended.
+    // An operator's only.
+    uint64_t version = 0;
+    std::shared_ptr<const v1::Record> record;
     // By file. Absent while it is being written.
     std::map<std::string, std::optional<absl::StatusOr<v1::Shard>>> dumps;
   };
 
+  // An operator names no epoch, and is never fenced.
+  absl::Status CheckEpochIfAny(const v1::Stamp& stamp) const
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(core_.mutex);
+  Snapshot& SnapshotOf(const v1::Stamp& stamp) ABSL_EXCLUSIVE_LOCKS_REQUIRED(core_.mutex) {
+    return stamp.has_epoch() ? trainers_ : operators_;
+  }
+  Snapshot Begin(const v1::FreezeRequest& request) const ABSL_EXCLUSIVE_LOCKS_REQUIRED(core_.mutex);
+  absl::Status FreezeForOperator(const v1::FreezeRequest& request, const Call& call)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(core_.mutex);
+  absl::Status CheckOperatorMayFreeze(uint64_t number) const
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(core_.mutex);
+  void NoteUsed(uint64_t number) ABSL_EXCLUSIVE_LOCKS_REQUIRED(core_.mutex);
+  void Close(Snapshot& snapshot) ABSL_EXCLUSIVE_LOCKS_REQUIRED(core_.mutex);
   void Release(const std::vector<std::shared_ptr<StoredChunk>>& chunks)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(core_.mutex);
 
   JobCore& core_;
   UpdateScheduler& updates_;
-  Snapshot snapshot_ ABSL_GUARDED_BY(core_.mutex);
+  Snapshot trainers_ ABSL_GUARDED_BY(core_.mutex);
+  Snapshot operators_ ABSL_GUARDED_BY(core_.mutex);
+  // The operators' latest numbers. A late Freeze must not give one of them to another version.
+  std::deque<uint64_t> used_ ABSL_GUARDED_BY(core_.mutex);
 };
 
 }  // namespace farstep::server

@@ -169,6 +169,49 @@ def test_only_a_whole_checkpoint_renews_the_age(adamw, monitored, tmp_path, writ
     assert [figures(server)["job_checkpoint_step"] for server in servers] == [2, 2]
 
 
+def test_status_and_the_metrics_show_readers_and_their_lag(adamw, monitored):
+    server = monitored()
+    opt = adamw([("w", ones(8))], servers=server.address, job="run", publish_every=2)
+    step_with(opt, 1.0)
+    assert server.jobs()[0]["published_step"] is None
+    assert "PUBLISHED" not in run_command("status", "--servers", server.address).stdout
+
+    with ExitStack() as stack:
+
+        def snapshot(label):
+            reader = stack.enter_context(farstep.Reader(server.address, job="run", label=label))
+            reader.wait(after=opt.last_step.step - 2)
+            return stack.enter_context(reader.snapshot())
+
+        step_with(opt, 1.0)
+        snapshot(HOSTILE), snapshot("twin")
+        for _ in range(2):
+            step_with(opt, 1.0)
+        list(snapshot("twin"))
+        snapshot("held")
+        for _ in range(3):
+            step_with(opt, 1.0)
+        for index in range(20):
+            list(snapshot(f"quick {index}"))
+
+        (job,) = server.jobs()
+        assert (job["step"], job["published_step"]) == (7, 6)
+        assert (job["reader_bytes"], job["leases_lost"]) == (21 * 16, 2)
+        seen = sorted((each["label"], each["step"], each["lag"]) for each in job["readers"])
+        assert seen[:3] == [(HOSTILE, 2, 4), ("held", 4, 2), ("quick 0", 6, 0)]
+        assert seen[-2:] == [("twin", 2, 4), ("twin", 4, 2)]
+
+        text = run_command("status", "--servers", server.address).stdout
+        assert re.search(r"\nrun +6 +24 +336 B +2\n", text), text
+        assert re.search(r"\nheld +run +4 +2 +\d+ s ago, reading\n", text), text
+
+        found = figures(server)
+        names = ("published_step", "readers", "reader_bytes_total", "leases_lost_total")
+        assert [found[f"job_{name}"] for name in names] == [6, 24, 21 * 16, 2]
+        lags = dict(re.findall(r'lag_steps{.*reader="(.*)"} (\d+)', get(server.metrics)))
+        assert (len(lags), lags["twin"], lags["held"]) == (16, "4", "2")
+
+
 def test_a_taken_metrics_port_stops_the_server_before_it_is_ready(server):
     result = run_command("serve", "--listen=127.0.0.1:0", f"--metrics-listen={server.address}")
     assert (result.returncode, result.stdout) == (1, "")
@@ -213,6 +256,9 @@ def test_prometheus_answers_every_query_of_the_dashboard(adamw, prometheus, tool
     addresses = [server.address for server in servers]
     opt = adamw([ones(2 * CHUNK)], servers=addresses, job=HOSTILE, early_weights=True)
     step_with(opt, 1.0)
+    opt.publish()
+    reader = farstep.Reader(addresses, job=HOSTILE, label=HOSTILE)
+    list(reader.snapshot())
     opt.save(tmp_path / "saved")
 
     def query(expression):
@@ -247,6 +293,7 @@ def test_prometheus_answers_every_query_of_the_dashboard(adamw, prometheus, tool
     own = [line for line in get(servers[0].metrics).splitlines(True) if "farstep_" in line]
     subprocess.run(lint, input="".join(own), text=True, check=True)
 
+    reader.close()
     opt.close(delete=True)
     wait_until(lambda: not query('{job_name!=""}'), "the job's series have ended")
 

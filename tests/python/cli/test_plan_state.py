@@ -3,6 +3,7 @@
 import json
 
 import pytest
+import torch
 from state_kinds import KINDS
 from test_plan import plan
 
@@ -23,6 +24,35 @@ def test_the_planned_state_just_holds_the_job_and_fills_its_checkpoint(
     optimizer.save(tmp_path)
     saved = sum(file.stat().st_size for file in tmp_path.glob("*.safetensors"))
     assert 0 < saved - planned["checkpoint_bytes"] < 1024
+
+
+@pytest.mark.parametrize(
+    ("flags", "dtype", "average", "more"),
+    [
+        ((), torch.bfloat16, None, 5),
+        (("--fp32",), torch.float32, None, 8),
+        (("--average",), torch.bfloat16, 0.5, 10),
+    ],
+)
+def test_the_planned_state_just_holds_a_job_that_publishes(
+    flags, dtype, average, more, adamw, start_server
+):
+    budget = plan(3 * CHUNK, "--publish", *flags)["memory"]["server_state"]
+    assert budget - plan(3 * CHUNK, *flags)["memory"]["server_state"] == more * 3 * CHUNK
+    server = start_server("--threads=1", memory=str(budget))
+    options = {"servers": server.address, "job": "run", "average": average, "publish_every": 1}
+    step_with(adamw([ones(3 * CHUNK, dtype=dtype)], **options), 1)
+    assert server.status()["memory_used"] > 0.99 * budget
+
+
+def test_published_versions_are_never_spilled_and_need_farstep():
+    def servers(*flags):
+        found = plan("100B", "--server-memory=256GiB", "--server-spill=100TB", *flags)
+        return found["servers"]["for_memory"]
+
+    assert (servers(), servers("--publish")) == (1, 3)
+    assert plan("1M")["advice"]["verdict"] == "not_needed"
+    assert "--publish-every STEPS" in run_command("plan", "1M", "--publish").stdout
 
 
 def test_smaller_state_spills_as_planned(adamw, start_server, tmp_path):
