@@ -90,7 +90,7 @@ absl::StatusOr<Secrets> CheckServeFlags(const ServeFlags& flags, const Warn& war
   if (flags.spill && flags.spill_dir.empty()) {
     return Invalid("--spill needs --spill-dir, the folder in which to take that space");
   }
-  FARSTEP_ASSIGN_OR_RETURN(Secrets secrets, LoadSecrets(flags.credentials));
+  FARSTEP_ASSIGN_OR_RETURN(Secrets secrets, LoadSecrets(flags.credentials, flags.read_token_file));
   FARSTEP_RETURN_IF_ERROR(CheckExposure(flags, secrets, warn));
   FARSTEP_RETURN_IF_ERROR(CheckInstructionSet(flags.isa));
   FARSTEP_RETURN_IF_ERROR(Budget(flags).status());

@@ -90,6 +90,14 @@ for name in "farstep", "torch":
   return versions;
 }
 
+// No reply says so. This call is not a reader's, and with any other token it finds no job.
+bool HasReadOnlyToken(client::ServerClient& client, double timeout) {
+  v1::WatchReply reply;
+  return absl::IsPermissionDenied(client.Invoke({.request = v1::WatchRequest(),
+                                                 .reply = reply,
+                                                 .deadline = Clock::now() + Seconds(timeout)}));
+}
+
 void CheckServer(const Surveyed& surveyed, Findings& findings) {
   const auto& [client, status, server] = surveyed;
   if (absl::IsUnauthenticated(status)) {
@@ -183,6 +191,11 @@ Findings CheckServers(const ClientFlags& flags) {
     if (!server.status.ok()) continue;
     kernels.insert(Printable(server.description.instruction_set()));
     const std::string& address = server.client->address();
+    if (!flags.credentials.token_file.empty() && HasReadOnlyToken(*server.client, flags.timeout)) {
+      findings.Ok(address +
+                  " knows the token as its read-only one, which will do for readers and status, "
+                  "but not for trainers");
+    }
     if (const auto [first, added] = seen.emplace(server.description.incarnation(), address);
         !added) {
       findings.Fail(fmt::format("{} and {} are the same server", first->second, address),

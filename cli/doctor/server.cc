@@ -68,6 +68,7 @@ Findings CheckSettings(const ServeSettings& settings) {
   if (secrets.ok()) {
     findings.Ok("a server would listen on " + flags->listen);
     CheckSecrets(flags->credentials, *secrets, findings);
+    CheckSecrets({.token_file = flags->read_token_file}, {}, findings);
   } else {
     findings.Fail(MessageOf(secrets.status()), kMend);
   }

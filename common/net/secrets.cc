@@ -47,24 +47,42 @@ absl::StatusOr<std::string> ReadPem(const char* what, const std::string& path,
   return text + "\n";
 }
 
-}  // namespace
-
-bool Secrets::Admits(std::string_view presented) const {
-  if (authorization.empty()) return true;
-  if (presented.size() != authorization.size()) return false;
+bool SameInConstantTime(std::string_view presented, std::string_view secret) {
+  if (presented.size() != secret.size()) return false;
   volatile int difference = 0;
   for (size_t i = 0; i < presented.size(); ++i) {
-    difference = difference | (presented[i] ^ authorization[i]);
+    difference = difference | (presented[i] ^ secret[i]);
   }
   return difference == 0;
 }
 
-absl::StatusOr<Secrets> LoadSecrets(const Credentials& credentials) {
+}  // namespace
+
+Rights Secrets::RightsOf(std::string_view presented) const {
+  if (authorization.empty() || SameInConstantTime(presented, authorization)) return Rights::kAll;
+  const bool reads =
+      !read_authorization.empty() && SameInConstantTime(presented, read_authorization);
+  return reads ? Rights::kReadOnly : Rights::kNone;
+}
+
+absl::StatusOr<Secrets> LoadSecrets(const Credentials& credentials,
+                                    const std::string& read_token_file) {
+  if (!read_token_file.empty() && credentials.token_file.empty()) {
+    return Invalid(
+        "--read-token-file needs --token-file too, or a caller with no token could do more than "
+        "one with the read-only token");
+  }
   if (credentials.tls_cert.empty() != credentials.tls_key.empty()) {
     return Invalid("a TLS certificate and its key must be given together");
   }
   Secrets secrets;
   FARSTEP_ASSIGN_OR_RETURN(secrets.authorization, ReadToken(credentials.token_file));
+  FARSTEP_ASSIGN_OR_RETURN(secrets.read_authorization, ReadToken(read_token_file));
+  if (!read_token_file.empty() && secrets.read_authorization == secrets.authorization) {
+    return Invalid(
+        "--read-token-file and --token-file hold the same token; make another with `openssl rand "
+        "-hex 32`");
+  }
   FARSTEP_ASSIGN_OR_RETURN(secrets.ca, ReadPem("TLS authority", credentials.tls_ca, "CERTIFICATE"));
   FARSTEP_ASSIGN_OR_RETURN(secrets.certificate,
                            ReadPem("TLS certificate", credentials.tls_cert, "CERTIFICATE"));

@@ -30,7 +30,8 @@ inline v1::Receipt Refusal(const absl::Status& status) {
 // Runs the call in an envelope. The other arguments are as in Call.
 inline v1::Receipt Answer(Endpoint& endpoint, const v1::Envelope& envelope, ByteSpans payload,
                           const std::function<absl::Status(const ByteSpans&)>& deliver,
-                          std::function<bool()> cancelled, std::string_view transport_name) try {
+                          std::function<bool()> cancelled, std::string_view transport_name,
+                          bool read_only) try {
   using google::protobuf::Message;
   const bool pull = envelope.has_pull();
   if (!pull && !envelope.has_push()) return Refusal(Invalid("only frames travel this way"));
@@ -47,7 +48,8 @@ inline v1::Receipt Answer(Endpoint& endpoint, const v1::Envelope& envelope, Byte
        .deliver = deliver_frame,
        .deadline = ServerDeadline(TimeoutOf(envelope)),
        .cancelled = std::move(cancelled),
-       .transport_name = transport_name});
+       .transport_name = transport_name,
+       .read_only = read_only});
   return status.ok() ? receipt : Refusal(status);
 } catch (const std::exception& error) {
   return Refusal(Error(absl::StatusCode::kInternal, "the call failed: {}", error.what()));

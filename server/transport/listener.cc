@@ -60,9 +60,10 @@ std::optional<std::string_view> Metadata(const grpc::ServerContext& context, con
   return std::string_view(found->second.data(), found->second.size());
 }
 
-absl::Status CheckToken(const Secrets& secrets, const grpc::ServerContext& context) {
+absl::StatusOr<Rights> CheckToken(const Secrets& secrets, const grpc::ServerContext& context) {
   const auto given = Metadata(context, kAuthorizationKey);
-  if (secrets.Admits(given.value_or(""))) return absl::OkStatus();
+  const Rights rights = secrets.RightsOf(given.value_or(""));
+  if (rights != Rights::kNone) return rights;
   return Error(absl::StatusCode::kUnauthenticated,
                "{}; give the file that holds the server's, in $FARSTEP_TOKEN_FILE, --token-file or "
                "credentials=",
@@ -148,9 +149,9 @@ class Exchange {
     Expect(port_);
     // Probes have no token, so their request is not read: a stranger could make it any size.
     if (context_.method() == kHealthCheckPath) return Reply(BufferOf(kServing));
-    if (const absl::Status status = CheckToken(port_.secrets, context_); !status.ok()) {
-      return Fail(status);
-    }
+    const absl::StatusOr<Rights> rights = CheckToken(port_.secrets, context_);
+    if (!rights.ok()) return Fail(rights.status());
+    read_only_ = *rights != Rights::kAll;
     if (const auto found = port_.methods.find(context_.method()); found != port_.methods.end()) {
       method_ = found->second;
     } else if (!IsReflection(context_.method())) {
@@ -220,7 +221,8 @@ class Exchange {
                                                    .deliver = copy_payload,
                                                    .deadline = DeadlineOf(context_),
                                                    .cancelled = [&] { return cancelled_.load(); },
-                                                   .transport_name = "grpc"}));
+                                                   .transport_name = "grpc",
+                                                   .read_only = read_only_}));
     slices[0] = grpc::Slice(EncodeHead(*reply, static_cast<int64_t>(slices[1].size())));
     return grpc::ByteBuffer(slices.data(), slices.size());
   }
@@ -274,6 +276,7 @@ class Exchange {
   Event closed_{this, &Exchange::OnClosed};
   std::atomic<int> holders_ = 2;  // The steps, and `closed_`.
   std::atomic<bool> cancelled_ = false;
+  bool read_only_ = true;
   AdmissionControl::Permit permit_;
   const MethodDescriptor* method_ = nullptr;  // Null for reflection.
   grpc::ByteBuffer request_;

@@ -39,23 +39,23 @@ ShmListener::~ShmListener() {
   pollers_.Join();
 }
 
-void ShmListener::Connect(v1::ConnectReply& reply) {
+void ShmListener::Connect(v1::ConnectReply& reply, bool read_only) {
   reply.set_address(name_);
   reply.set_key(RandomKey(kKeyBytes));
   reply.set_proof(RandomKey(kKeyBytes));
   const MutexLock lock(mutex_);
   if (std::ssize(offers_) == kMaxShmLanes) offers_.pop_front();
-  offers_.push_back({reply.key(), reply.proof(), Clock::now() + kKeyLife});
+  offers_.push_back({reply.key(), reply.proof(), Clock::now() + kKeyLife, read_only});
 }
 
-std::string ShmListener::TakeProof(const std::string& key) {
+ShmListener::Offer ShmListener::TakeOffer(const std::string& key) {
   const MutexLock lock(mutex_);
   std::erase_if(offers_, [now = Clock::now()](const Offer& old) { return old.expiry < now; });
   const auto offer = std::ranges::find(offers_, key, &Offer::key);
-  if (offer == offers_.end()) return "";
-  std::string proof = std::move(offer->proof);
+  if (offer == offers_.end()) return {};
+  Offer taken = std::move(*offer);
   offers_.erase(offer);
-  return proof;
+  return taken;
 }
 
 bool ShmListener::AcceptOne() {
@@ -81,12 +81,15 @@ void ShmListener::Serve(ShmLane& lane) {
     const MutexLock lock(mutex_);
     unproven_ += change;
   };
+  Offer offer;
+  const auto take_proof = [&](const std::string& key) {
+    offer = TakeOffer(key);
+    return offer.proof;
+  };
   count_stranger(1);
-  const absl::Status admitted =
-      lane.Admit([&](const std::string& key) { return TakeProof(key); },
-                 [end = Clock::now() + kTimeToShowKey] {
-                   return Clock::now() < end ? absl::OkStatus() : absl::DeadlineExceededError("");
-                 });
+  const absl::Status admitted = lane.Admit(take_proof, [end = Clock::now() + kTimeToShowKey] {
+    return Clock::now() < end ? absl::OkStatus() : absl::DeadlineExceededError("");
+  });
   count_stranger(-1);
   if (!admitted.ok()) return;
 
@@ -100,7 +103,8 @@ void ShmListener::Serve(ShmLane& lane) {
       return absl::OkStatus();
     };
     const v1::Receipt receipt = Answer(
-        endpoint_, envelope, {*payload}, deliver, [&] { return lane.closed(); }, "shm");
+        endpoint_, envelope, {*payload}, deliver, [&] { return lane.closed(); }, "shm",
+        offer.read_only);
     if (!lane.Send(receipt, bytes).ok()) return;
   }
 }

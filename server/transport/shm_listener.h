@@ -21,19 +21,22 @@ class ShmListener {
   static absl::StatusOr<std::unique_ptr<ShmListener>> Open(Endpoint& endpoint);
   ~ShmListener();
 
-  void Connect(v1::ConnectReply& reply);
+  // `read_only` holds for every frame of the lane that shows the reply's key.
+  void Connect(v1::ConnectReply& reply, bool read_only);
 
  private:
   struct Offer {
     std::string key;
     std::string proof;
     Clock::time_point expiry;
+    bool read_only = true;
   };
 
   ShmListener(Endpoint& endpoint, std::string name, Descriptor socket);
   // False once the listener is closing.
   bool AcceptOne();
-  std::string TakeProof(const std::string& key);
+  // It has no proof if the key is wrong.
+  Offer TakeOffer(const std::string& key);
   void Serve(ShmLane& lane);
 
   Endpoint& endpoint_;

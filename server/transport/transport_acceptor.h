@@ -9,7 +9,8 @@
 namespace farstep::server {
 
 // Stands between gRPC and an endpoint. It answers Connect and Tether, and the frames of the
-// transports that those admit go to the same endpoint.
+// transports that those admit come back through it. So every call passes here, and here it is
+// decided what the read-only token may do.
 class TransportAcceptor final : public Endpoint {
  public:
   // The references outlive the listener.
@@ -24,7 +25,7 @@ class TransportAcceptor final : public Endpoint {
   int Lanes() const override { return endpoint_.Lanes(); }
 
  private:
-  absl::Status Connect(const v1::ConnectRequest& request, v1::ConnectReply& reply);
+  absl::Status Connect(const v1::ConnectRequest& request, v1::ConnectReply& reply, bool read_only);
 
   Endpoint& endpoint_;
   AdmissionControl& admission_;

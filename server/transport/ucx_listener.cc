@@ -20,7 +20,9 @@ constexpr int kIdleBuffers = 64;
 // One client's session, and the threads that run its calls.
 class UcxListener::Connection {
  public:
-  explicit Connection(UcxListener& listener) : listener_(listener) { ++listener_.connections_; }
+  Connection(UcxListener& listener, bool read_only) : listener_(listener), read_only_(read_only) {
+    ++listener_.connections_;
+  }
 
   ~Connection() {
     if (session_) session_->Close();
@@ -82,7 +84,7 @@ class UcxListener::Connection {
     const v1::Receipt receipt =
         status.ok() ? Answer(
                           listener_.endpoint_, envelope, std::move(payload), deliver,
-                          [&] { return ended(); }, session_->transport_name())
+                          [&] { return ended(); }, session_->transport_name(), read_only_)
                     : Refusal(status);
     if (receipt.code() != 0) bytes = 0;
     if (bytes == 0) buffer.reset();
@@ -116,6 +118,7 @@ class UcxListener::Connection {
   }
 
   UcxListener& listener_;
+  const bool read_only_;
   const std::string name_ = fmt::format("ucx:{:016x}", RandomId());
   const Clock::time_point expiry_ = Clock::now() + kKeyLife;
   std::atomic<int> calls_ = 0;
@@ -134,12 +137,13 @@ UcxListener::UcxListener(std::shared_ptr<ucx::Context> context, Endpoint& endpoi
 
 UcxListener::~UcxListener() = default;
 
-absl::Status UcxListener::Connect(const v1::ConnectRequest& request, v1::ConnectReply& reply) {
+absl::Status UcxListener::Connect(const v1::ConnectRequest& request, v1::ConnectReply& reply,
+                                  bool read_only) {
   {
     const MutexLock lock(mutex_);
     std::erase_if(expected_, [](const auto& entry) { return entry.second->overdue(); });
   }
-  auto connection = std::make_unique<Connection>(*this);
+  auto connection = std::make_unique<Connection>(*this, read_only);
   if (connections_ > kMaxUcxSessions) {
     return Busy(fmt::format("it has its limit of {} UCX connections", kMaxUcxSessions));
   }

@@ -21,7 +21,8 @@ class UcxListener {
               AdmissionControl& admission);
   ~UcxListener();
 
-  absl::Status Connect(const v1::ConnectRequest& request, v1::ConnectReply& reply);
+  // `read_only` holds for every frame of the session, whoever tethers it.
+  absl::Status Connect(const v1::ConnectRequest& request, v1::ConnectReply& reply, bool read_only);
   absl::Status Tether(const v1::TetherRequest& request, const Call& call);
 
  private:

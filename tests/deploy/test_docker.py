@@ -28,6 +28,16 @@ def test_compose_asks_for_a_token():
     assert "FARSTEP_TOKEN_FILE" in result.stderr
 
 
+def test_a_second_file_adds_the_read_only_token():
+    command = [*COMPOSE[:2], f"--file={DEPLOY}/compose.readers.yaml", *COMPOSE[2:]]
+    files = {"FARSTEP_TOKEN_FILE": "/full", "FARSTEP_READ_TOKEN_FILE": "/lesser"}
+    project = json.loads(run(*command, env={"PATH": os.environ["PATH"], **files}))
+    (service,) = project["services"].values()
+    mounted = {s["target"]: project["secrets"][s["source"]]["file"] for s in service["secrets"]}
+    assert mounted[service["environment"]["FARSTEP_SERVE_TOKEN_FILE"]] == "/full"
+    assert mounted[service["environment"]["FARSTEP_SERVE_READ_TOKEN_FILE"]] == "/lesser"
+
+
 def test_a_trainer_reaches_every_replica_by_the_services_name(image, network, token):
     result = compose(FARSTEP_TOKEN_FILE=token, FARSTEP_REPLICAS="3", FARSTEP_MEMORY_LIMIT="5g")
     assert (result.returncode, result.stderr) == (0, "")

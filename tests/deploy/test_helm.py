@@ -19,6 +19,7 @@ EVERYTHING = {
     "extraResources": {"rdma/hca": 1},
     "port": 7171,
     "token": {"existingSecret": "word"},
+    "readToken": {"existingSecret": "lesser-word"},
     "tls": {"existingSecret": "certificate", "mutual": True},
     "checkpoints": {"enabled": True, "storageClass": "shared"},
     "spill": {"enabled": True, "storageClass": "nvme"},
@@ -101,6 +102,15 @@ def test_the_chart_passes_lint_and_kubernetes_schemas(values):
             kubernetes_validate.validate(item, version, strict=True)
 
 
+def test_the_read_only_token_is_mounted_where_the_server_looks_for_it():
+    assert not any("read-token" in word for word in container_of(render({}))["args"])
+    objects = render({"readToken": {"existingSecret": "lesser-word"}})
+    container, pod = container_of(objects), objects["StatefulSet"]["spec"]["template"]["spec"]
+    (name,) = (v["name"] for v in pod["volumes"] if v["secret"]["secretName"] == "lesser-word")
+    (folder,) = (mount["mountPath"] for mount in container["volumeMounts"] if mount["name"] == name)
+    assert f"--read-token-file={folder}/token" in container["args"]
+
+
 def test_the_schemas_catch_a_misspelt_field():
     objects = render({})
     container_of(objects)["livenesProbe"] = {}
@@ -126,6 +136,7 @@ def test_the_chart_has_the_products_version():
         ({"tls": {"mutual": True}}, "tls.mutual needs tls.existingSecret"),
         ({"spill": {"enabled": True}}, "spill needs io_uring"),
         ({**EVERYTHING, **LEAST}, "set podSecurityContext.fsGroup"),
+        ({"readToken": {"existingSecret": "opt-farstep"}}, "readToken.existingSecret must not"),
         ({"port": 9070}, "metrics.port must differ"),
         ({"networkPolicy": {"enabled": True, "trainers": []}}, "trainers"),
     ],

@@ -22,6 +22,10 @@ token:
   # A Secret with the key `token`. Without one the chart makes a token, and keeps it on upgrades.
   existingSecret: ""
 
+readToken:
+  # Another Secret with the key `token`, which is good only for published weights and status.
+  existingSecret: ""
+
 tls:
   # A Secret with the keys tls.crt and tls.key, which turns TLS on. `farstep status` in a pod
   # also needs ca.crt.

@@ -1,5 +1,6 @@
 """Tokens, TLS and mutual TLS, with certificates that openssl makes."""
 
+import json
 import subprocess
 import threading
 
@@ -17,6 +18,7 @@ from servers import CHUNK, PATIENCE, run_command
 from tensors import assert_state, ones, step_with
 
 TOKEN = "a-token-of-some-length"
+READ_TOKEN = "a-token-for-readers"
 NO_PROXY = [("grpc.enable_http_proxy", 0)]
 REFLECTION = [
     f"/grpc.reflection.{version}.ServerReflection/ServerReflectionInfo"
@@ -28,6 +30,7 @@ REFLECTION = [
 def files(tmp_path_factory):
     folder = tmp_path_factory.mktemp("my secrets")
     (folder / "token").write_text(TOKEN + "\n")
+    (folder / "read token").write_text(READ_TOKEN)
     (folder / "wrong token").write_text(TOKEN[:-1] + "?")
     request = "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -days 2"
     for name, signer, address in (
@@ -143,6 +146,45 @@ def test_every_method_and_reflection_want_the_whole_token_before_any_message(
             assert absent.error_response.error_code == grpc.StatusCode.NOT_FOUND.value[0]
 
 
+def test_a_read_only_token_shows_status_but_neither_trains_nor_operates(
+    adamw, start_server, files, tmp_path
+):
+    config = tmp_path / "server.toml"
+    config.write_text(f"token-file = '{files}/token'\nread-token-file = '{files}/read token'\n")
+    server = start_server(f"--config={config}")
+    full, reading = ({"token_file": files / name} for name in ("token", "read token"))
+    p = ones(3)
+    opt = adamw([p], servers=server.address, job="run", credentials=farstep.Credentials(**full))
+    step_with(opt, 1)
+
+    def command(*words, paths=reading):
+        return run_command(*words, f"--servers={server.address}", *flags(paths))
+
+    (described,) = json.loads(command("status", "--json").stdout)["servers"]
+    assert [job["name"] for job in described["jobs"]] == ["run"]
+    for words in (["rm", "run"], ["save", "run", tmp_path / "saved"]):
+        result = command("job", *words)
+        assert result.returncode == 1
+        assert "token is read-only" in result.stderr
+    for options in ({}, {"job": "run", "resume": True}):
+        credentials = farstep.Credentials(**reading)
+        with pytest.raises(farstep.AccessError, match=r"read-only.*the server's --token-file"):
+            adamw([ones(3)], servers=server.address, credentials=credentials, **options)
+
+    report = command("doctor").stdout
+    assert ("read-only" in report, "refuses" in report) == (True, False), report
+    assert "read-only" not in command("doctor", paths=full).stdout
+    with grpc.insecure_channel(server.address, NO_PROXY) as channel:
+        for token in ("", READ_TOKEN[:-1], READ_TOKEN + "x"):
+            metadata = [("authorization", f"Bearer {token}".strip())]
+            call = call_without_a_message(channel, "/farstep.v1.Optimizer/Describe", metadata)
+            assert call.exception().code() == grpc.StatusCode.UNAUTHENTICATED
+
+    step_with(opt, 1)
+    assert_state(opt, p, step=2, master=0.8)
+    assert READ_TOKEN not in server.log()
+
+
 def test_the_health_check_needs_no_token_and_reads_no_message(start_server, files):
     server = start_server(*flags(sides(files, "token")[0]))
     with grpc.insecure_channel(server.address, NO_PROXY) as channel:
@@ -209,6 +251,9 @@ def test_a_weaker_protection_is_accepted_with_a_warning(start_server, files, mod
         (["--token-file", "/dev/null"], "one word of 16"),
         (["--token-file", "/dev/zero"], "larger than 1 MiB"),
         (["--token-file", "{}/ca.pem"], "one word of 16"),
+        (["--read-token-file", "{}/read token"], "needs --token-file"),
+        (["--token-file", "{}/token", "--read-token-file", "{}/token"], "the same token"),
+        (["--token-file", "{}/token", "--read-token-file", "/dev/null"], "one word of 16"),
         (["--tls-cert", "{}/server.pem"], "given together"),
         (["--tls-cert", "{}/server.key", "--tls-key", "{}/server.pem"], "no CERTIFICATE"),
         (["--tls-cert", "{}/server.pem", "--tls-key", "{}/client.key"], "not the certificate's"),

@@ -58,6 +58,9 @@ spec:
             - --threads={{ .Values.cpus }}
             - --log-format={{ .Values.logFormat }}
             - --token-file=/etc/farstep/token/token
+            {{- if .Values.readToken.existingSecret }}
+            - --read-token-file=/etc/farstep/read-token/token
+            {{- end }}
             {{- if .Values.tls.existingSecret }}
             - --tls-cert=/etc/farstep/tls/tls.crt
             - --tls-key=/etc/farstep/tls/tls.key
@@ -129,6 +132,11 @@ spec:
             - name: token
               mountPath: /etc/farstep/token
               readOnly: true
+            {{- if .Values.readToken.existingSecret }}
+            - name: read-token
+              mountPath: /etc/farstep/read-token
+              readOnly: true
+            {{- end }}
             {{- if .Values.tls.existingSecret }}
             - name: tls
               mountPath: /etc/farstep/tls
@@ -146,6 +154,14 @@ spec:
         - name: token
           secret:
             secretName: {{ include "farstep.tokenSecret" . | quote }}
+        {{- with .Values.readToken.existingSecret }}
+        {{- if eq . (include "farstep.tokenSecret" $) }}
+        {{- fail "readToken.existingSecret must not be the Secret of the full token" }}
+        {{- end }}
+        - name: read-token
+          secret:
+            secretName: {{ quote . }}
+        {{- end }}
         {{- with .Values.tls.existingSecret }}
         - name: tls
           secret:
