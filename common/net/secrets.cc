@@ -67,17 +67,17 @@ Rights Secrets::RightsOf(std::string_view presented) const {
 
 absl::StatusOr<Secrets> LoadSecrets(const Credentials& credentials,
                                     const std::string& read_token_file) {
-  if (!read_token_file.empty() && credentials.token_file.empty()) {
-    return Invalid(
-        "--read-token-file needs --token-file too, or a caller with no token could do more than "
-        "one with the read-only token");
-  }
   if (credentials.tls_cert.empty() != credentials.tls_key.empty()) {
     return Invalid("a TLS certificate and its key must be given together");
   }
   Secrets secrets;
   FARSTEP_ASSIGN_OR_RETURN(secrets.authorization, ReadToken(credentials.token_file));
   FARSTEP_ASSIGN_OR_RETURN(secrets.read_authorization, ReadToken(read_token_file));
+  if (!read_token_file.empty() && credentials.token_file.empty()) {
+    return Invalid(
+        "--read-token-file needs --token-file too, or a caller with no token could do more than "
+        "one with the read-only token");
+  }
   if (!read_token_file.empty() && secrets.read_authorization == secrets.authorization) {
     return Invalid(
         "--read-token-file and --token-file hold the same token; make another with `openssl rand "
