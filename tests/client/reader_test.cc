@@ -110,7 +110,7 @@ TEST_P(ReaderOnWiresTest, OneWhoHoldsThePreviousVersionGetsOnlyTheChange) {
   EXPECT_EQ(bytes_of_update(), dense);
   EXPECT_LT(bytes_of_update(), dense / 1000);
   StepRarely(trainer);
-  EXPECT_LT(bytes_of_update(), dense / 12);
+  EXPECT_LT(bytes_of_update(), dense / 50);
   // Neither a missed version nor an edit of its own misleads it.
   StepRarely(trainer);
   StepRarely(trainer);
