@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <future>
+#include <optional>
 #include <thread>
 #include <utility>
 
@@ -9,7 +10,6 @@
 #include "checkpoint/owner.h"
 #include "checkpoint/series.h"
 #include "client/lifecycle/snapshot_writer.h"
-#include "client/reading/find_job.h"
 #include "common/base/log.h"
 #include "common/base/random.h"
 #include "common/base/resources.h"
@@ -55,6 +55,10 @@ absl::StatusOr<v1::FreezeReply> FreezeOneVersion(ServerGroup& servers, uint64_t 
   for (const Clock::time_point latest = Clock::now() + kBriefly; Clock::now() < latest;) {
     auto replies = servers.Broadcast<v1::FreezeReply>(request, kBriefly, describe);
     if (ReasonOf(replies.status()) == v1::REASON_WAIT_TIMEOUT) break;
+    // The others are not kept frozen for a slow server. The next try finds out if it is dead.
+    if (absl::IsUnavailable(replies.status()) || absl::IsDeadlineExceeded(replies.status())) {
+      return OutOfOrder("{}", MessageOf(replies.status()));
+    }
     FARSTEP_RETURN_IF_ERROR(replies.status());
     const auto [low, high] = std::ranges::minmax_element(*replies, {}, &v1::FreezeReply::version);
     if (low->version() == high->version()) return std::move(replies->front());
@@ -126,6 +130,25 @@ absl::Status WriteAndRenew(const StateCopier& copier, checkpoint::Folder folder,
   return status;
 }
 
+// As the first of its old servers to answer has it.
+std::optional<v1::JoinInfo> SuccessorOf(ServerGroup& servers) {
+  for (int server = 0; server < servers.size(); ++server) {
+    v1::DescribeReply reply;
+    const absl::Status status = servers.client(server).Invoke(
+        {.request = v1::DescribeRequest(), .reply = reply, .deadline = Clock::now() + kBriefly});
+    if (!status.ok()) continue;
+    for (const v1::Move& move : reply.departures()) {
+      if (move.from().job() != servers.join_info().job()) continue;
+      v1::JoinInfo home;
+      home.set_job(move.to().job());
+      *home.mutable_servers() = move.to().servers();
+      *home.mutable_incarnations() = move.to().incarnations();
+      return home;
+    }
+  }
+  return std::nullopt;
+}
+
 struct Attempt {
   bool attended = false;  // The job has trainers.
   bool frozen = false;
@@ -166,8 +189,7 @@ absl::StatusOr<int64_t> SaveAsOperator(const JobOptions& options, const v1::Join
     Attempt attempt;
     const absl::Status status = TryToSave(*servers, target, attempt);
     if (status.ok()) return attempt.step;
-    const v1::ErrorDetail detail = DetailOf(status);
-    const bool moved = detail.reason() == v1::REASON_MOVED;
+    const bool moved = ReasonOf(status) == v1::REASON_MOVED;
     if (!moved && !absl::IsFailedPrecondition(status)) return status;
     const Clock::duration waited = Clock::now() - began;
     if (attempt.frozen && ++saves == kMostSaves) {
@@ -177,23 +199,17 @@ absl::StatusOr<int64_t> SaveAsOperator(const JobOptions& options, const v1::Join
                 status);
     }
     // Without trainers, nothing will mend it.
-    if (!attempt.frozen && !moved &&
-        (waited > servers->timeout() || (!attempt.attended && waited > kBriefly))) {
-      return status;
-    }
+    const bool hopeless = !attempt.attended && !moved && waited > kBriefly;
+    if (!attempt.frozen && (hopeless || waited > servers->timeout())) return status;
     if (waited > kBriefly && !std::exchange(warned, true)) {
       LogWarning("trying again: {}", MessageOf(status));
     }
-    std::this_thread::sleep_for(moved ? kLongestPause : pause);
+    std::this_thread::sleep_for(pause);
     if (options.interrupted && options.interrupted()) return absl::CancelledError("interrupted");
     if (!moved) continue;
-    // The new servers hear of the move after the old first one.
-    const auto found = FindJob(options, {detail.servers().begin(), detail.servers().end()});
-    if (found.ok()) {
-      servers = std::make_unique<ServerGroup>(options, *found);
-    } else if (waited > servers->timeout()) {
-      return found.status();
-    }
+    const std::optional<v1::JoinInfo> successor = SuccessorOf(*servers);
+    if (!successor) return status;
+    servers = std::make_unique<ServerGroup>(options, *successor);
   }
 }
 

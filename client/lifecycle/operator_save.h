@@ -18,7 +18,7 @@ struct SaveTarget {
 // Saves the last commit of the job at `home`, which has no epoch, and returns its step. It fences
 // nobody, follows the job if that moves, and begins again if the trainers end its snapshot. It
 // waits for up to `options.timeout` for trainers to leave the job in a state that can be saved.
-// `options` has a way to connect, and the job's name.
+// `options` has a way to connect.
 absl::StatusOr<int64_t> SaveAsOperator(const JobOptions& options, const v1::JoinInfo& home,
                                        const SaveTarget& target);
 
