@@ -225,6 +225,7 @@ absl::Status Server::Describe(const v1::DescribeRequest&, v1::DescribeReply& rep
   }
   reply.set_averages(true);
   reply.set_publishes(true);
+  reply.set_operator_snapshots(true);
   if (tier() != nullptr) *reply.mutable_spill() = tier()->Describe();
   for (const auto& job : Jobs()) *reply.add_jobs() = job->Summary();
   // After the jobs, so that one that moves meanwhile is seen twice rather than not at all.
