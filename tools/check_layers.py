@@ -20,6 +20,7 @@ CLIENT = [
     "client/transfer",
     "client/coordination",
     "client/lifecycle",
+    "client/reading",
     "client",
 ]
 # These names cannot move, since the binding or stored pickles refer to them.
@@ -61,11 +62,13 @@ MAY_IMPORT = {
     **in_order(MODULES, []),
     "_zero": [*FIXED_MODULES, "_job"],
     "_export": [*MODULES, "_zero"],
+    "_reading": [*MODULES, "_export"],
+    "engines": [*MODULES, "_reading"],
     "_moved": MODULES,
     **dict.fromkeys(INTEGRATIONS, MODULES),
     "_run": [*MODULES, *INTEGRATIONS],
     "run": [*MODULES, "_run"],
-    "__init__": [*MODULES, "_moved"],
+    "__init__": [*MODULES, "_reading", "_moved"],
 }
 
 

@@ -41,6 +41,7 @@ from .._settings import (
     parse_average,
     parse_gradients,
     parse_moments,
+    parse_publish_every,
     parse_size,
 )
 from .._streaming import start as streaming
@@ -60,7 +61,15 @@ from .untrained import tensors_of
 from .weight_caster import BufferSync, WeightCaster, WithFiles, broadcast
 
 _JOB_OPTIONS = ("servers", "job", "resume", "checkpoint", "credentials", "loss_scale", "max_skips")
-_LINK_OPTIONS = ("timeout", "pin_memory", "transport", "delta", "gradients", "early_weights")
+_LINK_OPTIONS = (
+    "timeout",
+    "pin_memory",
+    "transport",
+    "delta",
+    "gradients",
+    "early_weights",
+    "publish_every",
+)
 _STATE_OPTIONS = ("moments", "average", "init_from", "spill")
 _OWN_OPTIONS = (
     "accumulate_on",
@@ -84,6 +93,7 @@ def split_options(arguments: dict[str, Any]) -> dict[str, Any]:
     parse_gradients(options.get("gradients", "exact"))
     parse_moments(options.get("moments", "fp32"))
     parse_average(options.get("average"))
+    parse_publish_every(options.get("publish_every"))
     if not isinstance(overlapped := options.get("overlap", True), bool):
         raise UsageError(f"overlap must be True or False, not {overlapped!r}")
     return options

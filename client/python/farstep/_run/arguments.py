@@ -104,6 +104,7 @@ _OPTIONS: dict[str, tuple[str, Callable[[str], Any], str]] = {
         lambda text: parse_average(float(text)),
         "keep a moving average, for `farstep checkpoint export --average`",
     ),
+    "publish_every": ("STEPS", _count, "give readers the weights this often; needs --job"),
     "timeout": (
         "SECONDS",
         lambda text: number("it", float(text), above_zero=True),
@@ -138,6 +139,8 @@ def parse(argv: Sequence[str]) -> Command:
         parser.error("name a script, or -m and a module")
     if options.get("resume") and "job" not in options:
         parser.error("--resume needs the name of a job; pass --job")
+    if "publish_every" in options and "job" not in options:
+        parser.error("--publish-every needs the name of a job; pass --job")
     if "job" in options and not parse_servers(options.get("servers")):
         parser.error("--job needs servers; start `farstep serve`, and pass --servers")
     if words[0] != "-m" and not _is_script(Path(words[0])):
