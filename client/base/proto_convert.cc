@@ -171,6 +171,8 @@ absl::StatusOr<v1::StepProposal> ToWire(std::span<const Update> updates, const S
   v1::StepProposal proposal;
   proposal.set_max_grad_norm(options.max_grad_norm);
   proposal.set_state(options.state);
+  proposal.set_average_decay(options.groups.empty() ? 1 : options.groups[0].average_decay);
+  FARSTEP_RETURN_IF_ERROR(CheckAverageDecay(proposal.average_decay()));
   std::map<std::tuple<int, double, bool>, uint32_t> groups;
   std::vector<bool> listed(catalog.size());
   for (const Update& update : updates) {

@@ -17,6 +17,15 @@ bool SameType(const v1::Tensor& a, const v1::Tensor& b) {
          std::equal(a.shape().begin(), a.shape().end(), b.shape().begin(), b.shape().end());
 }
 
+std::string AdviceOnLayout(const StateLayout& wanted, const StateLayout& held) {
+  if (wanted.SameState(held)) return "";
+  if (wanted.rule() == held.rule()) {
+    return "; to change moments or average, load a checkpoint into a new job";
+  }
+  return fmt::format("; its rule there is {}, so resume with that optimizer, or name another job",
+                     kRules[held.rule()].name);
+}
+
 absl::Status MergeCounters(std::span<const v1::Proposal> proposals, v1::Progress& progress) {
   v1::Progress merged = proposals[0].step().restore();
   *merged.mutable_tensor_steps() = progress.tensor_steps();
@@ -57,13 +66,10 @@ absl::StatusOr<v1::TensorList> MergeTensors(std::span<const v1::Proposal> propos
       if (const std::optional<int> id = catalog.Find(tensor.name())) {
         const v1::Tensor& known = catalog[*id].spec;
         if (SameType(tensor, known)) continue;
-        const StateLayout& held = LayoutOf(known);
-        const bool convertible = tensor.rule() == held.rule() && !held.SameState(LayoutOf(tensor));
         return WithReason(
             Invalid("tensor {} is {} on rank {}, but {} in the job{}", Quoted(tensor.name()),
                     TypeOf(tensor), rank, TypeOf(known),
-                    convertible ? "; to change moments or average, load a checkpoint into a new job"
-                                : ""),
+                    AdviceOnLayout(LayoutOf(tensor), LayoutOf(known))),
             tensor.dtype() == known.dtype() ? v1::REASON_UNSPECIFIED : v1::REASON_OTHER_DTYPE);
       }
       const auto [entry, added] = first_proposed.try_emplace(tensor.name(), &tensor, rank);
@@ -92,6 +98,7 @@ absl::StatusOr<v1::Record> MergeSteps(std::span<const v1::Proposal> proposals,
   v1::Record record;
   *record.mutable_progress() = progress;
   const v1::StepProposal& leader = proposals[0].step();
+  record.set_average_decay(leader.average_decay());
 
   for (int rank = 0; rank < std::ssize(proposals); ++rank) {
     const v1::StepProposal& step = proposals[rank].step();

@@ -7,6 +7,11 @@
 
 namespace farstep {
 
+absl::Status CheckAverageDecay(double decay) {
+  if (decay >= 0 && decay <= 1) return absl::OkStatus();
+  return Invalid("the average's decay must be in [0, 1], not {}", decay);
+}
+
 absl::Status CheckGroup(const v1::Group& group) {
   for (const auto& [name, value] : {std::pair{"lr", group.lr()},
                                     {"eps", group.eps()},
@@ -23,9 +28,7 @@ absl::Status CheckGroup(const v1::Group& group) {
   if (!(std::abs(group.dampening()) <= kLargestFactor)) {
     return Invalid("dampening must be finite, not {}", group.dampening());
   }
-  if (!(group.average_decay() >= 0 && group.average_decay() <= 1)) {
-    return Invalid("the average's decay must be in [0, 1], not {}", group.average_decay());
-  }
+  FARSTEP_RETURN_IF_ERROR(CheckAverageDecay(group.average_decay()));
   if (!(std::abs(group.grad_scale()) <= kLargestFactor)) {
     return Invalid("the gradient's scale must be finite, not {}", group.grad_scale());
   }

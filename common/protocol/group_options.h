@@ -17,6 +17,7 @@ inline constexpr double kLargestFactor = std::numeric_limits<float>::max();
 
 // Clients check too, since a commit that the servers refuse could not be taken back.
 absl::Status CheckGroup(const v1::Group& group);
+absl::Status CheckAverageDecay(double decay);
 
 // Equal for groups that give the same update.
 inline auto GroupKey(const v1::Group& group) {

@@ -77,7 +77,9 @@ struct AdamOptions {
   double dampening = 0;
   bool nesterov = false;
   double lr_decay = 0;
-  double average_decay = 0.999;  // The share of a tensor's average that each of its steps keeps.
+  // The share of a tensor's average that a step keeps. A tensor that sits a step out has that of
+  // rank 0's first group.
+  double average_decay = 0.999;
 };
 using GroupOptions = AdamOptions;  // A better name for it, with any other rule.
 

@@ -98,6 +98,10 @@ inline HWY_FLATTEN void AverageBlock(const Lerp lerp, const float* master, int64
   });
 }
 
+inline void AverageAlone(double decay, const float* master, int64_t size, float* average) {
+  AverageBlock(Lerp(decay), master, size, average);
+}
+
 inline void DecodeInt8(const std::byte* block, MomentSign sign, float* to) {
   if (sign == MomentSign::kSigned) return Int8<MomentSign::kSigned>::Decode(block, to);
   Int8<MomentSign::kUnsigned>::Decode(block, to);

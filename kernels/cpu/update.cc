@@ -34,18 +34,23 @@ struct RuleKernels {
   decltype(&HWY_STATIC_DISPATCH(UpdateByRule)) update;
   decltype(&HWY_STATIC_DISPATCH(DecodeInt8)) decode_int8;
   decltype(&HWY_STATIC_DISPATCH(EncodeInt8)) encode_int8;
+  decltype(&HWY_STATIC_DISPATCH(AverageAlone)) average;
 };
 
 RuleKernels ChosenRuleKernels() {
 #if HWY_ARCH_ARM_A64
   return {HWY_STATIC_DISPATCH(UpdateByRule), HWY_STATIC_DISPATCH(DecodeInt8),
-          HWY_STATIC_DISPATCH(EncodeInt8)};
+          HWY_STATIC_DISPATCH(EncodeInt8), HWY_STATIC_DISPATCH(AverageAlone)};
 #else
   const std::string_view name = InstructionSet();
-  if (name == "avx512") return {N_AVX3::UpdateByRule, N_AVX3::DecodeInt8, N_AVX3::EncodeInt8};
-  if (name == "avx2") return {N_AVX2::UpdateByRule, N_AVX2::DecodeInt8, N_AVX2::EncodeInt8};
-  if (name == "sse4") return {N_SSE4::UpdateByRule, N_SSE4::DecodeInt8, N_SSE4::EncodeInt8};
-  return {N_SCALAR::UpdateByRule, N_SCALAR::DecodeInt8, N_SCALAR::EncodeInt8};
+  if (name == "avx512")
+    return {N_AVX3::UpdateByRule, N_AVX3::DecodeInt8, N_AVX3::EncodeInt8, N_AVX3::AverageAlone};
+  if (name == "avx2")
+    return {N_AVX2::UpdateByRule, N_AVX2::DecodeInt8, N_AVX2::EncodeInt8, N_AVX2::AverageAlone};
+  if (name == "sse4")
+    return {N_SSE4::UpdateByRule, N_SSE4::DecodeInt8, N_SSE4::EncodeInt8, N_SSE4::AverageAlone};
+  return {N_SCALAR::UpdateByRule, N_SCALAR::DecodeInt8, N_SCALAR::EncodeInt8,
+          N_SCALAR::AverageAlone};
 #endif
 }
 
@@ -90,6 +95,11 @@ void PreviewUpdate(const RuleStep& step, const RuleSpans& spans) {
     return AdamWeights(HWY_STATIC_DISPATCH(AsAdam)(step, step.decoupled), AsAdamSpans(spans));
   }
   RunRule(step, spans, /*store=*/false);
+}
+
+void UpdateAverage(double decay, const float* master, int64_t size, float* average) {
+  const ScopedFloatMode mode(Subnormals::kFlush);
+  ChosenRuleKernels().average(decay, master, size, average);
 }
 
 void DecodeMoments(const void* stored, MomentFormat format, MomentSign sign, int64_t first,

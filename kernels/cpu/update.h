@@ -105,6 +105,9 @@ void Update(const RuleStep& step, const RuleSpans& spans);
 // gradient.
 void PreviewUpdate(const RuleStep& step, const RuleSpans& spans);
 
+// Moves the average as Update would, for masters that stay as they are.
+void UpdateAverage(double decay, const float* master, int64_t size, float* average);
+
 }  // namespace farstep::kernels
 
 #endif  // FARSTEP_KERNELS_CPU_UPDATE_H_

@@ -1,6 +1,7 @@
 // The calls of a step.
 
 #include <algorithm>
+#include <iterator>
 #include <utility>
 
 #include "common/base/status.h"
@@ -168,6 +169,10 @@ absl::Status Job::Seal(const v1::SealRequest& request, v1::SealReply& reply, con
           }
           listed.push_back(core_.tensors[id]);
         }
+        // A commit also moves the averages of the tensors that sit it out.
+        std::ranges::copy_if(core_.tensors, std::back_inserter(listed), [&](const auto& tensor) {
+          return tensor->spec.average() && !request.tensors().empty();
+        });
         // A frame counts as arrived from the moment that its copy begins.
         return !publisher_.copying() &&
                !AnyChunk(listed, [](const StoredChunk& chunk) { return !chunk.Readable(); });

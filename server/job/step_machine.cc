@@ -132,6 +132,7 @@ void StepMachine::Seal(const v1::SealRequest& request) {
 absl::Status StepMachine::CheckRecord(const v1::Record& record, int tensors) const {
   FARSTEP_RETURN_IF_ERROR(CheckProgress(record.progress()));
   for (const v1::Group& group : record.groups()) FARSTEP_RETURN_IF_ERROR(CheckGroup(group));
+  FARSTEP_RETURN_IF_ERROR(CheckAverageDecay(record.average_decay()));
   if (record.progress().tensor_steps_size() != tensors) {
     return Invalid("the record counts the steps of {} tensors, but the job has {}",
                    record.progress().tensor_steps_size(), tensors);

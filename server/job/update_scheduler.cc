@@ -17,12 +17,7 @@ void UpdateScheduler::Start() {
   core_.AssumeLocked();
   std::vector<Update> updates;
   const v1::Record& record = *core_.machine.record();
-  for (int i = 0; i < record.tensors_size(); ++i) {
-    const auto id = static_cast<int>(record.tensors(i));
-    const v1::Group& group = record.groups(static_cast<int>(record.tensor_groups(i)));
-    const UpdateStep step{.options = {core_.machine.record(), &group},
-                          .count = record.progress().tensor_steps(id),
-                          .key = core_.tensors[id]->rounding_key};
+  const auto start = [&](int id, const UpdateStep& step) ABSL_NO_THREAD_SAFETY_ANALYSIS {
     for (StoredChunk& chunk : core_.tensors[id]->chunks) {
       chunk.updating = true;
       chunk.expected.reset();
@@ -31,6 +26,24 @@ void UpdateScheduler::Start() {
       } else {
         updates.push_back({{core_.tensors[id], &chunk}, step});
       }
+    }
+  };
+  const auto& steps = record.progress().tensor_steps();
+  std::vector<bool> listed(steps.size());
+  for (int i = 0; i < record.tensors_size(); ++i) {
+    const auto id = static_cast<int>(record.tensors(i));
+    const v1::Group& group = record.groups(static_cast<int>(record.tensor_groups(i)));
+    listed[id] = true;
+    start(id, {.options = {core_.machine.record(), &group},
+               .count = steps[id],
+               .key = core_.tensors[id]->rounding_key});
+  }
+  if (!record.tensors().empty()) {
+    const auto options = std::make_shared<v1::Group>();
+    options->set_average_decay(record.average_decay());
+    for (int id = 0; id < steps.size(); ++id) {
+      if (listed[id] || steps[id] == 0 || !core_.tensors[id]->spec.average()) continue;
+      start(id, {.options = options, .average_only = true});
     }
   }
   Queue(updates);
@@ -64,6 +77,12 @@ void UpdateScheduler::Dispatch(const std::vector<Item>& items, RunGroup run) {
 
 UpdateScheduler::Work UpdateScheduler::Plan(const Update& update) {
   StoredChunk& chunk = *update.chunk;
+  chunk.claimed = true;
+  if (update.step.average_only) {
+    chunk.prepared.reset();
+    return {
+        .chunk = update.chunk, .write_state = chunk.unwritten, .step = update.step, .update = true};
+  }
   Work work{update.chunk, chunk.unwritten, update.step, std::exchange(chunk.code, false),
             chunk.kinds};
   const std::optional<UpdateStep> prepared = std::exchange(chunk.prepared, std::nullopt);
@@ -74,7 +93,6 @@ UpdateScheduler::Work UpdateScheduler::Plan(const Update& update) {
   work.prepare = work.publish && !ready;
   work.update = !work.publish;
   if (work.publish) ++unpublished_;
-  chunk.claimed = true;
   return work;
 }
 
@@ -165,7 +183,11 @@ void UpdateScheduler::QueueBetweenCommits(const Chunks& chunks) {
 
 void UpdateScheduler::Work::Perform() const {
   if (write_state) chunk->data.WriteState(*write_state);
-  if (update) chunk->data.Update(step, code, kinds);
+  if (update && step.average_only) {
+    chunk->data.UpdateAverage(step.options->average_decay());
+  } else if (update) {
+    chunk->data.Update(step, code, kinds);
+  }
   if (prepare) chunk->data.PrepareWeights(step, code, kinds);
   if (publish) chunk->data.PublishWeights();
 }

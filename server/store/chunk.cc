@@ -272,6 +272,11 @@ void Chunk::Update(const UpdateStep& step, bool code, kernels::BlockKinds kinds)
       UpdateAndCode(step, {kernels::Update, slot_, content_ == Content::kSum, slot_}, code, kinds));
 }
 
+void Chunk::UpdateAverage(double decay) {
+  kernels::UpdateAverage(decay, Masters(), size_,
+                         reinterpret_cast<float*>(ArrayAt(layout_->IndexOf(v1::FIELD_AVERAGE))));
+}
+
 void Chunk::PrepareWeights(const UpdateStep& step, bool code, kernels::BlockKinds kinds) {
   prepared_delta_ = UpdateAndCode(
       step, {kernels::PreviewUpdate, slot_, content_ == Content::kSum, spare_}, code, kinds);

@@ -86,6 +86,9 @@ class Chunk {
   void Update(const UpdateStep& step, bool code = false,
               kernels::BlockKinds kinds = kernels::BlockKinds::kSmallest);
 
+  // For a step without a gradient. The slot stays as it is.
+  void UpdateAverage(double decay);
+
   // With early weights, these three in turn can take the place of Update.
   // Changes only the spare slot, so it may be repeated, and run beside the const methods.
   void PrepareWeights(const UpdateStep& step, bool code, kernels::BlockKinds kinds);

@@ -190,14 +190,15 @@ absl::Status Frame::Fill(uint64_t attempt, GpuPayload& payload) {
   return absl::OkStatus();
 }
 
-bool Frame::NeedsState(const Entry& entry) {
+bool Frame::NeedsState(const Entry& entry) const {
   const Chunk& data = entry.chunk->data;
   if (entry.field != v1::FIELD_WEIGHT) return true;
   if (data.HoldsWeights()) return false;
+  if (field_ != v1::FIELD_WEIGHT) return true;  // A pull of the average gets no delta.
   return !entry.wire->delta() || DeltaFor(entry).empty();
 }
 
-bool Frame::NeedsPage(const Entry& entry) {
+bool Frame::NeedsPage(const Entry& entry) const {
   return entry.chunk->page != nullptr && NeedsState(entry);
 }
 

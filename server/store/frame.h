@@ -61,8 +61,8 @@ class Frame {
 
  private:
   // Whether a pull of the entry needs more than the slot, and so a page if the chunk has one.
-  static bool NeedsState(const Entry& entry);
-  static bool NeedsPage(const Entry& entry);
+  bool NeedsState(const Entry& entry) const;
+  bool NeedsPage(const Entry& entry) const;
   // Computes or gathers the entry's bytes. Its state is in place, if it needs that.
   void Read(size_t index, std::byte* to) const;
   // By entry: the bytes of those that need a page, and otherwise null.

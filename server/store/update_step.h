@@ -19,6 +19,8 @@ struct UpdateStep {
   std::shared_ptr<const v1::Group> options;
   int64_t count = 1;  // The tensor's steps, this one included.
   uint64_t key = 0;   // For the rounding of moments. It depends on the tensor's name alone.
+  // The tensor sits the step out, so only its average moves.
+  bool average_only = false;
 };
 
 }  // namespace farstep::server

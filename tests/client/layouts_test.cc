@@ -234,6 +234,29 @@ TEST_F(LayoutsTest, TheAverageStartsFromTheMastersBeforeTheFirstStepAndIgnoresAS
   EXPECT_EQ(trainer.Read(State::kMaster, 0), (Values{-3, 1}));
 }
 
+TEST_F(LayoutsTest, TheAverageOfATensorThatSitsStepsOutGoesOnTowardsItsMasters) {
+  for (const bool spilled : {false, true}) {
+    const Cluster cluster(Wire::kInProcess,
+                          {Spilling(spilled ? server::kNoPage - server::kMiB : 64 * server::kMiB)});
+    JobOptions options = cluster.Options();
+    options.early_weights = !spilled;
+    Trainer trainer = With(options, {{"w", {kChunkElements}, Dtype::kBf16, Rule::kSgd, {}, true},
+                                     {"other", {1}, Dtype::kBf16, Rule::kSgd, {}, true}});
+    ASSERT_EQ(cluster.Inspect(0).spilled > 0, spilled);
+    const StepOptions step{.groups = {{.lr = 1, .weight_decay = 0, .average_decay = 0.5}}};
+    ASSERT_OK(trainer.Step({{0, Values(kChunkElements, 16)}}, step));
+    // A save defers the first of them.
+    const Transfer save = trainer->Save(scratch / "saved", "");
+    for (int i = 0; i < 2; ++i) ASSERT_OK(trainer.Step({{1, {0}}}, step));
+    EXPECT_TRUE(trainer.Step({{1, {INFINITY}}}, step)->skipped);
+    EXPECT_TRUE(trainer.Read(State::kAverage, 0) == Values(kChunkElements, -13));
+    EXPECT_TRUE(trainer.Read(State::kMaster, 0) == Values(kChunkElements, -15));
+    ASSERT_OK(save.Wait());
+    ASSERT_OK(trainer.Load(scratch / "saved"));
+    EXPECT_TRUE(trainer.Read(State::kAverage, 0) == Values(kChunkElements, -7));
+  }
+}
+
 TEST_F(LayoutsTest, AnEditOfAPulledAverageNeverReachesTheMasters) {
   const Cluster cluster(Wire::kInProcess, 1);
   Trainer trainer = With(cluster.Options(), {{"w", {3}, Dtype::kFp32, Rule::kLion, {}, true}});

@@ -1,7 +1,6 @@
 """average= in each framework, and what becomes of the frameworks' own averages."""
 
 import uuid
-import warnings
 from copy import deepcopy
 from dataclasses import replace
 
@@ -178,26 +177,26 @@ def test_lightnings_ema_uses_the_servers_where_that_is_the_same(rank_servers, tm
     spawn(serves_lightnings_ema, 1, rank_servers, folder=tmp_path, job=uuid.uuid4().hex)
 
 
-def warns_of_a_tensor_left_behind():
-    def complaints(trains_from, trains_until):
+def averages_a_tensor_that_sits_out():
+    def fit(trains, **options):
         def choose(trainer, module, *_):
-            module.net[3].weight.requires_grad_(trains_from <= trainer.global_step < trains_until)
+            module.net[3].weight.requires_grad_(trainer.global_step in trains)
 
+        torch.manual_seed(0)
+        module, data = Normed(), DataLoader(torch.randn(36, 4), 6)
         callbacks = [EMAWeightAveraging(decay=DECAY), LambdaCallback(on_train_batch_start=choose)]
-        strategy, settings = FarstepStrategy(average=DECAY), quiet() | {"max_steps": 4}
-        trainer = lightning.Trainer(strategy=strategy, callbacks=callbacks, **settings)
-        with warnings.catch_warnings(record=True) as caught:
-            warnings.simplefilter("always")
-            trainer.fit(Normed(), DataLoader(torch.randn(24, 4), 6))
-        return [text for each in caught if "stands still" in (text := str(each.message))]
+        lightning.Trainer(callbacks=callbacks, **quiet() | {"max_steps": 6}, **options).fit(
+            module, data
+        )
+        return module.state_dict()
 
-    assert not complaints(2, 4)  # Until its first step, a tensor is its own average.
-    (complaint,) = complaints(0, 2)
-    assert "'net.3.weight'" in complaint
+    for trains in ({0, 1}, {2, 5}):
+        served = fit(trains, strategy=FarstepStrategy(average=DECAY))
+        torch.testing.assert_close(served, fit(trains), rtol=0, atol=1e-5)
 
 
-def test_lightnings_ema_warns_once_when_a_trained_tensor_sits_a_step_out(rank_servers):
-    spawn(warns_of_a_tensor_left_behind, 1, rank_servers)
+def test_lightnings_ema_is_the_same_when_a_tensor_has_no_gradient(rank_servers):
+    spawn(averages_a_tensor_that_sits_out, 1, rank_servers)
 
 
 def keeps_other_averages(folder):

@@ -10,9 +10,6 @@ from torch import Tensor, nn
 
 from .._compat.lightning import averaged_model, forget_averaged_model
 from .._compat.lightning_packages import find, is_callback, package_of
-from .._errors import warn
-from .._job.session import Session
-from .._native import Progress
 from .moving_averages import point_to_average
 from .resume_state import Part
 from .run import Run
@@ -71,24 +68,12 @@ def widen_averages(callbacks: list[Any], module: nn.Module) -> None:
                 own.data = own.data.to(param.dtype)
 
 
-def _left_behind(session: Session, before: Progress) -> str | None:
-    """A tensor that has stepped earlier, but not in the step that has been applied since."""
-    after = session.handle.job.progress()
-    if after.step != before.step:
-        counts = zip(before.tensor_steps, after.tensor_steps, strict=False)
-        for number, (old, new) in enumerate(counts):
-            if 0 < old == new and (tensor := session.registry.by_id.get(number)):
-                return tensor.name
-    return None
-
-
 class ServedAverage:
     """Has an EMAWeightAveraging keep only the buffers and frozen tensors, until training ends."""
 
     def __init__(self, callback: Any, module: nn.Module, run: Run, undo: ExitStack) -> None:
         self._callback, self._module, self._run = callback, module, run
         self._copy = averaged_model(callback)
-        self._warned = False
         self._validating, self._hooks = undo.enter_context(ExitStack()), ExitStack()
         undo.callback(self._abandon)
         for own, _ in self._pairs(served=True):
@@ -107,21 +92,12 @@ class ServedAverage:
     def stepping(self) -> Iterator[None]:
         """The callback's average starts from the weights after the first step, not before it."""
         optimizer = self._run.optimizer
-        session, decay = optimizer._open_session(), optimizer.average
-        before = session.handle.job.progress()
+        decay = optimizer.average
         optimizer.average = decay if self._copy.n_averaged else 0.0
         try:
             yield
         finally:
             optimizer.average = decay
-        if not self._warned and (name := _left_behind(session, before)):
-            self._warned = True
-            warn(
-                f"tensor {name!r} had no gradient in this step. Its average on the servers then "
-                "stands still, where EMAWeightAveraging's would go on towards its weights; if "
-                "tensors are frozen midway or used only at times, leave out average=, and the "
-                "callback keeps its own"
-            )
 
     def _wrap(self, owner: object, **methods: Any) -> None:
         for name, method in methods.items():

@@ -118,9 +118,9 @@ class Optimizer(SessionOwner):
     and an average. Those may change until the first step or `overlap()`, but not in a resumed job.
     A load converts other moments, and starts an average that is missing from the masters.
 
-    The average starts from a tensor's masters at its first step. After each of its steps it is
-    `average * old + (1 - average) * master`. A skipped step leaves it alone, and so does an edit,
-    or a step in which the tensor has no gradient.
+    The average starts from a tensor's masters at its first step. After each later step, with or
+    without a gradient, it is `average * old + (1 - average) * master`. A skipped step leaves it
+    alone, and so does an edit.
 
     An embedded server uses all the cores that the process may use, and opens no socket unless there
     are several ranks. The first contact with any other server gets at most 10 seconds. A transport
@@ -368,10 +368,10 @@ class Optimizer(SessionOwner):
 
         Notes:
 
-        Buffers, and tensors that have never been trained, stay as they are. One that was frozen
-        midway gets the average that it had then. Edits made before it are kept. Those made within
-        it are undone at its end, with a warning. `step()`, loads and new groups are refused there,
-        while `save()`, `state_dict()` and `read_state()` give what they would outside it.
+        Buffers, and tensors that have never been trained, stay as they are. Edits made before it
+        are kept. Those made within it are undone at its end, with a warning. `step()`, loads and
+        new groups are refused there, while `save()`, `state_dict()` and `read_state()` give what
+        they would outside it.
 
         Entering and leaving each pull the weights once, and nothing is copied. So it drains a
         delayed update. If Ctrl-C ends the pull on leaving, `synchronize()` completes it.
