@@ -101,8 +101,9 @@ def policy_loss(model: Any, rollouts: Rollouts) -> torch.Tensor:
     advantages = ((rewards - rewards.mean()) / (rewards.std() + 1e-4))[:, None]
     logits = demo.compute_logits(model, tokens[:, :-1], logits_to_keep=NEW_TOKENS).float()
     log_probs = logits.log_softmax(-1).gather(2, tokens[:, -NEW_TOKENS:, None])[..., 0]
-    ratios = (log_probs - sampled).exp()
-    return -torch.min(ratios * advantages, ratios.clamp(1 - CLIP, 1 + CLIP) * advantages).mean()
+    ratios = torch.exp(log_probs - sampled)
+    gains = torch.minimum(ratios * advantages, ratios.clamp(1 - CLIP, 1 + CLIP) * advantages)
+    return -gains.mean()
 
 
 def train(model: Any, optimizer: farstep.AdamW, source: Connection, steps: int) -> list[float]:
