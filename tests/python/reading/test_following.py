@@ -53,6 +53,26 @@ def test_a_rewind_is_not_taken_for_newer_weights(start_job, tmp_path):
         assert_follows(reader, model, job, step)
 
 
+@pytest.mark.parametrize("call", ["update", "snapshot"])
+def test_a_read_waits_out_a_load(start_job, tmp_path, call):
+    job = start_job(publish_every=None)
+    weights, model = job.step(), Net()
+    job.optimizer.save(tmp_path)
+    job.step()
+    job.optimizer.publish()
+    reader, impatient = job.reader(), job.reader(timeout=0.3)
+    assert reader.wait() == impatient.wait() == 2
+    job.optimizer.load(tmp_path)
+    reads = {"update": lambda r: r.update(model), "snapshot": lambda r: r.snapshot().step}
+    with ThreadPoolExecutor(1) as threads:
+        reading = threads.submit(reads[call], reader)
+        with pytest.raises(farstep.UnavailableError, match=r"timed out.*published nothing"):
+            reads[call](impatient)
+        job.optimizer.publish()
+        assert reading.result(PATIENCE) == 1
+    assert_equal(trained(model) if call == "update" else reader.snapshot(), weights)
+
+
 def dies_with_a_lease(servers, job):
     pairs = iter(farstep.Reader(servers, job=job).snapshot())
     next(pairs)

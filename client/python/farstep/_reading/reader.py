@@ -3,8 +3,8 @@
 import math
 import re
 import time
-from collections.abc import Sequence
-from typing import Literal, NoReturn
+from collections.abc import Callable, Sequence
+from typing import Literal, NoReturn, TypeVar
 
 import torch
 
@@ -18,6 +18,7 @@ from .selection import Names, ShardDim, chosen, sharded
 from .snapshot import Form, Snapshot
 from .update import Model, update
 
+_T = TypeVar("_T")
 # A wait lets other threads use the reader, or close it, this often.
 _TURN_SECONDS = 0.5
 
@@ -58,6 +59,7 @@ class Reader:
         options.transport = parse_transport(transport, remote=True)
         self._timeout = options.timeout = number("timeout", timeout, above_zero=True)
         self._connection, self._landings = Connection(options), Landings()
+        self._seen_version = False
 
     def wait(self, after: int | None = None, timeout: float | None = None) -> int:
         """Returns the newest published step, once there is one above `after`. Raises
@@ -73,7 +75,7 @@ class Reader:
 
         while True:
             try:
-                return self._connection.call(take_turn)
+                return self._call(take_turn)
             except UnavailableError as error:
                 if time.monotonic() >= deadline:
                     whole = f"timed out after {seconds:g} s"
@@ -107,7 +109,7 @@ class Reader:
         target = _parse_device(device)
         call = self._connection.call
         form = Form(bool(average), dtype, target, call(lambda n: self._landings.of(n, target)))
-        lease = call(lambda native: lease_newest(native, prefix))
+        lease = self._with_version(lambda native: lease_newest(native, prefix))
         try:
             if average:  # A job without one is refused now, and not in the midst of a load.
                 call(lambda native: native.read(lease.number, True, False, buffers_of([], [])))
@@ -128,9 +130,27 @@ class Reader:
         times at most. After any later exception the model may hold parts of two steps, until an
         update succeeds.
         """
-        return self._connection.call(
+        return self._with_version(
             lambda native: update(native, self._landings, model, bool(average), prefix)
         )
+
+    def _call(self, action: Callable[[_native.Reader], _T]) -> _T:
+        """For an action that succeeds only if the job offers a version."""
+        result = self._connection.call(action)
+        self._seen_version = True
+        return result
+
+    def _with_version(self, action: Callable[[_native.Reader], _T]) -> _T:
+        """A job that has published offers nothing while it loads a checkpoint. This waits."""
+        deadline = time.monotonic() + self._timeout
+        while True:
+            try:
+                return self._call(action)
+            except UnavailableError as error:
+                left = deadline - time.monotonic()
+                if error.reason != "unpublished" or not self._seen_version or left <= 0:
+                    raise
+            self.wait(timeout=left)
 
     @property
     def bytes_pulled(self) -> int:
