@@ -154,7 +154,8 @@ class ReaderImpl final : public Reader {
  private:
   std::string NothingPublished() const {
     return fmt::format(
-        "job {} has published nothing; its trainers need publish_every= or publish()",
+        "job {} has published nothing since it began or last loaded; its trainers do that with "
+        "publish_every= or publish()",
         Quoted(follower_.options().name));
   }
 
@@ -163,6 +164,19 @@ class ReaderImpl final : public Reader {
   LeaseCounts leases_;
   int64_t last_step_ = 0;
 };
+
+// Checks one entry of the list, and returns the frames that its links can have under way.
+absl::StatusOr<int> MeetServer(const JobOptions& options, const std::string& entry,
+                               bool networked) {
+  std::vector<std::string> addresses = {entry};
+  if (networked) {
+    FARSTEP_ASSIGN_OR_RETURN(addresses, DiscoverAll(addresses, options));
+  }
+  ServerGroup servers(options, addresses);
+  FARSTEP_ASSIGN_OR_RETURN(const Descriptions descriptions, servers.Describe());
+  FARSTEP_RETURN_IF_ERROR(CheckServersPublish(servers, descriptions));
+  return servers.MeasureFramesUnderWay();
+}
 
 // A job is looked for again and again, on the same servers.
 Connector Remembering(Connector connect) {
@@ -199,21 +213,24 @@ absl::StatusOr<std::unique_ptr<Reader>> Reader::Open(ReaderOptions given) {
                      .transport = given.transport};
   FARSTEP_RETURN_IF_ERROR(client::CheckOptions(options));
   const bool networked = !options.connect;
-  std::vector<std::string> addresses = options.servers;
   if (networked) {
     FARSTEP_ASSIGN_OR_RETURN(client::Connector connect,
                              client::MakeConnector(options.credentials, options.transport));
     options.connect = client::Remembering(std::move(connect));
-    FARSTEP_ASSIGN_OR_RETURN(addresses, client::DiscoverAll(options.servers, options));
   }
-  int frames = 0;
-  {
-    client::ServerGroup listed(options, addresses);
-    FARSTEP_ASSIGN_OR_RETURN(const client::Descriptions descriptions, listed.Describe());
-    FARSTEP_RETURN_IF_ERROR(client::CheckServersPublish(listed, descriptions));
-    frames = listed.MeasureFramesUnderWay();
+  // One is enough, since the list may have servers that the job has left.
+  absl::Status first_silence;
+  for (const std::string& entry : options.servers) {
+    const absl::StatusOr<int> frames = client::MeetServer(options, entry, networked);
+    if (frames.ok()) {
+      return std::make_unique<client::ReaderImpl>(std::move(options), networked, *frames);
+    }
+    if (!absl::IsUnavailable(frames.status()) && !absl::IsDeadlineExceeded(frames.status())) {
+      return frames.status();
+    }
+    first_silence.Update(frames.status());
   }
-  return std::make_unique<client::ReaderImpl>(std::move(options), networked, frames);
+  return first_silence;
 }
 
 }  // namespace farstep

@@ -145,10 +145,10 @@ absl::StatusOr<v1::Decision> Leader::Step(std::span<const v1::Proposal> proposal
       after->set_last_loss_scale(outcome.loss_scale());
     }
   }
-  const v1::Progress& next = record.progress();
-  if (publish_every() > 0 && !next.loading() &&
-      (proposals[0].step().has_restore() ||
-       (!record.tensors().empty() && next.step() % publish_every() == 0))) {
+  // After a restore the trainer may yet load weights of its own, which only a step adopts.
+  restored_ |= proposals[0].step().has_restore();
+  if (publish_every() > 0 && !record.tensors().empty() &&
+      (std::exchange(restored_, false) || record.progress().step() % publish_every() == 0)) {
     *record.mutable_publication() = NextPublication(server_group_);
   }
   *decided.request.mutable_record() = std::move(record);

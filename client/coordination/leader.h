@@ -67,6 +67,7 @@ class Leader {
   ServerGroup& server_group_;
   const Catalog& catalog_;
   States states_;
+  bool restored_ = false;  // The next step is published, whatever its number.
   // From just before a commit is sent until every server has confirmed it.
   std::optional<Decided> undelivered_;
 };

@@ -120,7 +120,10 @@ absl::Status Fill(RankContext& context, const std::vector<int>& stayers,
   FARSTEP_ASSIGN_OR_RETURN(
       const Descriptions old_servers,
       before.Broadcast<v1::DescribeReply>(v1::DescribeRequest(), before.timeout()));
-  const uint64_t publication = OfferOf(before, old_servers).current;
+  const Offer offer = OfferOf(before, old_servers);
+  uint64_t publication = offer.current;
+  // An older version cannot come along, and readers must not be left with none.
+  if (offer.any && publication == 0) publication = RandomId();
   if (publication != 0) {
     FARSTEP_RETURN_IF_ERROR(CheckServersPublish(next, descriptions));
     FARSTEP_RETURN_IF_ERROR(AdmitVersions(next));

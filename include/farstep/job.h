@@ -116,9 +116,9 @@ struct JobOptions {
   bool early_weights = false;
 
   // Steps between the versions that readers get (farstep/reader.h). Zero: only when Job::Publish
-  // says so. What a load or a restore leaves is published too. The memory of two versions is
-  // admitted with the tensors: 5 bytes for each 16-bit parameter, and as much for an average. Only
-  // rank 0's is read.
+  // says so. What Load leaves is published too, as is the first step after Restore. The memory of
+  // two versions is admitted with the tensors: 5 bytes for each 16-bit parameter, and as much for
+  // an average. Only rank 0's is read.
   int64_t publish_every = 0;
 };
 

@@ -70,7 +70,7 @@ bool IsLeaseLost(const absl::Status& status);
 
 class Reader {
  public:
-  // Checks the servers. The job need not exist yet.
+  // Checks that a server answers. The job need not exist yet.
   static absl::StatusOr<std::unique_ptr<Reader>> Open(ReaderOptions options);
   virtual ~Reader() = default;
 

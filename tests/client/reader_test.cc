@@ -370,6 +370,39 @@ TEST_F(ReaderTest, ASnapshotAndItsDeltasOutlastAMove) {
   }
 }
 
+TEST_F(ReaderTest, AMoveLeavesReadersAVersionThoughTheLastIsOutOfDate) {
+  Trainer trainer = Trained(1, Publishing(job, 0));
+  ASSERT_OK(trainer->Publish());
+  trainer.Train(1);
+  ASSERT_OK(trainer->Move({job.servers[1]}));
+  // Nor need the server that the job has left answer.
+  cluster.Inject(0, "Describe", Fault::kDropRequest, kAlways);
+  JobOptions impatient = job;
+  impatient.timeout = 0.3;
+  const auto reader = ReaderOf(impatient);
+  ASSERT_OK(reader->Wait(1, 60));
+  absl::StatusOr<std::unique_ptr<Snapshot>> snapshot = reader->Lease();
+  for (int i = 0; i < 100 && absl::IsDeadlineExceeded(snapshot.status()); ++i)
+    snapshot = reader->Lease();
+  EXPECT_EQ(snapshot.value()->step(), 2);
+}
+
+TEST_F(ReaderTest, RestoredCountersArePublishedOnlyWithTheWeightsOfTheNextStep) {
+  Trainer trainer = Trained(0, Publishing(job, 10));
+  Progress progress = trainer->progress();
+  progress.step = 5;
+  ASSERT_OK(trainer->Restore(progress, ""));
+  const auto reader = ReaderOf(job);
+  EXPECT_FAILS(reader->Lease(), kNotFound, "has published nothing");
+  trainer.weight(0).Set(0, 77);
+  trainer.Train(1);
+  const Bits first = BitsOf(trainer);
+  trainer.Train(1);
+  Model model;
+  EXPECT_EQ(model.Update(*reader), 6);
+  EXPECT_TRUE(model.bits() == first);
+}
+
 TEST_F(ReaderTest, SeveralRanksPublishTogether) {
   OnRanks(cluster.Options("run"), 2, [&](const JobOptions& options) {
     Trainer trainer(options);
