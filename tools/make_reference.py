@@ -38,7 +38,7 @@ SECTIONS = {
 # They open the first section, as one list.
 RULES = ["Adam", "AdamW", "SGD", "Adagrad", "Lion"]
 # Classes whose documented methods are listed. The others' methods are mostly a framework's.
-WITH_METHODS = {"Optimizer", "PendingSave", "Engine", "Reader", "Snapshot"}
+WITH_METHODS = {"Optimizer", "PendingSave", "Reader", "Snapshot"}
 # Classes that only Farstep constructs.
 WITHOUT_SIGNATURE = {"StepReport", "PendingSave", "Engine", "Error", "Snapshot"}
 

@@ -7,12 +7,22 @@ import warnings
 class Error(Exception):
     """The base of Farstep's exceptions. After one, a step is applied on all servers or on none.
 
-    reason: "busy" (a server had no room for the call), "wait_timeout" (a wait took too long),
-        "restarted" (a server has restarted), "moved" (the job is on other servers), "unresolved"
-        (a server's name has no address), "other_dtype" (the job has a tensor in another dtype),
-        "lease_lost", "unpublished" (the job offers readers no version), or None. Branch on it,
-        because messages may change.
+    reason: A word such as "busy" or "wait_timeout", or None. Branch on it, because messages may
+        change.
     ranks: With "wait_timeout", the ranks that the others waited for, if they are known.
+
+    Notes:
+
+    The reasons are:
+
+    - "busy": A server had no room for the call.
+    - "wait_timeout": A wait took too long.
+    - "restarted": A server has restarted.
+    - "moved": The job is on other servers.
+    - "unresolved": A server's name has no address.
+    - "other_dtype": The job has a tensor in another dtype.
+    - "lease_lost": The version that a reader was reading has been replaced.
+    - "unpublished": The job offers readers no version.
     """
 
     reason: str | None = None

@@ -59,12 +59,24 @@ class LossScale:
 class Checkpoints:
     """A series of checkpoints, saved in the background `every` steps. The newest `keep` stay.
 
-    With `every=None`, only `opt.save()` adds to it. A named job's series is in `folder`/NAME.
-
     Notes:
 
     An unnamed job writes directly in the folder, which no other job may use at the same time. It
     prunes an earlier run's checkpoints only if it loads one of them.
+
+    With `every=None`, only `opt.save()` adds to it. A named job's series is in `folder`/NAME.
+
+    One job owns a series. A second job of the same name, on other servers, is refused while the
+    first one runs. Otherwise it takes the series over, and the first job's saves to it fail. With
+    `resume=False`, existing checkpoints of that name are an error.
+
+    If all checkpoints are damaged, even `resume="auto"` raises an error. One that cannot be opened,
+    or that a newer Farstep wrote, raises CheckpointError and is not renamed. Mend the cause, or
+    move that checkpoint away.
+
+    Suppose that you restored a job on new servers and saved a later checkpoint. If the old servers
+    return with their older copy, Farstep refuses to resume from it. Remove that copy with
+    `farstep job rm`.
     """
 
     folder: str | os.PathLike[str]

@@ -40,9 +40,6 @@ _PLACES_FILE = "data_places_{}.pt"
 class Accelerator(AcceleratorBase):
     """accelerate.Accelerator, which also takes Farstep's options, such as `servers` and `job`.
 
-    `prepare` puts the optimizer's state on the servers. After a resume, go on
-    from `epoch`, or with data of your own from `completed_steps`.
-
     Notes:
 
     A loop that reads neither `epoch` nor `completed_steps` gets an error from a live job, and after
@@ -58,6 +55,10 @@ class Accelerator(AcceleratorBase):
 
     A prepared copy of the trained model, such as DPO's reference, keeps its fp32 weights and rounds
     them for each forward pass, so that the two compute alike.
+
+    `prepare` puts the optimizer's state on the servers. After a resume, go on from `epoch`, or with
+    data of your own from `completed_steps`. Accelerate's own checkpoint of SGD or Lion may count no
+    steps, so after loading one, set `completed_steps`.
     """
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:

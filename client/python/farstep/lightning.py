@@ -46,14 +46,10 @@ _SERVED_AVERAGE = "served average"
 
 
 class FarstepStrategy(DDPStrategy):
-    """Data parallelism, in which the module's optimizer keeps its state on servers.
-
-    It takes DDPStrategy's arguments and Farstep's options, such as `servers` and `job`, and fits
-    the Trainer of both `lightning` and `pytorch_lightning`.
+    """Lightning's data parallelism. It takes DDPStrategy's arguments and Farstep's options.
 
     timeout: Seconds that the ranks wait for each other, from the rendezvous on, or for a server.
     model_size: The bytes of host memory that one rank's `configure_model` or `setup` will load.
-        A module that has its weights already is measured.
 
     Notes:
 
@@ -68,6 +64,16 @@ class FarstepStrategy(DDPStrategy):
 
     A resume reads through the epoch's earlier batches without computing, unless a checkpoint holds
     the loader's own state. The loss of the step that a live resume repeats is of the newer weights.
+
+    It fits the Trainer of both `lightning` and `pytorch_lightning`. A module that has its weights
+    already is measured, and needs no `model_size`. `init_from` and `device_memory` take effect when
+    training starts, so to evaluate first, use `num_sanity_val_steps=-1`. `lr_find` leaves a named
+    job ready for `fit`, and will not start on a live job that has already been trained.
+
+    An `EMAWeightAveraging` with the same decay as `average` uses the servers' average, and keeps
+    only buffers and frozen tensors. Unlike the callback's own, that average takes the weights
+    before any edit, and pauses in a skipped step. The callback keeps a whole copy with another
+    schedule, streaming, `init_from`, the rate finder, or a checkpoint of such a copy.
     """
 
     strategy_name = "farstep"

@@ -1,4 +1,9 @@
-"""`farstep run`, and `python -m farstep.run` under a launcher. See docs/frameworks.md."""
+"""`farstep run`, and `python -m farstep.run` under a launcher. See docs/frameworks.md.
+
+It reaches every process that inherits $FARSTEP_RUN and $PYTHONPATH. A Trainer waits until each
+checkpoint is whole, unless you pass `--background-saves`. `--job` serves one training. A script
+that passes options to Farstep itself must agree with the flags.
+"""
 
 import os
 import sys

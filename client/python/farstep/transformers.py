@@ -45,9 +45,8 @@ class Seq2SeqTrainingArguments(KeepsDeepSpeedOut, transformers.Seq2SeqTrainingAr
 class Trainer(TrainerBase):
     """transformers.Trainer, which also takes Farstep's options, such as `servers` and `job`.
 
-    background_saves: Whether training goes on while the servers' state is written.
-
-    For another subclass of the Trainer, see `adopt`.
+    background_saves: Whether training goes on while the servers' state is written. Pass False if a
+        callback copies the checkpoint in `on_save`.
 
     Notes:
 
@@ -58,6 +57,12 @@ class Trainer(TrainerBase):
     `resume_from_checkpoint=True` passes over one that is not. With `save_only_model`, a resume
     starts the optimizer's state afresh. After a live job is resumed, `log_history` and the final
     `train_loss` lack the steps since the last checkpoint.
+
+    `init_from` and `device_memory` take effect when training starts, so to evaluate first, use
+    `eval_on_start=True`. In a search with `model_init=`, each `train()` deletes the job of the
+    trial before. A search will not start on a live job that has already been trained.
+
+    For another subclass of the Trainer, see `adopt`.
     """
 
     # These methods must come before those of an adopted class, which need not call `super()`.
@@ -105,13 +110,13 @@ class Seq2SeqTrainer(Trainer, transformers.Seq2SeqTrainer):
 def adopt(cls: type[Any]) -> type[Any]:
     """Returns a subclass of the Trainer, such as TRL's SFTTrainer, with its optimizer on Farstep.
 
-    The result has that class's name, arguments, defaults and overrides, and also takes the options
-    of Farstep's `Trainer`.
-
     Notes:
 
     An argument that the class declares stays its own, even if an option has the same name. `cls`
     itself is not changed, and one that is on Farstep already is returned as it is.
+
+    The result has that class's name, arguments, defaults and overrides, and also takes the options
+    of Farstep's `Trainer`.
     """
     if not (isinstance(cls, type) and issubclass(cls, transformers.Trainer)):
         raise UsageError(f"adopt() takes a subclass of transformers.Trainer, not {cls!r}")

@@ -1,4 +1,8 @@
-"""The release's own client, built from its commit, trains against today's servers."""
+"""The release's own client, built from its commit, trains against today's servers.
+
+tools/build_release.sh builds the release once, into ~/.cache/farstep/released-4bbd409. In a shallow
+clone these tests are skipped.
+"""
 
 import json
 import shutil

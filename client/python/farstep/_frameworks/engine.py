@@ -44,8 +44,7 @@ def from_deepspeed_config(
 ) -> "Engine":
     """Stands in for `deepspeed.initialize`. Collective; starts torch.distributed if that is due.
 
-    config: The path of a DeepSpeed config, or its contents. Any key that Farstep can neither apply
-        nor do without is refused by name.
+    config: The path of a DeepSpeed config, or its contents.
     model_parameters: Parameters, or groups of them. By default the model's trainable ones.
     optimizer: Any that the integrations take, in place of the config's.
     lr_scheduler: A scheduler of that optimizer's, or a function from an optimizer to one.
@@ -60,6 +59,8 @@ def from_deepspeed_config(
     Where `auto` has no value, "auto" is refused for `lr`, `warmup_num_steps` and `total_num_steps`.
     For `bf16.enabled` and `fp16.enabled` it is whether the model has that dtype, for
     `warmup_max_lr` it is `lr`, and elsewhere it is DeepSpeed's default.
+
+    Any key that Farstep can neither apply nor do without is refused by name.
     """
     own = split_options(options)
     if options:
@@ -123,8 +124,10 @@ def _shard(model: nn.Module, optimizer: Optimizer, device: torch.device) -> None
 class Engine(nn.Module):
     """Calls the model, and has the model's attributes.
 
+    backward, step, compile, save_checkpoint, load_checkpoint, save_16bit_model: Methods, as
+        DeepSpeed's.
     module, optimizer, lr_scheduler, device, global_steps, skipped_steps, local_rank, global_rank,
-        world_size: As DeepSpeed's.
+        world_size: Attributes, as DeepSpeed's.
     report: For each key of the config, its `key`, `value`, `verdict` and `note`.
 
     Notes:

@@ -71,10 +71,8 @@ _Self = TypeVar("_Self", bound="Optimizer")
 class Optimizer(SessionOwner):
     """The base of Farstep's optimizers, which all take its keywords.
 
-    moments: "bf16" or "int8" stores the moments in 2 or 1.125 bytes each, rounded at random,
-        without bias, and alike in every run. A group may have its own "moments".
-    average: A decay, such as 0.999. The servers then keep an fp32 moving average of the masters,
-        for `averaged_weights()`.
+    moments: "bf16" or "int8" stores the moments in fewer bytes. A group may have its own "moments".
+    average: The decay, such as 0.999, of a moving average of the masters. See `averaged_weights()`.
     servers: "HOST:PORT,HOST:PORT" or a list. By default $FARSTEP_SERVERS, or else a server inside
         this process.
     job: A name. A named job outlives its trainers, until `close(delete=True)`.
@@ -88,23 +86,18 @@ class Optimizer(SessionOwner):
     max_skips: After this many skipped steps in a row, `step()` raises NonFiniteError.
     process_group: The job's ranks, which share one norm and one decision to skip. By default all.
     replica_group: The ranks that hold the same tensors as this one. By default `process_group`.
-    transport: What carries gradients and weights: "grpc", "shm" or "ucx". "auto" means
-        $FARSTEP_TRANSPORT, or else shared memory to servers on this host and gRPC to the others.
-    delta: Whether pulls carry only the weights' change, which loses nothing. "auto" chooses that
-        where sending whole weights would take longer than encoding the change.
-    gradients: "int8" or "int4" pushes 0.53 or 0.28 of a 16-bit gradient's bytes. Each value is
-        rounded at random, without bias, and alike in every run. The norm is that of the result.
+    transport: What carries gradients and weights: "grpc", "shm", "ucx" or "auto".
+    delta: Whether pulls carry only the weights' change, which loses nothing. "auto" goes by the
+        link.
+    gradients: "int8" or "int4" rounds the gradients, so that a push takes fewer bytes.
     timeout: Seconds that any wait may last without progress.
-    init_from: A safetensors file or a Hugging Face folder, or a Pretrained. The model, which may be
-        on the meta device, and the masters are filled from it.
+    init_from: Files that fill the model and the masters: safetensors, a model's folder, or a
+        Pretrained.
     pin_memory: Whether to pin the host memory that a GPU's gradients and weights pass through.
     timeline: A file for Perfetto, of what this rank does when. By default $FARSTEP_TIMELINE.
     spill: A folder, or Spill, for the state that does not fit in an embedded server's memory.
-    early_weights: The servers compute a step's weights first, and write its state afterwards. With
-        overlap, while steps do not clip, they do so during backward. No result changes. It takes
-        2 more bytes for each 16-bit parameter, and more CPU time; `farstep plan` says if it pays.
-    publish_every: Steps between the versions that a Reader gets. It needs `servers` and `job`, and
-        5 more bytes there for each 16-bit parameter, or 10 with an average.
+    early_weights: The servers compute a step's weights first, and write its state afterwards.
+    publish_every: Steps between the versions that a Reader gets. It needs `servers` and `job`.
 
     With several ranks, all must construct it, step it and load it together.
 
@@ -139,6 +132,37 @@ class Optimizer(SessionOwner):
     within backward on a GPU, unless the program has a SIGINT handler of its own, which Python runs
     only afterwards. With one rank, the next `step()` or `synchronize()` completes what was left
     open, and with overlap or streaming so does the next forward pass.
+
+    A tensor that is taken out of its group keeps its state on the servers, and goes on from it if
+    it is added again. Sparse gradients, parameters that share memory and `differentiable` are
+    refused. So is `amsgrad` with int8 moments, whose noise would raise its maximum.
+
+    Only one thread at a time may use an optimizer. Forked children, such as a DataLoader's workers,
+    do no harm, but they cannot reach the servers. If a child needs to, start it with `spawn`. gRPC
+    needs up to 38 threads, and at least four for each server. A trainer that runs out of threads or
+    file descriptors gets an error within `timeout`: raise `ulimit -u`, `ulimit -n` or the limit on
+    pids.
+
+    `transport="auto"` means $FARSTEP_TRANSPORT, or else shared memory to servers on this host and
+    gRPC to the others. `delta="auto"` pulls changes where sending whole weights would take longer
+    than encoding the change.
+
+    With `gradients="int8"` or "int4", each group of 32 values shares a scale, and each value is
+    rounded to a multiple of that. Clipping uses the norm of the rounded gradient, and a value that
+    is not finite still skips the step. A resume may pass another value.
+
+    With `early_weights` and overlap, the servers compute the weights even during backward, as long
+    as steps do not clip. It gains nothing with `delay_after`, or for spilled state. Rank 0's value
+    counts, and a named job keeps it on or off until it is restored from a checkpoint.
+
+    A GPU's transfers are ordered after the current stream. They pass through a ring of staging
+    buffers, as many as the links to the servers can use: at most 60 MiB on the GPU, and as much in
+    pinned host memory. The first step pins that, and so takes longer than the rest. Without a
+    usable driver or the CUDA build, and for any tensor that is not contiguous, PyTorch copies the
+    tensors while the trainer waits.
+
+    In PyTorch 2.8, FSDP2 over Gloo sums gradients instead of averaging them, with any optimizer,
+    and Farstep refuses uneven FSDP2 shards on top of tensor parallelism.
     """
 
     def __init__(
@@ -329,12 +353,12 @@ class Optimizer(SessionOwner):
 
     @contextmanager
     def no_sync(self, *, accumulate_on: Place = "trainer") -> Iterator[None]:
-        """Backward passes within it accumulate on the trainer, as all do without `overlap`.
-
-        accumulate_on: "trainer" adds them up in `p.grad`. "host" and "gpu" need `overlap`, free
-            each gradient at once, and keep an fp32 sum of this rank's part. "servers" pushes each.
+        """Backward passes within it add up on the trainer, as all do without `overlap`.
 
         Notes:
+
+        `accumulate_on="trainer"` adds them up in `p.grad`. "host" and "gpu" need `overlap`, free
+        each gradient at once, and keep an fp32 sum of this rank's part. "servers" pushes each.
 
         A sum takes 4 bytes for each parameter of that part, from its first use until `close()`.
         "gpu" keeps it on the parameter's own device, with the same bits as "host". The next pass
@@ -501,6 +525,10 @@ class Optimizer(SessionOwner):
         Other ranks may call it too, with the same folder, and then hear the result. With a delayed
         update all should, since it drains the delay only where it is called. A second save waits
         for the first, and so does exit. Other files in the folder are left alone.
+
+        Saving over a checkpoint replaces it atomically, and needs room for both meanwhile. Each
+        file, of about 256 MiB, must be written or read within `timeout`. The death of rank 0
+        abandons a save that is under way.
         """
         path = b"" if folder is None else parse_folder(folder)
         rank_state = RankState(self.param_groups, self._user_state)
@@ -527,6 +555,10 @@ class Optimizer(SessionOwner):
 
         A missing or truncated file changes nothing. If the job has taken a step, neither does a
         flipped bit, because all files are then read twice: first to check them.
+
+        Moments of another format are converted, and the average is added or dropped, with a log
+        line. If a load fails after it has begun to write, the job refuses to step, save or resume
+        until a load succeeds.
         """
         path, session = parse_folder(folder), self._follow_for("load()")
         contents = checkpoints.inspect(session, path)
@@ -548,6 +580,9 @@ class Optimizer(SessionOwner):
         It drains a delayed update, which `farstep job move` does not. Only the chunks of the
         servers that leave are copied and, if the set grows, what the others hold beyond their
         share.
+
+        A trainer's death during a move can leave an unused copy, which `farstep status` shows as
+        `(arriving)`. The next resume that sees it frees it, and so does `farstep job rm ID`.
         """
         if servers is None or not self._settings.servers:
             raise UsageError(

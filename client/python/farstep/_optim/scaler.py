@@ -15,6 +15,8 @@ _T = TypeVar("_T")
 class GradScaler:
     """Stands in for torch.amp.GradScaler, which refuses fp16 gradients and decides rank by rank.
 
+    Notes:
+
     The optimizer's `loss_scale=` sets the scale, and its checkpoints hold it. Unscaling, clipping
     and the decision to skip all happen within `step`, for the whole job at once.
     """

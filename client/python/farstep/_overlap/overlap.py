@@ -43,17 +43,17 @@ def overlap(
 ) -> None:
     """Pushes gradients as backward produces them, and pulls weights during the next forward.
 
-    `step()` then returns once the step is decided, and any use of a parameter waits for its new
-    weights. Call it on every rank, once the model is cast, moved and wrapped. It lasts until the
-    optimizer is closed.
-
     model: What the training loop calls, or a ModuleList of a rank's pipeline stages.
-    delay_after: After this many steps, each update reaches the model one step late, during the
-        next backward pass. That changes the results, and leaves almost nothing to wait for.
+    delay_after: After this many steps, each update reaches the model one step late, which changes
+        the results.
     gradient_memory: Backward waits while more bytes than this are on their way, not counting the
         newest tensor. By default 256 MiB on a GPU and 32 MiB elsewhere.
 
     Notes:
+
+    Call it on every rank, once the model is cast, moved and wrapped. `step()` then returns once the
+    step is decided, and any use of a parameter waits for its new weights. It lasts until the
+    optimizer is closed.
 
     You may multiply or divide `p.grad` by a number in place, add a tensor to it, or assign another.
     To see a gradient, use `p.register_hook`. `zero_grad()` forgets what was sent, and all replicas
@@ -72,6 +72,11 @@ def overlap(
     copy of the model. That pass is judged by the longest of the last eight steps. Any further
     passes get the newer weights, which `no_sync()` on all but the last avoids. `synchronize()`,
     `averaged_weights()` and `close()` drain the delay, and a resumed job starts drained.
+
+    Ranks may run different numbers of micro-batches. An extra pass waits until the others reach
+    `step()`, so run it under a bare `no_sync()` if a collective of your own comes first. On a GPU a
+    node's exchange has a stream of its own, and backward waits for it only beyond
+    `gradient_memory`.
     """
     if not isinstance(model, nn.Module) or not isinstance(optimizer, Optimizer):
         raise UsageError("overlap() takes a torch.nn.Module and an optimizer such as farstep.AdamW")

@@ -34,19 +34,18 @@ def stream_weights(
 ) -> None:
     """Holds only the layers in use, and fetches the others ahead of need. Implies `overlap`.
 
-    Call it on every rank. The weights, frozen ones too, are on the servers from then on, so the
-    model can be used only for as long as the optimizer is open.
-
-    device_memory: Bytes, or a size such as "20GiB". It is reserved now, and holds all the weights
-        that are ever on the device.
-    init_from: Files that fill a model on the meta device. Give them here and not to the optimizer,
-        which would first give the whole model memory.
+    device_memory: Bytes, or a size such as "20GiB". It is reserved now, for all weights on the
+        device.
+    init_from: Files that fill a model on the meta device. Give them here, and not to the optimizer.
     device: Where the model computes. By default where it is, or for a model on the meta device the
         current GPU, or else the CPU.
-    gather: Whether a node's ranks each pull a share of a layer, and exchange those. That needs
-        them to use the layers in the same order.
+    gather: Whether a node's ranks each pull a share of a layer, and exchange those.
 
     Notes:
+
+    Call it on every rank. The weights, frozen ones too, are on the servers from then on, so the
+    model can be used only for as long as the optimizer is open. With `gather`, a node's ranks must
+    use the layers in the same order.
 
     A layer is an entry of a ModuleList or Sequential if three like it fit in the budget, and
     otherwise a module with no parameters below it. Tied modules are one layer. Parameters that
@@ -69,6 +68,14 @@ def stream_weights(
     Every 12 bytes of frozen weights count as one parameter in `farstep status` and in the result of
     `move()`. A resume reuses the room of those with the same name and size. The room of any others
     stays taken until the job is removed or restored from a checkpoint.
+
+    Frozen weights take their own size on the servers. They are not in checkpoints, so each start or
+    resume sends them again, from the model or from `init_from`.
+
+    Anything that needs all layers at once is an error, such as `create_graph=True`, or
+    `AveragedModel` (use `average=`). PyTorch picks other kernels in two cases: `channels_last`
+    weights become contiguous, and `nn.TransformerEncoder` evaluates without its fused path, which
+    also zeroes padding.
     """
     if not isinstance(model, nn.Module) or not isinstance(optimizer, Optimizer):
         raise UsageError(
