@@ -126,9 +126,11 @@ class Reader:
         Notes:
 
         It first checks that every published tensor has a place of its shape, and leaves the model's
-        other tensors alone. If the version is replaced meanwhile, it starts over with the newest, 4
-        times at most. After any later exception the model may hold parts of two steps, until an
-        update succeeds.
+        other tensors alone. If the version is replaced meanwhile, it starts over with the newest,
+        with four tries in all. After any later exception the model may hold parts of two steps,
+        until an update succeeds.
+
+        It refuses DTensors and quantized tensors. fp32 tensors always travel whole.
         """
         return self._with_version(
             lambda native: update(native, self._landings, model, bool(average), prefix)

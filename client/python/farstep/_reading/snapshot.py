@@ -27,12 +27,17 @@ class Form:
 
 
 class Snapshot:
-    """The weights of exactly one step. Iterating over it fetches (name, tensor) pairs, 64 MiB ahead
-    or else one larger tensor. Each tensor is the caller's to keep. Use it in a `with` block.
+    """The weights of exactly one step. Iterating over it fetches (name, tensor) pairs, which are
+    the caller's to keep. Use it in a `with` block.
 
     step: The number of steps that its weights have taken.
     id: Names the content. After a job has gone back to a checkpoint, a step can have another.
     shapes: Those of the tensors that it gives, by name.
+
+    Notes:
+
+    It fetches ahead, and so holds two batches of 64 MiB, or of one larger tensor each. Once it has
+    fetched nothing for 60 seconds, the servers no longer count it as being read.
     """
 
     def __init__(self, connection: Connection, lease: Lease, parts: list[Part], form: Form) -> None:
