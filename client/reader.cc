@@ -52,15 +52,8 @@ class SnapshotImpl final : public Snapshot {
   uint64_t id() const override { return publication_.id(); }
   const std::vector<TensorSpec>& tensors() const override { return tensors_; }
 
-  absl::Status Read(std::span<const Buffer> weights, bool average) override {
-    return Pull(weights, average, /*deltas=*/false);
-  }
-  absl::Status Update(std::span<const Buffer> weights, bool average) override {
-    return Pull(weights, average, /*deltas=*/true);
-  }
-
  private:
-  absl::Status Pull(std::span<const Buffer> weights, bool average, bool deltas) {
+  absl::Status Pull(std::span<const Buffer> weights, bool average, bool deltas) override {
     if (average && std::ranges::none_of(tensors_, &TensorSpec::average)) {
       return Invalid("job {} keeps no average; train it with average=",
                      Quoted(follower_.options().name));

@@ -60,10 +60,17 @@ class Snapshot {
   virtual const std::vector<TensorSpec>& tensors() const = 0;
 
   // Fills the buffers, in their tensors' dtypes. With `average`, a tensor that has one gives that.
-  virtual absl::Status Read(std::span<const Buffer> weights, bool average = false) = 0;
+  absl::Status Read(std::span<const Buffer> weights, bool average = false) {
+    return Pull(weights, average, /*deltas=*/false);
+  }
   // The same, but where a buffer still holds what the last Update left, and that was the version
   // before this one, only the change travels. After a failure the buffers may hold parts of both.
-  virtual absl::Status Update(std::span<const Buffer> weights, bool average = false) = 0;
+  absl::Status Update(std::span<const Buffer> weights, bool average = false) {
+    return Pull(weights, average, /*deltas=*/true);
+  }
+
+ private:
+  virtual absl::Status Pull(std::span<const Buffer> weights, bool average, bool deltas) = 0;
 };
 
 bool IsLeaseLost(const absl::Status& status);

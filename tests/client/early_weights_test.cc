@@ -110,7 +110,7 @@ TEST_F(EarlyJobTest, RandomStepsEditsSavesLoadsAndMovesChangeNoBit) {
 }
 
 TEST_F(EarlyJobTest, NorDoTheyWherePagesAreSpilledOrCouldBe) {
-  for (const int64_t memory : {2 * server::kPage + 3 * server::kMiB, 32 * server::kMiB}) {
+  for (const int64_t memory : {2 * kSpillBufferBytes + 3 * server::kMiB, 32 * server::kMiB}) {
     const Cluster cluster(Wire::kInProcess, {Spilling(memory), Spilling(memory)});
     CompareRandomRuns(cluster.Options(), 40);
   }

@@ -167,6 +167,7 @@ TEST_F(ReaderTest, ReadersBesideATrainerSeeOnlyWholeSteps) {
     options.early_weights = hard;
     std::vector<std::vector<std::pair<int64_t, std::vector<uint32_t>>>> seen(2);
     std::vector<std::jthread> readers;
+    readers.reserve(seen.size());
     for (auto& own : seen) {
       readers.emplace_back([&] {
         const auto reader = ReaderOf(options);
