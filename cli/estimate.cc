@@ -95,7 +95,7 @@ absl::StatusOr<Estimate::Servers> SizeServers(const Scenario& scenario, int64_t 
       PublishedBytes(scenario);
   servers.bytes_per_parameter = static_cast<double>(page + slots) / kChunkElements;
   int64_t memory = server::BudgetWithin(scenario.server_memory);
-  const int64_t pool = scenario.server_spill > 0 ? SpillPoolBytes(memory) : 0;
+  const int64_t pool = scenario.server_spill > 0 ? SpillPoolBytes(memory, page) : 0;
   memory -= pool;
   // Streamed weights that are frozen take their own size, and count here as so many pages.
   const int64_t frozen = scenario.device_memory > 0 ? scenario.model.parameters - trainable : 0;

@@ -188,35 +188,35 @@ Connector Remembering(Connector connect) {
 
 bool IsLeaseLost(const absl::Status& status) { return ReasonOf(status) == v1::REASON_LEASE_LOST; }
 
-absl::StatusOr<std::unique_ptr<Reader>> Reader::Open(ReaderOptions given) {
-  if (given.job.empty()) return Invalid("a reader needs the name of a job");
-  if (std::ssize(given.label) > kMaxNameBytes) {
+absl::StatusOr<std::unique_ptr<Reader>> Reader::Open(ReaderOptions options) {
+  if (options.job.empty()) return Invalid("a reader needs the name of a job");
+  if (std::ssize(options.label) > kMaxNameBytes) {
     return Invalid("a reader's label may have {} bytes", kMaxNameBytes);
   }
-  JobOptions options{.servers = std::move(given.servers),
-                     .name = std::move(given.job),
-                     .label = std::move(given.label),
-                     .credentials = std::move(given.credentials),
-                     .timeout = given.timeout,
-                     .interrupted = std::move(given.interrupted),
-                     .connect = std::move(given.connect),
-                     .pin_memory = given.pin_memory,
-                     .ring_slots = kRingSlotsByLink,
-                     .open_gpu = std::move(given.open_gpu),
-                     .transport = given.transport};
-  FARSTEP_RETURN_IF_ERROR(client::CheckOptions(options));
-  const bool networked = !options.connect;
+  JobOptions job{.servers = std::move(options.servers),
+                 .name = std::move(options.job),
+                 .label = std::move(options.label),
+                 .credentials = std::move(options.credentials),
+                 .timeout = options.timeout,
+                 .interrupted = std::move(options.interrupted),
+                 .connect = std::move(options.connect),
+                 .pin_memory = options.pin_memory,
+                 .ring_slots = kRingSlotsByLink,
+                 .open_gpu = std::move(options.open_gpu),
+                 .transport = options.transport};
+  FARSTEP_RETURN_IF_ERROR(client::CheckOptions(job));
+  const bool networked = !job.connect;
   if (networked) {
     FARSTEP_ASSIGN_OR_RETURN(client::Connector connect,
-                             client::MakeConnector(options.credentials, options.transport));
-    options.connect = client::Remembering(std::move(connect));
+                             client::MakeConnector(job.credentials, job.transport));
+    job.connect = client::Remembering(std::move(connect));
   }
   // One is enough, since the list may have servers that the job has left.
   absl::Status first_silence;
-  for (const std::string& entry : options.servers) {
-    const absl::StatusOr<int> frames = client::MeetServer(options, entry, networked);
+  for (const std::string& entry : job.servers) {
+    const absl::StatusOr<int> frames = client::MeetServer(job, entry, networked);
     if (frames.ok()) {
-      return std::make_unique<client::ReaderImpl>(std::move(options), networked, *frames);
+      return std::make_unique<client::ReaderImpl>(std::move(job), networked, *frames);
     }
     if (!absl::IsUnavailable(frames.status()) && !absl::IsDeadlineExceeded(frames.status())) {
       return frames.status();

@@ -17,14 +17,16 @@ namespace farstep {
 // A smaller chunk stays in memory, since a transfer would cost more than it is worth.
 inline constexpr int64_t kLeastSpilledElements = 4096;
 
-// A chunk's arrays are spilled, through a buffer that has room for any layout's. Its slot is not.
-inline constexpr int64_t kSpillBufferBytes = kMaxChunkBytes;
-inline constexpr int64_t kMostSpillBuffers = 76;
+// A chunk's arrays are spilled through a buffer, and its slot is not. Buffers have room for the
+// default layout, until the server is given a chunk that needs more. Then they take any.
+inline constexpr int64_t kSpillBufferBytes = StateLayout().Bytes(kChunkElements);
+inline constexpr int64_t kMostSpillBuffers = 128;
 
-// The part of a memory budget that the tier's buffers take.
-constexpr int64_t SpillPoolBytes(int64_t memory) {
-  return std::clamp<int64_t>(memory / 16 / kSpillBufferBytes, 2, kMostSpillBuffers) *
-         kSpillBufferBytes;
+// The part of a memory budget that the tier's buffers take, with pages of up to so many bytes.
+constexpr int64_t SpillPoolBytes(int64_t memory, int64_t page = kSpillBufferBytes) {
+  const int64_t buffer = page <= kSpillBufferBytes ? kSpillBufferBytes : kMaxChunkBytes;
+  const int64_t share = std::min(memory / 16, kMostSpillBuffers * kSpillBufferBytes);
+  return std::max<int64_t>(share / buffer, 2) * buffer;
 }
 
 // The bytes of a job's state that a server could take.

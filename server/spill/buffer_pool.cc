@@ -49,9 +49,26 @@ class GrantQueue {
 }  // namespace
 
 BufferPool::BufferPool(Disk& disk, std::vector<std::byte*> buffers)
-    : disk_(disk), spare_(std::move(buffers)) {}
+    : disk_(disk), buffers_(buffers.size()), spare_(std::move(buffers)) {}
+
+void BufferPool::ReplaceBuffers(std::vector<std::byte*> buffers) {
+  Grants grants;
+  {
+    const MutexLock lock(mutex_);
+    replacing_ = true;
+    while (spare_.size() + ahead_.size() < buffers_) drained_.Wait(mutex_);
+    replacing_ = false;
+    while (TakeBuffer() != nullptr) {
+    }
+    buffers_ = buffers.size();
+    spare_ = std::move(buffers);
+    ServeQueues(grants);
+  }
+  for (const Claim& claim : grants) claim.granted();
+}
 
 std::byte* BufferPool::TakeBuffer() {
+  if (replacing_) return nullptr;
   std::byte* buffer = nullptr;
   if (!spare_.empty()) {
     // The last to be used is the likeliest to be in a cache.
@@ -156,7 +173,7 @@ void BufferPool::Release(const std::shared_ptr<Page>& page, bool keep_buffer) {
       }
     }
     ServeQueues(grants);
-    if (held_ == 0) drained_.NotifyAll();
+    if (held_ == 0 || replacing_) drained_.NotifyAll();
   }
   for (const Claim& claim : grants) claim.granted();
 }
@@ -257,6 +274,7 @@ void BufferPool::ReadAhead(const std::shared_ptr<Page>& page, Access access) {
   const MutexLock lock(mutex_);
   // Streamed pulls would take the buffer before the update comes, and the page be read again.
   if (access == Access::kChange && (streaming_ || disk_.AnyBorrowed())) return;
+  if (replacing_) return;
   if (page->held || page->buffer != nullptr || !page->checksum || !page->failure.ok()) return;
   // It takes no buffer from a living page, which was read for the same reason, and earlier.
   if (spare_.empty() && (ahead_.empty() || !ahead_.front().page.expired())) return;

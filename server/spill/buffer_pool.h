@@ -82,6 +82,9 @@ class BufferPool {
   // Each buffer has room for any page. The references outlive the pool.
   BufferPool(Disk& disk, std::vector<std::byte*> buffers);
 
+  // Waits until all of the present buffers have come back, and goes on with these.
+  void ReplaceBuffers(std::vector<std::byte*> buffers);
+
   // Returns at once. The claims get their buffers in order, and take turns with other calls'.
   void Request(std::vector<Claim> claims);
   // Succeeds only if the page is not spilled, and has no holder.
@@ -129,7 +132,9 @@ class BufferPool {
 
   Disk& disk_;
   Mutex mutex_;
-  CondVar drained_;
+  CondVar drained_;  // Also a buffer has come back, while they are being replaced.
+  size_t buffers_ ABSL_GUARDED_BY(mutex_);
+  bool replacing_ ABSL_GUARDED_BY(mutex_) = false;  // No buffer is given out meanwhile.
   std::vector<std::byte*> spare_ ABSL_GUARDED_BY(mutex_);
   std::vector<Ahead> ahead_ ABSL_GUARDED_BY(mutex_);
   // Claims that wait for a buffer. There are none while one is spare or ahead.

@@ -9,7 +9,6 @@
 #include "common/base/bytes.h"
 #include "common/base/log.h"
 #include "common/base/status.h"
-#include "common/protocol/spill.h"
 
 namespace farstep::server {
 
@@ -60,19 +59,37 @@ std::byte* Shelve(const std::shared_ptr<Page>& page, const std::shared_ptr<Shelf
   return page->home;
 }
 
+// A pool's buffers, which take turns on the nodes.
+struct PoolLayout {
+  PoolLayout(const MemoryBudget& memory, int64_t buffer_bytes, int nodes)
+      : buffer_bytes(buffer_bytes),
+        count(SpillPoolBytes(memory.budget(), buffer_bytes) / buffer_bytes),
+        bytes_per_node(nodes) {
+    for (int64_t i = 0; i < count; ++i) bytes_per_node[i % nodes] += buffer_bytes;
+  }
+
+  std::vector<std::byte*> In(const MemoryBudget::Block& block) const {
+    const int64_t nodes = std::ssize(bytes_per_node);
+    std::vector<std::byte*> buffers(count);
+    for (int64_t i = 0; i < count; ++i) {
+      buffers[i] = block.OnNode(static_cast<int>(i % nodes)) + i / nodes * buffer_bytes;
+    }
+    return buffers;
+  }
+
+  int64_t buffer_bytes;
+  int64_t count;
+  std::vector<int64_t> bytes_per_node;
+};
+
 }  // namespace
 
 absl::StatusOr<std::unique_ptr<Tier>> Tier::Start(Disk& disk, MemoryBudget& memory, int nodes) {
   static_assert(kMostSpillBuffers + 1 <= IoUring::kDepth, "an eviction needs no buffer");
-  const int64_t count = SpillPoolBytes(memory.budget()) / kSpillBufferBytes;
-  std::vector<int64_t> bytes(nodes);
-  for (int64_t i = 0; i < count; ++i) bytes[i % nodes] += kSpillBufferBytes;
-  auto block = memory.Allocate(bytes, 0);
+  const PoolLayout layout(memory, kSpillBufferBytes, nodes);
+  auto block = memory.Allocate(layout.bytes_per_node, 0);
   FARSTEP_RETURN_IF_ERROR(At("the pool of buffers for spilling", block.status()));
-  std::vector<std::byte*> buffers(count);
-  for (int64_t i = 0; i < count; ++i) {
-    buffers[i] = (*block)->OnNode(static_cast<int>(i % nodes)) + i / nodes * kSpillBufferBytes;
-  }
+  std::vector<std::byte*> buffers = layout.In(**block);
   LogInfo("spill: up to {} in {}, through {} of buffers", FormatBytes(disk.Describe().budget()),
           Quoted(disk.name()), FormatBytes((*block)->bytes()));
   return std::unique_ptr<Tier>(
@@ -86,6 +103,18 @@ Tier::Tier(Disk& disk, MemoryBudget& memory, int nodes, std::unique_ptr<MemoryBu
       nodes_(nodes),
       buffers_(std::move(block)),
       pool_(disk, std::move(buffers)) {}
+
+absl::Status Tier::FitBuffersTo(int64_t page_bytes) {
+  const MutexLock fitting(fitting_);
+  if (page_bytes <= buffer_bytes_) return absl::OkStatus();
+  const PoolLayout layout(memory_, kMaxChunkBytes, nodes_);
+  auto block = Admit(layout.bytes_per_node, 0, {});
+  FARSTEP_RETURN_IF_ERROR(At("the larger buffers that spilling this state takes", block.status()));
+  pool_.ReplaceBuffers(layout.In(**block));
+  buffers_ = *std::move(block);
+  buffer_bytes_ = kMaxChunkBytes;
+  return absl::OkStatus();
+}
 
 int64_t Tier::Room() const {
   const int64_t unused = memory_.budget() - memory_.used();

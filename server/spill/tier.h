@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
+#include "common/protocol/spill.h"
 #include "server/host/memory_budget.h"
 #include "server/spill/buffer_pool.h"
 
@@ -29,6 +30,9 @@ class Tier {
       std::span<const int64_t> bytes_per_node, int64_t bookkeeping, const Pages& pages);
   // Whether so much could be in memory, once every page had left it.
   absl::Status CheckFixed(std::span<const int64_t> bytes_per_node, int64_t bookkeeping);
+
+  // Must precede pages of this size. If it needs larger buffers, it admits them as Admit would.
+  absl::Status FitBuffersTo(int64_t page_bytes);
 
   // Gives back the room of dead pages, and brings a few spilled ones into memory that is free.
   void Tidy();
@@ -59,7 +63,9 @@ class Tier {
   Disk& disk_;
   MemoryBudget& memory_;
   const int nodes_;
-  const std::unique_ptr<MemoryBudget::Block> buffers_;
+  Mutex fitting_ ABSL_ACQUIRED_BEFORE(placing_);
+  std::unique_ptr<MemoryBudget::Block> buffers_ ABSL_GUARDED_BY(fitting_);
+  int64_t buffer_bytes_ ABSL_GUARDED_BY(fitting_) = kSpillBufferBytes;
   BufferPool pool_;
 
   // Held while pages change places, which also takes holding them. It guards shelves' contents.

@@ -158,6 +158,9 @@ absl::StatusOr<Tensors> AdmitTensors(const v1::RegisterRequest& request, const T
       pages.emplace_back(new Page{storage.tier->pool(), page_bytes, node, name, index});
       if (LayoutOf(tensor.spec).trained()) pages.back()->weights = {size, DtypeOf(tensor.spec)};
     });
+    int64_t largest = 0;
+    for (const auto& page : pages) largest = std::max(largest, page->bytes);
+    FARSTEP_RETURN_IF_ERROR(storage.tier->FitBuffersTo(largest));
   }
   FARSTEP_ASSIGN_OR_RETURN(const std::shared_ptr<MemoryBudget::Block> block,
                            Admit(storage, bytes, bookkeeping, pages));

@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <thread>
 
 #include "checkpoint/series.h"
 #include "kernels/cpu/kernels.h"
@@ -205,11 +206,21 @@ TEST_F(LayoutsTest, EveryLayoutHasTheKernelsBitsWithAndWithoutEarlyWeights) {
   }
 }
 
-TEST_F(LayoutsTest, SpilledChunksHaveThemToo) {
-  const int64_t memory = server::kNoPage + 2 * server::kMiB;
+TEST_F(LayoutsTest, SpilledChunksHaveThemTooAndGetLargerBuffersBesideAJobThatTrains) {
+  const int64_t memory = 2 * kSpillBufferBytes + 2 * kMaxChunkBytes + 4 * server::kMiB;
   const Cluster cluster(Wire::kInProcess, {Spilling(memory), Spilling(memory)});
-  CompareRandomRun(cluster.Options("run"), large_, 5);
+  Trainer neighbour(cluster.Options());
+  for (const char* name : {"a", "b"}) neighbour.Add(name, Values(5 * kChunkElements / 2, 1));
+  {
+    const std::jthread training([&] { neighbour.Train(10); });
+    CompareRandomRun(cluster.Options("run"), large_, 5);
+  }
   EXPECT_GT(disk(1).read(), kMaxChunkBytes);
+  const Cluster roomy(Wire::kInProcess, 1);
+  Trainer reference(roomy.Options());
+  for (const char* name : {"a", "b"}) reference.Add(name, Values(5 * kChunkElements / 2, 1));
+  reference.Train(10);
+  EXPECT_TRUE(neighbour.ReadAll() == reference.ReadAll());
 }
 
 class LayoutsOnWiresTest : public LayoutsTest, public testing::WithParamInterface<Wire> {};

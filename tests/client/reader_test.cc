@@ -159,7 +159,7 @@ TEST_F(ReaderTest, WithBothVersionsLeasedTheOlderIsLostAndTrainingGoesOn) {
 TEST_F(ReaderTest, ReadersBesideATrainerSeeOnlyWholeSteps) {
   constexpr int kSteps = 30;
   for (const bool hard : {false, true}) {
-    const int64_t memory = server::kNoPage + 8 * server::kMiB;
+    const int64_t memory = server::kNoPage + 12 * server::kMiB;
     const Cluster servers(
         Wire::kInProcess,
         {Spilling(memory), Spilling(hard ? memory - 3 * server::kMiB : 64 * server::kMiB)});

@@ -148,10 +148,10 @@ class Exact:
         for p, master in self.masters.items():
             master.grad = None if p.grad is None else p.grad.cpu().double() * factor
         self.optimizer.step()
-        stepped = [p for p in self.masters if p.grad is not None]
+        stepped = any(p.grad is not None for p in self.masters)
         if self.followed.average is not None and stepped:
             update = get_ema_multi_avg_fn(self.followed.average)
-            update([self.averages[p] for p in stepped], [self.masters[p] for p in stepped], None)
+            update([self.averages[p] for p in self.masters], list(self.masters.values()), None)
 
     def assert_matches(self, tolerance=2e-6):
         for index, (p, master) in enumerate(self.masters.items()):

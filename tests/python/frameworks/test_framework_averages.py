@@ -185,9 +185,8 @@ def averages_a_tensor_that_sits_out():
         torch.manual_seed(0)
         module, data = Normed(), DataLoader(torch.randn(36, 4), 6)
         callbacks = [EMAWeightAveraging(decay=DECAY), LambdaCallback(on_train_batch_start=choose)]
-        lightning.Trainer(callbacks=callbacks, **quiet() | {"max_steps": 6}, **options).fit(
-            module, data
-        )
+        settings = quiet() | {"max_steps": 6, "use_distributed_sampler": False}
+        lightning.Trainer(callbacks=callbacks, **settings, **options).fit(module, data)
         return module.state_dict()
 
     for trains in ({0, 1}, {2, 5}):

@@ -50,7 +50,7 @@ def link_that_only_servers_refuse(path, kept):
 def newer_format(path, kept):
     manifest = json.loads(kept.read_text())
     del manifest["farstep_xxh3"]
-    rest = json.dumps({**manifest, "format": 2})[1:].encode()
+    rest = json.dumps({**manifest, "format": 3})[1:].encode()
     path.write_bytes(b'{"farstep_xxh3":"%016x",%s' % (xxhash.xxh3_64_intdigest(rest), rest))
 
 
@@ -60,7 +60,7 @@ def newer_format(path, kept):
         ("manifest.json", link_to_itself, "cannot open"),
         ("*1.safetensors", link_to_itself, "cannot open"),
         ("*1.safetensors", link_that_only_servers_refuse, "server .* cannot open"),
-        ("manifest.json", newer_format, "format 2"),
+        ("manifest.json", newer_format, "format 3"),
     ],
 )
 def test_a_checkpoint_that_cannot_be_read_now_stops_the_restore(lost, tmp_path, name, make, cause):

@@ -16,7 +16,7 @@ LAYERS, WIDTH, STEPS, PASSES = 12, 512, 6, 4
 PAGE, WEIGHTS = 12 * CHUNK, 2 * CHUNK  # Of one layer.
 BUDGET = 4 * WEIGHTS
 # For two buffers, the slots and the sums, and without sums for two pages.
-MEMORY = 23 * MIB
+MEMORY = 19 * MIB
 
 
 def network(dtype=torch.bfloat16, frozen=0):
@@ -112,7 +112,7 @@ def test_so_it_does_under_an_infinity_config(place, start_server, tmp_path):
 def test_plan_counts_the_copy_of_the_weights_and_a_disk_without_room_is_only_slower(
     start_server, tmp_path
 ):
-    flags = ["--server-memory=282MiB", "--server-spill=1GiB", f"--device-memory={BUDGET}", "--json"]
+    flags = ["--server-memory=278MiB", "--server-spill=1GiB", f"--device-memory={BUDGET}", "--json"]
     flags += [f"--micro-batches={PASSES}", "--accumulate-on=servers"]
     plan = json.loads(run_command("plan", str(LAYERS * CHUNK), *flags).stdout)
     states = []

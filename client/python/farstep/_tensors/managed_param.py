@@ -12,7 +12,7 @@ from .._errors import UsageError, warn
 from .._native import CHUNK, Dtype
 from .boxes import Region, covering
 from .shards import Shard, is_dtensor
-from .state_kind import StateKind
+from .state_kind import DEFAULT_KIND, StateKind
 from .streamed_param import Streamed
 
 DTYPES = {torch.bfloat16: Dtype.BF16, torch.float16: Dtype.FP16, torch.float32: Dtype.FP32}
@@ -109,7 +109,8 @@ class ManagedParam:
     def describe(self) -> str:
         dtype = str(self.dtype).removeprefix("torch.")
         placed = f" placed {self.shard.placements}" if self.shard else ""
-        return f"{self.name!r} as {dtype}{list(self.shape)}{placed} for {self.kind}"
+        kind = "" if self.kind == DEFAULT_KIND else f" for {self.kind}"
+        return f"{self.name!r} as {dtype}{list(self.shape)}{placed}{kind}"
 
     def changed(self) -> bool:
         """Whether the parameter has been cast, reshaped, moved or sharded anew."""

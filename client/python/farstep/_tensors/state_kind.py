@@ -56,6 +56,9 @@ class StateKind:
         return f"{_TITLES[self.rule]}, {self.moments.name.lower()} moments and {average} average"
 
 
+DEFAULT_KIND = StateKind(Rule.ADAM, Moments.FP32, average=False)
+
+
 @cache
 def _arrays(rule: Rule, average: bool) -> tuple[str, ...]:
     return tuple(state.name.lower() for state in state_arrays(rule, average))
