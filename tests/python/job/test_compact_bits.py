@@ -59,10 +59,11 @@ def undisturbed(rule, moments):
 @pytest.mark.parametrize("way", ["three servers", "early weights", "spill"])
 def test_they_do_not_depend_on_where_it_runs(rule, moments, way, three_servers, tmp_path):
     """The servers differ in their threads and transports."""
+    memory = "18MiB" if rule == "amsgrad" else "14MiB"  # Its pages need 4 MiB more of buffers.
     options = {
         "three servers": {"servers": addresses(three_servers), "delta": True},
         "early weights": {"servers": addresses(three_servers[1:]), "early_weights": True},
-        "spill": {"spill": farstep.Spill(tmp_path, memory="14MiB")},
+        "spill": {"spill": farstep.Spill(tmp_path, memory=memory)},
     }
     model, optimizer = start(rule, moments, **options[way])
     with optimizer:
