@@ -149,13 +149,8 @@ HWY_INLINE uint64_t ChangedBits(const uint16_t* before, const uint16_t* after) {
     return hn::Eq(hn::LoadU(tag, before + i), hn::LoadU(tag, after + i));
   };
   uint64_t same = 0;
-#if HWY_TARGET <= HWY_AVX3
-  uint64_t high = 0;
-  hn::StoreMaskBits(tag, equal(0), reinterpret_cast<uint8_t*>(&same));
-  hn::StoreMaskBits(tag, equal(32), reinterpret_cast<uint8_t*>(&high));
-  same |= high << 32;
-#else
-  // Without mask registers, the bits of bytes are the cheapest to get.
+  // The bits of bytes are the cheapest to get. AVX-512 could join two 32-bit masks instead, but
+  // that gives wrong bits in a build by GCC 12 with -O1 and ThreadSanitizer.
   const hn::Repartition<uint8_t, decltype(tag)> bytes;
 #pragma GCC unroll 4
   for (size_t i = 0; i < 64; i += hn::MaxLanes(bytes)) {
@@ -166,7 +161,6 @@ HWY_INLINE uint64_t ChangedBits(const uint16_t* before, const uint16_t* after) {
                       reinterpret_cast<uint8_t*>(&bits));
     same |= bits << i;
   }
-#endif
   return ~same;
 }
 
