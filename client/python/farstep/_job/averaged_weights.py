@@ -24,11 +24,7 @@ def show_average(session: Session) -> Generator[None, None, None]:
     together = False  # An exception may be this rank's alone.
     try:
         with handle.guard():
-            session.synchronize(together=True)
-            # A replica that is still pulling would get this rank's edits, and then repeat them.
-            session.stage.barrier("take the averaged weights")
-            weights.adopt_edits(tensors)
-            handle.drain()
+            session.adopt_all_edits("take the averaged weights")
             session.stage.barrier("take the averaged weights")
             weights.switch_to_average(tensors)
             _replace(session, tensors, together=True)

@@ -10,9 +10,5 @@ def publish(session: Session) -> None:
     if session.schedule:
         session.schedule.end_pass()
     with session.handle.guard():
-        session.synchronize(together=True)
-        # A replica that is still pulling would get this rank's edits, and then repeat them.
-        session.stage.barrier("publish the weights")
-        session.weights.adopt_edits(session.registry.tensors)
-        session.handle.drain()
+        session.adopt_all_edits("publish the weights")
     run_leader_task(session, session.handle.job.publish)

@@ -393,6 +393,14 @@ class Session:
             self.reload_weights(inherited)
         self._traffic = self.handle.job.traffic()
 
+    def adopt_all_edits(self, purpose: str) -> None:
+        """Between steps, gives the servers what the trainer has changed. Collective."""
+        self.synchronize(together=True)
+        # A replica that is still pulling would get this rank's edits, and then repeat them.
+        self.stage.barrier(purpose)
+        self.weights.adopt_edits(self.registry.tensors)
+        self.handle.drain()
+
     def reload_weights(self, tensors: list[ManagedParam]) -> None:
         """Sets these weights to their rounded masters. Collective."""
         self.synchronize(together=True)
