@@ -93,7 +93,7 @@ def buffers_of(parts: list[Part], tensors: list[Tensor]) -> Buffers:
     )
 
 
-class Landings:
+class Destinations:
     """Where the client puts a device's tensors: on the device if it can, and else on the CPU."""
 
     def __init__(self) -> None:

@@ -13,7 +13,7 @@ from .._credentials import Credentials, parse_credentials
 from .._errors import UnavailableError, UsageError
 from .._settings import count, number, parse_job, parse_servers, parse_transport
 from .connection import Connection
-from .lease import Landings, buffers_of, lease_newest
+from .lease import Destinations, buffers_of, lease_newest
 from .selection import Names, ShardDim, chosen, sharded
 from .snapshot import Form, Snapshot
 from .update import Model, update
@@ -58,7 +58,7 @@ class Reader:
         options.label, options.credentials = label or "", parse_credentials(credentials)
         options.transport = parse_transport(transport, remote=True)
         self._timeout = options.timeout = number("timeout", timeout, above_zero=True)
-        self._connection, self._landings = Connection(options), Landings()
+        self._connection, self._destinations = Connection(options), Destinations()
         self._seen_version = False
 
     def wait(self, after: int | None = None, timeout: float | None = None) -> int:
@@ -108,7 +108,7 @@ class Reader:
             raise UsageError(f"dtype must be one such as torch.float16, not {dtype!r}")
         target = _parse_device(device)
         call = self._connection.call
-        form = Form(bool(average), dtype, target, call(lambda n: self._landings.of(n, target)))
+        form = Form(bool(average), dtype, target, call(lambda n: self._destinations.of(n, target)))
         lease = self._with_version(lambda native: lease_newest(native, prefix))
         try:
             if average:  # A job without one is refused now, and not in the midst of a load.
@@ -133,7 +133,7 @@ class Reader:
         It refuses DTensors and quantized tensors. fp32 tensors always travel whole.
         """
         return self._with_version(
-            lambda native: update(native, self._landings, model, bool(average), prefix)
+            lambda native: update(native, self._destinations, model, bool(average), prefix)
         )
 
     def _call(self, action: Callable[[_native.Reader], _T]) -> _T:

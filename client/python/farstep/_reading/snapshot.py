@@ -23,7 +23,7 @@ class Form:
     average: bool
     dtype: torch.dtype | None
     device: torch.device
-    landing: torch.device  # Where the client puts them.
+    destination: torch.device  # Where the client puts them.
 
 
 class Snapshot:
@@ -76,7 +76,7 @@ class Snapshot:
         self, fetcher: ThreadPoolExecutor, batch: list[Part]
     ) -> Future[deque[tuple[str, Tensor]]]:
         # On the caller's thread, so that a GPU's memory belongs to the caller's stream.
-        tensors = [part.empty(self._form.landing) for part in batch]
+        tensors = [part.empty(self._form.destination) for part in batch]
         arguments = self._lease, self._form.average, False, buffers_of(batch, tensors)
 
         def receive() -> deque[tuple[str, Tensor]]:

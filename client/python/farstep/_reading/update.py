@@ -12,7 +12,7 @@ from .. import _native
 from .._errors import LeaseLostError, UsageError
 from .._export.hugging_face import prefix_within
 from .._tensors.shards import is_dtensor
-from .lease import Landings, Lease, Part, batches, buffers_of, checkpoint_names, lease_newest
+from .lease import Destinations, Lease, Part, batches, buffers_of, checkpoint_names, lease_newest
 
 Model: TypeAlias = nn.Module | Mapping[str, Tensor]
 
@@ -20,13 +20,13 @@ _TRIES = 4
 
 
 def update(
-    native: _native.Reader, landings: Landings, model: Model, average: bool, prefix: str
+    native: _native.Reader, destinations: Destinations, model: Model, average: bool, prefix: str
 ) -> int:
     tensors = _named_tensors(model)
     for tries in range(1, _TRIES + 1):
         lease = lease_newest(native, prefix)
         try:
-            _write(native, landings, lease, _places(lease.parts, tensors), average)
+            _write(native, destinations, lease, _places(lease.parts, tensors), average)
             break
         except LeaseLostError as error:
             if tries == _TRIES:
@@ -127,17 +127,17 @@ def _is_plain(tensor: Tensor) -> bool:
 
 def _write(
     native: _native.Reader,
-    landings: Landings,
+    destinations: Destinations,
     lease: Lease,
     places: dict[Part, Tensor],
     average: bool,
 ) -> None:
-    landing = {part: landings.of(native, tensor.device) for part, tensor in places.items()}
+    destination = {part: destinations.of(native, tensor.device) for part, tensor in places.items()}
     direct = {
         part: tensor
         for part, tensor in places.items()
         if _is_plain(tensor) and tensor.is_contiguous()
-        if tensor.dtype is part.dtype and tensor.device == landing[part]
+        if tensor.dtype is part.dtype and tensor.device == destination[part]
     }
     # Before the first write, so that it holds after a failure too.
     torch.autograd.graph.increment_version(list(places.values()))
@@ -146,7 +146,7 @@ def _write(
     with torch.inference_mode():
         for batch in batches(part for part in places if part not in direct):
             # Deltas apply to these too, if they come out as the last version was. fp32 has none.
-            copies = [part.empty(landing[part]) for part in batch]
+            copies = [part.empty(destination[part]) for part in batch]
             for part, copy in zip(batch, copies, strict=True):
                 if part.dtype is not torch.float32:
                     copy.copy_(places[part])
