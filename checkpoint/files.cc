@@ -239,6 +239,12 @@ absl::Status Folder::Write(const std::string& name, Bytes contents) const {
   return file.Finish();
 }
 
+absl::Status Folder::Link(const std::string& from, const std::string& to) const {
+  if (linkat(handle_.get(), from.c_str(), handle_.get(), to.c_str(), 0) == 0) return Sync();
+  if (errno == EEXIST) return absl::AlreadyExistsError(Quoted(path() + "/" + to) + " exists");
+  return Cannot("link", path() + "/" + to);
+}
+
 absl::Status Folder::Publish(const std::string& from, const std::string& to) const {
   FARSTEP_RETURN_IF_ERROR(Sync());
   if (renameat(handle_.get(), from.c_str(), handle_.get(), to.c_str()) != 0) {

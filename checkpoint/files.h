@@ -113,6 +113,8 @@ class Folder {
   // Renames a finished file. After a crash, if it has its new name, every file that was finished
   // before is there too.
   absl::Status Publish(const std::string& from, const std::string& to) const;
+  // Gives a finished file a second name. Of two that try one name, one gets ALREADY_EXISTS.
+  absl::Status Link(const std::string& from, const std::string& to) const;
   absl::Status Sync() const;
   // A file or an empty folder. What cannot be removed only wastes space, so nothing is reported.
   void Remove(const std::string& name) const;

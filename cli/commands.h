@@ -28,6 +28,8 @@ struct ServeFlags {
   double abandon_after = 30;
   Credentials credentials;
   std::string read_token_file;
+  std::string tls_peer_ca;
+  std::string failure_domain;
   bool insecure = false;
   bool ucx = false;
   bool no_shm = false;

@@ -153,10 +153,9 @@ absl::Status SaveAndReport(const ClientFlags& flags, const std::string& name,
 
 absl::Status AskTrainers(const ClientFlags& flags, const Share& first,
                          const std::vector<std::string>& to, double wait) {
-  client::ServerClient& client = *first.server->client;
   const v1::Stamp stamp = StampOf(*first.server, first.job->id());
-  const client::Topic operator_requests{&client, stamp, kOperatorTopic};
-  const client::Topic answer{&client, stamp, fmt::format("wish {:x}", RandomId())};
+  const client::Topic operator_requests{{first.server->client}, {stamp}, kOperatorTopic};
+  const client::Topic answer{{first.server->client}, {stamp}, fmt::format("wish {:x}", RandomId())};
   v1::OperatorRequest operator_request;
   operator_request.set_topic(answer.name);
   operator_request.mutable_move_to()->Add(to.begin(), to.end());

@@ -10,10 +10,12 @@
 
 #include "absl/strings/str_join.h"
 #include "cli/metrics.h"
+#include "client/transport/transport_selector.h"
 #include "common/base/bytes.h"
 #include "common/base/log.h"
 #include "common/base/status.h"
 #include "common/net/address.h"
+#include "common/protocol/limits.h"
 #include "kernels/cpu/kernels.h"
 #include "server/server.h"
 #include "server/transport/listener.h"
@@ -81,6 +83,16 @@ absl::StatusOr<std::shared_ptr<server::Disk>> OpenSpill(const ServeFlags& flags)
   return disk;
 }
 
+// A server calls the others as a trainer would, with its own token and certificate.
+absl::StatusOr<Connector> ConnectToPeers(const ServeFlags& flags) {
+  Credentials credentials = flags.credentials;
+  if (!flags.tls_peer_ca.empty()) credentials.tls_ca = flags.tls_peer_ca;
+  if (!credentials.tls_cert.empty() && credentials.tls_ca.empty()) {
+    return OutOfOrder("it has no --tls-peer-ca with which to check the other's certificate");
+  }
+  return client::MakeConnector(credentials, flags.no_shm ? Transport::kGrpc : Transport::kAuto);
+}
+
 }  // namespace
 
 absl::StatusOr<Secrets> CheckServeFlags(const ServeFlags& flags, const Warn& warn) {
@@ -91,6 +103,13 @@ absl::StatusOr<Secrets> CheckServeFlags(const ServeFlags& flags, const Warn& war
     return Invalid("--spill needs --spill-dir, the folder in which to take that space");
   }
   FARSTEP_ASSIGN_OR_RETURN(Secrets secrets, LoadSecrets(flags.credentials, flags.read_token_file));
+  if (!flags.tls_peer_ca.empty()) {
+    if (secrets.certificate.empty()) return Invalid("--tls-peer-ca needs --tls-cert and --tls-key");
+    FARSTEP_RETURN_IF_ERROR(At("--tls-peer-ca", LoadSecrets({.tls_ca = flags.tls_peer_ca}).status()));
+  }
+  if (std::ssize(flags.failure_domain) > kMaxNameBytes) {
+    return Invalid("--failure-domain may have {} bytes", kMaxNameBytes);
+  }
   FARSTEP_RETURN_IF_ERROR(CheckExposure(flags, secrets, warn));
   FARSTEP_RETURN_IF_ERROR(CheckInstructionSet(flags.isa));
   FARSTEP_RETURN_IF_ERROR(Budget(flags).status());
@@ -137,6 +156,8 @@ absl::Status Serve(const ServeFlags& flags) {
   if (!flags.spill_dir.empty()) {
     FARSTEP_ASSIGN_OR_RETURN(options.spill, OpenSpill(flags));
   }
+  if (!flags.failure_domain.empty()) options.host = flags.failure_domain;
+  options.connect = ConnectToPeers(flags);
   server::Server server(options);
   FARSTEP_RETURN_IF_ERROR(server.spill_status());
   FARSTEP_ASSIGN_OR_RETURN(const auto listener,

@@ -9,12 +9,12 @@
 namespace farstep::cli {
 namespace {
 
-std::vector<Surveyed> SurveyEntry(const std::string& entry, const client::Connector& connect,
+std::vector<Surveyed> SurveyEntry(const std::string& entry, const Connector& connect,
                                   Clock::duration timeout) {
   std::vector<Surveyed> servers;
   for (const auto& [address, status] : client::Discover(entry, connect, timeout, nullptr)) {
     Surveyed& server = servers.emplace_back(
-        Surveyed{std::make_unique<client::ServerClient>(address, connect(address)), status});
+        Surveyed{std::make_shared<client::ServerClient>(address, connect(address)), status});
     if (!status.ok()) continue;
     server.status = server.client->Invoke({.request = v1::DescribeRequest(),
                                            .reply = server.description,
@@ -26,13 +26,13 @@ std::vector<Surveyed> SurveyEntry(const std::string& entry, const client::Connec
 }  // namespace
 
 absl::StatusOr<std::vector<Surveyed>> Survey(const ClientFlags& flags) {
-  FARSTEP_ASSIGN_OR_RETURN(const client::Connector connect,
+  FARSTEP_ASSIGN_OR_RETURN(const Connector connect,
                            client::MakeConnector(flags.credentials));
   return Survey(flags, connect);
 }
 
 absl::StatusOr<std::vector<Surveyed>> Survey(const ClientFlags& flags,
-                                             const client::Connector& connect) {
+                                             const Connector& connect) {
   const std::vector<std::string> entries = SplitAddresses(flags.servers);
   if (entries.empty()) return Invalid("--servers lists no server");
   for (const std::string& entry : entries) FARSTEP_RETURN_IF_ERROR(ParseServer(entry).status());

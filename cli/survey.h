@@ -13,7 +13,7 @@
 namespace farstep::cli {
 
 struct Surveyed {
-  std::unique_ptr<client::ServerClient> client;
+  std::shared_ptr<client::ServerClient> client;
   absl::Status status;
   v1::DescribeReply description;
 };
@@ -23,7 +23,7 @@ struct Surveyed {
 absl::StatusOr<std::vector<Surveyed>> Survey(const ClientFlags& flags);
 // With credentials that have been read already.
 absl::StatusOr<std::vector<Surveyed>> Survey(const ClientFlags& flags,
-                                             const client::Connector& connect);
+                                             const Connector& connect);
 
 }  // namespace farstep::cli
 

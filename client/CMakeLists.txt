@@ -2,13 +2,18 @@ add_subdirectory(device)
 
 add_library(farstep_client STATIC
   base/batch.cc base/proto_convert.cc
-  cluster/bandwidth_estimator.cc cluster/discovery.cc cluster/server_client.cc
-  cluster/server_group.cc
-  coordination/coordinator.cc coordination/heartbeat.cc coordination/leader.cc
-  coordination/merge_proposals.cc coordination/publishing.cc coordination/rank_context.cc
+  cluster/bandwidth_estimator.cc cluster/discovery.cc cluster/failover.cc cluster/holder.cc
+  cluster/server_client.cc cluster/server_group.cc cluster/server_monitor.cc cluster/view_decider.cc
+  coordination/chunk_stager.cc coordination/coordinator.cc coordination/heartbeat.cc
+  coordination/joining.cc coordination/leader.cc coordination/merge_proposals.cc
+  coordination/placing.cc coordination/publishing.cc coordination/rank_context.cc
+  coordination/rebuilder.cc coordination/recruiter.cc coordination/step_calls.cc
   job.cc reader.cc
-  lifecycle/leader_tasks.cc lifecycle/loader.cc lifecycle/locate.cc lifecycle/migration.cc
-  lifecycle/open_job.cc lifecycle/operator_save.cc lifecycle/saver.cc lifecycle/snapshot_writer.cc
+  lifecycle/job_survey.cc lifecycle/leader_tasks.cc lifecycle/loader.cc lifecycle/locate.cc
+  lifecycle/locate_replicas.cc lifecycle/migration.cc lifecycle/open_job.cc
+  lifecycle/operator_save.cc lifecycle/rearrange.cc lifecycle/reconcile.cc
+  lifecycle/resume_replicas.cc lifecycle/saver.cc lifecycle/snapshot_writer.cc
+  lifecycle/takeover_checks.cc
   reading/find_job.cc reading/job_follower.cc
   transfer/commit_forecast.cc transfer/edit_search.cc transfer/frame_planner.cc
   transfer/offered_weights.cc transfer/pull_receiver.cc transfer/quantized_frame.cc

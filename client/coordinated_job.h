@@ -23,6 +23,10 @@ class CoordinatedJob : public Job {
   // Close begins.
   virtual absl::Status OfferWeights(std::span<const Buffer> weights) = 0;
 
+  // Collective, between two steps. With replicas, does at once what steps would in the background:
+  // it adds the servers that can be had, makes the copies that fit, and leaves draining servers.
+  virtual absl::Status Rebuild() = 0;
+
   // As Coordinator::ExchangeNotes. After an error the caller must Abort, in its own words.
   virtual absl::StatusOr<std::string> Exchange(
       const std::string& purpose, const std::vector<uint32_t>& among, const std::string& note,

@@ -6,7 +6,6 @@
 
 #include "client/base/proto_convert.h"
 #include "client/cluster/check_coding.h"
-#include "client/cluster/discovery.h"
 #include "client/coordinated_job.h"
 #include "client/coordination/publishing.h"
 #include "client/lifecycle/leader_tasks.h"
@@ -57,7 +56,7 @@ class JobImpl final : public CoordinatedJob {
     if (!context_.leader || !taken_over) return absl::OkStatus();
     FARSTEP_RETURN_IF_ERROR(context_.leader->Trim());
     if (context_.options.publish_every == 0) return absl::OkStatus();
-    return PublishNow(*context_.server_group, /*only_first=*/true);
+    return PublishNow(*context_.server_group, PublishIf::kNoneOffered);
   }
 
   absl::StatusOr<std::vector<int>> Add(const std::vector<TensorSpec>& tensors) override {
@@ -215,6 +214,11 @@ class JobImpl final : public CoordinatedJob {
     return report.moved();
   }
 
+  absl::Status Rebuild() override {
+    if (context_.server_group->monitor() == nullptr) return absl::OkStatus();
+    return RunLeaderTask([&] { return leader_tasks_.Rebuild(); }).status();
+  }
+
   absl::Status Publish() override {
     FARSTEP_RETURN_IF_ERROR(Settle());
     FARSTEP_RETURN_IF_ERROR(OrAbort(context_.transfers->FlushPushes()));
@@ -284,6 +288,7 @@ class JobImpl final : public CoordinatedJob {
     status.Update(saver_.TakeUnheard());
     status.Update(saver_.TakeRepeatedFailure());
     saver_.Closed();
+    if (context_.leader) context_.leader->StopRebuilding();
     if (status.ok() && remove && ended_.ok()) {
       v1::Proposal proposal;
       proposal.set_join(false);
@@ -296,6 +301,9 @@ class JobImpl final : public CoordinatedJob {
             context_.server_group
                 ->Broadcast<v1::RemoveReply>(v1::RemoveRequest(), context_.server_group->timeout())
                 .status();
+        if (status.ok() && context_.server_group->decider()) {
+          context_.server_group->decider()->EraseLog();
+        }
       }
     }
     if (context_.server_group) {
@@ -314,8 +322,7 @@ class JobImpl final : public CoordinatedJob {
   const std::string& restored_from() const override { return restored_from_; }
 
   std::vector<std::string> servers() const override {
-    const auto& addresses = context_.server_group->join_info().servers();
-    return {addresses.begin(), addresses.end()};
+    return context_.server_group->Addresses();
   }
 
   std::vector<TensorSpec> tensors() const override {
@@ -335,9 +342,6 @@ class JobImpl final : public CoordinatedJob {
     FARSTEP_ASSIGN_OR_RETURN(context_.options.connect, MakeConnector(context_.options.credentials,
                                                                      context_.options.transport));
     context_.networked = true;
-    if (context_.options.rank > 0) return absl::OkStatus();
-    FARSTEP_ASSIGN_OR_RETURN(context_.options.servers,
-                             DiscoverAll(context_.options.servers, context_.options));
     return absl::OkStatus();
   }
 
@@ -346,7 +350,7 @@ class JobImpl final : public CoordinatedJob {
     v1::JoinInfo join_info;
     if (context_.options.rank == 0) {
       absl::Status status = CompleteOptions();
-      absl::StatusOr<Opened> opened = status.ok() ? OpenAsLeader(context_.options) : status;
+      absl::StatusOr<Opened> opened = status.ok() ? OpenAsLeader(context_.options, context_.networked) : status;
       if (opened.ok()) {
         job_state = std::move(opened->job_state);
         join_info = opened->server_group->join_info();

@@ -207,7 +207,7 @@ absl::StatusOr<std::unique_ptr<Reader>> Reader::Open(ReaderOptions options) {
   FARSTEP_RETURN_IF_ERROR(client::CheckOptions(job));
   const bool networked = !job.connect;
   if (networked) {
-    FARSTEP_ASSIGN_OR_RETURN(client::Connector connect,
+    FARSTEP_ASSIGN_OR_RETURN(Connector connect,
                              client::MakeConnector(job.credentials, job.transport));
     job.connect = client::Remembering(std::move(connect));
   }

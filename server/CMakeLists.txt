@@ -1,8 +1,8 @@
 add_library(farstep_server STATIC
   host/host.cc host/memory_budget.cc host/procfs.cc host/workers.cc
-  job/await.cc job/barrier.cc job/job.cc job/job_files.cc job/job_move.cc job/job_publish.cc
-  job/job_step.cc job/membership.cc job/publisher.cc job/snapshot_manager.cc job/step_machine.cc
-  job/update_scheduler.cc
+  job/await.cc job/barrier.cc job/forwarder.cc job/job.cc job/job_fetch.cc job/job_files.cc
+  job/job_move.cc job/job_publish.cc job/job_replicas.cc job/job_step.cc job/membership.cc
+  job/peers.cc job/publisher.cc job/snapshot_manager.cc job/step_machine.cc job/update_scheduler.cc
   server.cc
   spill/buffer_pool.cc spill/disk.cc spill/io_uring.cc spill/tier.cc spill/weight_copy.cc
   store/chunk.cc store/frame.cc store/published_chunk.cc store/quantized_piece.cc store/store.cc

@@ -1,6 +1,8 @@
 #include "server/server.h"
 
 #include <algorithm>
+#include <optional>
+#include <system_error>
 #include <type_traits>
 #include <utility>
 
@@ -42,6 +44,7 @@ absl::Status CheckMove(const v1::Move& move) {
 
 absl::Status CheckCreateRequest(const v1::CreateRequest& request) {
   if (request.has_move()) FARSTEP_RETURN_IF_ERROR(CheckMove(request.move()));
+  if (request.has_move() && request.has_join()) return Invalid("a successor cannot join a job");
   const auto is_name = [](const std::string& name) {
     return !name.empty() && std::ssize(name) <= kMaxNameBytes;
   };
@@ -64,9 +67,7 @@ absl::Status CheckCreateRequest(const v1::CreateRequest& request) {
 // The job, or the part of it that answers a call by itself.
 template <typename Part>
 Part& PartOf(Job& job) {
-  if constexpr (std::is_same_v<Part, Membership>) {
-    return job.membership();
-  } else if constexpr (std::is_same_v<Part, SnapshotManager>) {
+  if constexpr (std::is_same_v<Part, SnapshotManager>) {
     return job.snapshots();
   } else if constexpr (std::is_same_v<Part, Publisher>) {
     return job.publisher();
@@ -86,6 +87,13 @@ Server::Server(const ServerOptions& options)
                           : std::unique_ptr<Tier>()),
       data_dir_(options.data_dir),
       reaper_([this] { Reap(); }) {
+  try {
+    sweeper_ = std::thread([this] { Sweep(); });
+  } catch (const std::system_error&) {
+    Stop();
+    reaper_.join();
+    throw;
+  }
   LogInfo("kernel: {}, {} threads on {} NUMA node{}, memory: {}", kernels::InstructionSet(),
           workers_->threads(), workers_->nodes(), workers_->nodes() > 1 ? "s" : "",
           FormatBytes(options.memory));
@@ -94,6 +102,7 @@ Server::Server(const ServerOptions& options)
 Server::~Server() {
   Stop();
   reaper_.join();
+  sweeper_.join();
   if (tier() != nullptr) tier()->pool().Drain();
   // Queued updates hold blocks, which must go before `memory_`.
   workers_.reset();
@@ -135,16 +144,13 @@ const std::map<const google::protobuf::Descriptor*, Server::Handler>& Server::Ha
                                                                  route(&Server::Leave),
                                                                  route(&Server::Remove),
                                                                  route(&Job::Attach),
-                                                                 route(&Membership::Hold),
                                                                  route(&Job::Register),
                                                                  route(&Job::Push),
                                                                  route(&Job::Seal),
                                                                  route(&Job::Commit),
                                                                  route(&Job::Discard),
                                                                  route(&Job::Pull),
-                                                                 route(&Membership::Meet),
                                                                  route(&Job::Post),
-                                                                 route(&Membership::Watch),
                                                                  route(&Server::Probe),
                                                                  route(&SnapshotManager::Freeze),
                                                                  route(&SnapshotManager::Thaw),
@@ -153,13 +159,35 @@ const std::map<const google::protobuf::Descriptor*, Server::Handler>& Server::Ha
                                                                  route(&Job::Publish),
                                                                  route(&Publisher::Follow),
                                                                  route(&Publisher::Lease),
-                                                                 route(&Server::Switch)};
+                                                                 route(&Server::Switch),
+ route(&Job::Fetch),
+ route(&Server::Ping),
+ route(&Job::CatchUp),
+ route(&Job::PullSums),
+ route(&Server::Drain)};
   return *kHandlers;
 }
 
 absl::Status Server::Invoke(const Call& call) {
   call.reply.Clear();
-  return Handlers().at(call.request.GetDescriptor())(*this, call);
+  if (!WaitsForRanks(call.request)) return Handlers().at(call.request.GetDescriptor())(*this, call);
+  Mutex mutex;
+  CondVar ended;
+  std::optional<absl::Status> result;
+  Begin(call, [&](const absl::Status& status) {
+    const MutexLock lock(mutex);
+    result = status;
+    ended.NotifyAll();
+  });
+  const MutexLock lock(mutex);
+  while (!result) ended.Wait(mutex);
+  return *result;
+}
+
+void Server::Begin(const Call& call, Done done) {
+  call.reply.Clear();
+  const absl::StatusOr<std::shared_ptr<Job>> job = Find(*StampOf(call.request));
+  job.ok() ? (*job)->membership().Begin(call, std::move(done)) : done(job.status());
 }
 
 void Server::OfferWeights(const v1::Stamp& stamp, const std::shared_ptr<WeightTargets>& targets) {
@@ -226,6 +254,9 @@ absl::Status Server::Describe(const v1::DescribeRequest&, v1::DescribeReply& rep
   reply.set_averages(true);
   reply.set_publishes(true);
   reply.set_operator_snapshots(true);
+  reply.set_replicates(true);
+  reply.set_host(options_.host);
+  reply.set_draining(draining_);
   if (tier() != nullptr) *reply.mutable_spill() = tier()->Describe();
   for (const auto& job : Jobs()) *reply.add_jobs() = job->Summary();
   // After the jobs, so that one that moves meanwhile is seen twice rather than not at all.
@@ -234,19 +265,19 @@ absl::Status Server::Describe(const v1::DescribeRequest&, v1::DescribeReply& rep
   return absl::OkStatus();
 }
 
-absl::Status Server::Create(const v1::CreateRequest& request, v1::CreateReply&, const Call&) {
-  FARSTEP_RETURN_IF_ERROR(CheckCreateRequest(request));
-  const MutexLock lock(mutex_);
+absl::StatusOr<bool> Server::CheckRoomFor(const v1::CreateRequest& request,
+                                          std::shared_ptr<Job>& earlier) {
   FARSTEP_RETURN_IF_ERROR(CheckServing(request.stamp()));
-  std::weak_ptr<Job> predecessor;
   for (const auto& [id, job] : jobs_) {
     const v1::CreateRequest& other = job->create_request();
     if (id == request.stamp().job()) {
-      if (other.server() == request.server()) return absl::OkStatus();
-      return Invalid("the job lists this server twice");
-    }
-    if (id == request.move().from().job()) {
-      predecessor = job;
+      if (other.server() == request.server()) return false;
+      if (!IsNewer(request.join().view(), job->view())) {
+        return Invalid("the job lists this server twice");
+      }
+      earlier = job;
+    } else if (id == request.move().from().job()) {
+      earlier = job;
     } else if (request.keep() && other.keep() && other.name() == request.name() &&
                !job->arriving()) {
       return Error(absl::StatusCode::kAlreadyExists,
@@ -254,23 +285,73 @@ absl::Status Server::Create(const v1::CreateRequest& request, v1::CreateReply&, 
                    Quoted(request.name()));
     }
   }
+  if (draining_ != v1::DRAINING_NO) {
+    return OutOfOrder(
+        "the server is being drained; list others, or restart it, or run `farstep drain --undo`");
+  }
   if (std::ssize(jobs_) >= kMaxJobs) {
     return Error(absl::StatusCode::kResourceExhausted, "the server has {} jobs, which is its limit",
                  kMaxJobs);
   }
-  if (request.has_move()) {
-    // A late repeat would bring back an empty one, which a late Switch would put in charge.
-    if (std::ranges::count(successors_, request.stamp().job()) > 0) {
-      return absl::NotFoundError("the job has been here, and is gone");
-    }
-    if (std::ssize(successors_) == kMaxJobs) successors_.pop_front();
-    successors_.push_back(request.stamp().job());
+  // A late repeat would bring back an empty one, which a late Switch would put in charge.
+  if (std::ranges::count(latecomers_, std::pair(request.stamp().job(), request.server())) > 0) {
+    return absl::NotFoundError("the job has been here, and is gone");
   }
+  return true;
+}
+
+absl::Status Server::Create(const v1::CreateRequest& request, v1::CreateReply&, const Call&) {
+  FARSTEP_RETURN_IF_ERROR(CheckCreateRequest(request));
   const uint64_t id = request.stamp().job();
-  jobs_[id] =
-      std::make_shared<Job>(request, predecessor, Storage{memory_, tier()}, *workers_, data_dir_,
-                            [this, id](const absl::Status& reason) { DropLostJob(id, reason); });
-  LogInfo("job {}: created", Quoted(request.name()));
+  const auto make = [&](const std::shared_ptr<Job>& predecessor) {
+    return std::make_shared<Job>(request, predecessor, Storage{memory_, tier()}, *workers_,
+                                 data_dir_, options_.connect,
+                                 [this, id](const absl::Status& reason) { DropLostJob(id, reason); });
+  };
+  std::shared_ptr<Job> job;
+  if (request.has_join()) {
+    job = make(nullptr);
+    FARSTEP_RETURN_IF_ERROR(job->Join(request.join()));
+  }
+  std::shared_ptr<Job> earlier;
+  {
+    const MutexLock lock(mutex_);
+    FARSTEP_ASSIGN_OR_RETURN(const bool fresh, CheckRoomFor(request, earlier));
+    if (!fresh) return absl::OkStatus();
+    if (request.has_move() || request.has_join()) {
+      if (std::ssize(latecomers_) == kMaxJobs) latecomers_.pop_front();
+      latecomers_.emplace_back(id, request.server());
+    }
+    jobs_[id] = job ? job : make(earlier);
+    std::erase_if(losses_, [&](const auto& loss) { return loss.first == id; });
+  }
+  if (job && earlier) earlier->End(GivenUp());
+  LogInfo("job {}: {}", Quoted(request.name()), job ? "joined" : "created");
+  return absl::OkStatus();
+}
+
+absl::Status Server::Ping(const v1::PingRequest& request, v1::PingReply& reply, const Call& call) {
+  FARSTEP_ASSIGN_OR_RETURN(const std::shared_ptr<Job> job, Find(request.stamp()));
+  reply.set_draining(draining_);
+  absl::Status status = job->Ping(request, reply, call);
+  if (ReasonOf(status) != v1::REASON_GIVEN_UP) return status;
+  {
+    const MutexLock lock(mutex_);
+    // The server may have become a new member meanwhile.
+    const auto found = jobs_.find(request.stamp().job());
+    if (found == jobs_.end() || found->second != job) return status;
+    ForgetJob(request.stamp().job(), status);
+  }
+  job->End(status);
+  LogInfo("job {}: freed: it has gone on without this server", Quoted(job->create_request().name()));
+  return status;
+}
+
+absl::Status Server::Drain(const v1::DrainRequest& request, v1::DrainReply&, const Call&) {
+  if (!v1::Draining_IsValid(request.draining())) return Invalid("there is no such way to drain");
+  if (draining_.exchange(request.draining()) != request.draining()) {
+    LogInfo("{}", request.draining() == v1::DRAINING_NO ? "taking jobs again" : "draining");
+  }
   return absl::OkStatus();
 }
 
@@ -361,21 +442,34 @@ void Server::Free(uint64_t id, const std::string& why) {
   LogInfo("job {}: freed: {}", Quoted(job->create_request().name()), why);
 }
 
-void Server::DropLostJob(uint64_t id, const absl::Status& reason) {
-  const MutexLock lock(mutex_);
-  if (jobs_.erase(id) == 0) return;
+void Server::ForgetJob(uint64_t id, const absl::Status& reason) {
+  jobs_.erase(id);
   if (std::ssize(losses_) == kMaxJobs) losses_.pop_front();
   losses_.emplace_back(id, reason);
+}
+
+void Server::DropLostJob(uint64_t id, const absl::Status& reason) {
+  const MutexLock lock(mutex_);
+  if (!jobs_.contains(id)) return;
+  ForgetJob(id, reason);
   LogWarning("{}", MessageOf(reason));
 }
 
+bool Server::SleepUntil(Clock::time_point time) {
+  const MutexLock lock(mutex_);
+  if (!stopped_) stopped_changed_.WaitUntil(mutex_, time);
+  return !stopped_;
+}
+
+void Server::Sweep() {
+  for (Clock::time_point next = Clock::now(); SleepUntil(next);) {
+    next = Clock::now() + kPollInterval;
+    for (const auto& job : Jobs()) next = std::min(next, job->membership().Sweep());
+  }
+}
+
 void Server::Reap() {
-  for (;;) {
-    {
-      const MutexLock lock(mutex_);
-      if (!stopped_) stopped_changed_.WaitUntil(mutex_, Clock::now() + 5 * kPollInterval);
-      if (stopped_) return;
-    }
+  while (SleepUntil(Clock::now() + 5 * kPollInterval)) {
     for (const auto& job : Jobs()) {
       job->snapshots().Expire();
       if (job->Abandoned(options_.abandon_after)) {

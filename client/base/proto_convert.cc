@@ -49,6 +49,9 @@ absl::Status CheckOptions(const JobOptions& options) {
     return Invalid("gradients must be exact, int8 or int4, not number {}",
                    static_cast<int>(options.gradients));
   }
+  if (!(options.failover > 0)) {
+    return Invalid("failover must be above 0 seconds, not {}", options.failover);
+  }
   if (options.publish_every < 0) return Invalid("publish_every must not be negative");
   if (options.max_skips < 1) return Invalid("max_skips must be at least 1");
   if (options.ranks < 1 || options.ranks > kMaxRanks || options.rank < 0 ||
@@ -66,6 +69,13 @@ absl::Status CheckOptions(const JobOptions& options) {
   const Checkpoints& series = options.checkpoints;
   if (series.keep < 1 || series.every < 0 || (series.every > 0 && series.folder.empty())) {
     return Invalid("checkpoints need a folder, an interval that is not negative, and one to keep");
+  }
+  if (options.replicas != 1 && options.replicas != 2) {
+    return Invalid("replicas must be 1 or 2, not {}", options.replicas);
+  }
+  if (!options.spares.empty()) {
+    if (options.replicas == 1) return Invalid("spares are of use only with replicas=2");
+    FARSTEP_RETURN_IF_ERROR(At("spares", CheckServers(options.spares, !options.connect)));
   }
   return CheckServers(options.servers, /*parse=*/!options.connect);
 }

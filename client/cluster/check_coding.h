@@ -13,7 +13,7 @@ namespace farstep::client {
 inline absl::Status CheckServersDecode(ServerGroup& servers, const Descriptions& descriptions) {
   const Gradients gradients = servers.options().gradients;
   if (gradients == Gradients::kExact) return absl::OkStatus();
-  for (int server = 0; server < servers.size(); ++server) {
+  for (const int server : servers.Live()) {
     if (std::ranges::count(descriptions[server].codings(), CodingOf(gradients)) > 0) continue;
     return Invalid(
         R"(server {} runs Farstep {}, which lacks gradients="{}"; upgrade that server, or use "exact")",

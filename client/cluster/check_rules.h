@@ -12,7 +12,7 @@ namespace farstep::client {
 
 // Refuses early weights if one of the servers would ignore them.
 inline absl::Status CheckEarlyWeights(ServerGroup& servers, const Descriptions& descriptions) {
-  for (int server = 0; server < servers.size(); ++server) {
+  for (const int server : servers.Live()) {
     if (descriptions[server].early_weights()) continue;
     return Invalid(
         "server {} runs Farstep {}, which lacks early_weights; upgrade that server, or train "
@@ -32,7 +32,7 @@ inline absl::Status CheckRules(const v1::TensorList& tensors, ServerGroup& serve
   std::set<const StateLayout*> checked;
   for (const v1::Tensor& tensor : tensors.tensors()) {
     if (!checked.insert(&LayoutOf(tensor)).second) continue;
-    for (int server = 0; server < servers.size(); ++server) {
+    for (const int server : servers.Live()) {
       FARSTEP_RETURN_IF_ERROR(
           At(fmt::format("server {} cannot hold tensor {}", servers.client(server).address(),
                          Quoted(tensor.name())),

@@ -7,6 +7,7 @@
 #include "common/base/log.h"
 #include "common/base/status.h"
 #include "common/protocol/error_detail.h"
+#include "common/protocol/replicas.h"
 #include "farstep/v1/optimizer.pb.h"
 
 namespace farstep::client {
@@ -27,11 +28,11 @@ double SecondsSince(Clock::time_point start) {
 }  // namespace
 
 ServerClient::ServerClient(std::string address, std::shared_ptr<Endpoint> endpoint,
-                           std::string host)
-    : address_(std::move(address)), host_(std::move(host)), endpoint_(std::move(endpoint)) {}
+                           std::string hosted_by)
+    : address_(std::move(address)), hosted_by_(std::move(hosted_by)), endpoint_(std::move(endpoint)) {}
 
 std::string ServerClient::Name() const {
-  return "server " + address_ + (host_.empty() ? "" : " (hosted by " + host_ + ")");
+  return "server " + address_ + (hosted_by_.empty() ? "" : " (hosted by " + hosted_by_ + ")");
 }
 
 bool ServerClient::SlowerThanCoder() const {
@@ -60,7 +61,58 @@ int ServerClient::MeasureFramesInTransit(Clock::time_point deadline) {
   return static_cast<int>(std::min<double>(frames, kMostLanes));
 }
 
+bool IsLossOfJob(const absl::Status& status) {
+  const v1::Reason reason = ReasonOf(status);
+  return reason == v1::REASON_RESTARTED || reason == v1::REASON_STATE_LOST ||
+         reason == v1::REASON_GIVEN_UP;
+}
+
+// A server's own word for it is never passed on as it is: the error then names the server.
+bool IsGivenUp(const absl::Status& status) { return !status.ok() && status == GivenUp(); }
+
+void ServerClient::BecomeMember(std::string host, Clock::duration failover) {
+  host_ = std::move(host);
+  failover_ = failover;
+  Worsen(Standing::kMember);
+}
+
+void ServerClient::ClearSilence() {
+  if (standing_ == Standing::kSilent) standing_ = Standing::kMember;
+}
+
 absl::Status ServerClient::Invoke(const Call& call) {
+  if (standing_ == Standing::kAlone) return InvokeAcrossPauses(call);
+  ++calls_;
+  absl::Status status = InvokeMember(call);
+  if (status.ok()) answered_ = true;
+  --calls_;
+  return status;
+}
+
+absl::Status ServerClient::InvokeMember(const Call& call) {
+  const auto dropped = [this] { return standing_ >= Standing::kDropping; };
+  absl::Status status;
+  if (!dropped()) {
+    Call own = call;
+    own.cancelled = [&] { return dropped() || call.cancelled(); };
+    status = InvokeAcrossPauses(own);
+    if (status.ok() || !(dropped() || IsLossOfJob(status))) return status;
+  }
+  // A server that has lost the job is given up on, unless the job has lost another one too.
+  const Clock::time_point hopeless = std::min(call.deadline, Clock::now() + 3 * failover_);
+  while (!given_up()) {
+    if (call.cancelled()) return absl::CancelledError("the call was cancelled");
+    if (!dropped() && Clock::now() >= hopeless) return status;
+    if (dropped() && Clock::now() >= call.deadline) {
+      return Error(absl::StatusCode::kUnavailable,
+                   "{} has failed, and not all of the job's other servers answer", Name());
+    }
+    std::this_thread::sleep_for(kPollInterval / 5);
+  }
+  return GivenUp();
+}
+
+absl::Status ServerClient::InvokeAcrossPauses(const Call& call) {
   const Clock::time_point start = Clock::now();
   absl::Status status = InvokeUntilDeadline(call);
   if (!absl::IsDeadlineExceeded(status) && !absl::IsUnavailable(status)) return status;
@@ -98,7 +150,7 @@ absl::Status ServerClient::InvokeUntilDeadline(const Call& call) {
                                             SecondsSince(start), MessageOf(status)));
       }
       const char* advice =
-          host_.empty()
+          hosted_by_.empty()
               ? "check that `farstep serve` runs there, with TLS settings that match this side's"
               : "look there for the first error";
       return WithDetail(
@@ -106,8 +158,8 @@ absl::Status ServerClient::InvokeUntilDeadline(const Call& call) {
                 Name(), SecondsSince(start), advice, MessageOf(status)),
           DetailOf(status));
     }
-    const bool hold = call.deadline == Clock::time_point::max();
-    if (!hold && Clock::now() - start > kWarnAfter && !warned_.exchange(true)) {
+    const bool endless = call.deadline == Clock::time_point::max();
+    if (!endless && Clock::now() - start > kWarnAfter + failover_ && !warned_.exchange(true)) {
       LogWarning("{} is out of reach; trying for {:.0f} s more", Name(),
                  -SecondsSince(call.deadline));
     }

@@ -8,8 +8,8 @@
 
 #include "client/base/proto_convert.h"
 #include "client/cluster/discovery.h"
+#include "common/base/log.h"
 #include "common/base/random.h"
-#include "common/base/resources.h"
 #include "common/base/status.h"
 #include "common/protocol/coding.h"
 
@@ -32,48 +32,94 @@ ServerGroup::ServerGroup(const JobOptions& options, const std::vector<std::strin
     : options_(options) {
   for (const std::string& address : addresses) {
     clients_.push_back(
-        std::make_unique<ServerClient>(address, options.connect(address), options.server_host));
+        std::make_shared<ServerClient>(address, options.connect(address), options.server_host));
   }
 }
 
-ServerGroup::~ServerGroup() {
-  left_ = true;
-  for (std::thread& holder : holders_) holder.join();
+ServerGroup::ServerGroup(const JobOptions& options, const v1::JoinInfo& join_info)
+    : ServerGroup(options, std::vector(join_info.servers().begin(), join_info.servers().end())) {
+  join_info_ = join_info;
+  if (!join_info.has_view()) return;
+  if (const absl::Status status = StartMonitor(); !status.ok()) {
+    LogWarning("the failure of a server will go unnoticed: {}", MessageOf(status));
+  }
 }
 
-absl::Status ServerGroup::OnFirst(int servers, const Task& task, bool interruptible) {
+std::vector<int> ServerGroup::Live() const {
+  std::vector<int> servers;
+  for (int server = 0; server < size(); ++server) {
+    if (!clients_[server]->given_up()) servers.push_back(server);
+  }
+  return servers;
+}
+
+std::vector<std::string> ServerGroup::Addresses() const {
+  std::vector<std::string> addresses;
+  for (const int server : Live()) addresses.push_back(clients_[server]->address());
+  return addresses;
+}
+
+absl::Status ServerGroup::StartMonitor() {
+  monitor_ = std::make_unique<ServerMonitor>(options_, Stamp(0), join_info_.view(), decider_.get());
+  for (const auto& client : clients_) monitor_->Watch(client);
+  return monitor_->Start();
+}
+
+absl::Status ServerGroup::Lead(const v1::View& view, Pairs pairs,
+                               std::optional<checkpoint::ViewLog> log) {
+  *join_info_.mutable_view() = view;
+  decider_ = std::make_unique<ViewDecider>(view, std::move(pairs), std::move(log));
+  FARSTEP_RETURN_IF_ERROR(StartMonitor());
+  return monitor_->AwaitAgreement();
+}
+
+absl::Status ServerGroup::ChangeView(absl::FunctionRef<void(v1::View&)> change) {
+  FARSTEP_ASSIGN_OR_RETURN(const v1::View view, decider_->Decide(change));
+  monitor_->Learn(view);
+  return monitor_->AwaitAgreement();
+}
+
+absl::Status ServerGroup::AddNewMembers(bool hold) {
+  if (!monitor_ || monitor_->view_number() == join_info_.view().number()) return absl::OkStatus();
+  *join_info_.mutable_view() = monitor_->view();
+  while (size() < join_info_.view().members_size()) {
+    const v1::Member& member = join_info_.view().members(size());
+    join_info_.add_servers(member.address());
+    join_info_.add_incarnations(member.incarnation());
+    monitor_->Watch(clients_.emplace_back(
+        std::make_shared<ServerClient>(member.address(), options_.connect(member.address()))));
+  }
+  return hold && held_ > 0 ? Hold() : absl::OkStatus();
+}
+
+absl::Status ServerGroup::OnEach(const std::vector<int>& servers, const Task& task,
+                                 bool interruptible) {
   const auto batch =
-      std::make_shared<Batch>(servers, interruptible ? options_.interrupted : nullptr);
-  for (int server = 0; server < servers; ++server) {
-    const absl::Status queued = client(server).control().Add(
-        [batch, server, &task] { batch->Run([&] { return task(server, *batch); }); });
+      std::make_shared<Batch>(servers.size(), interruptible ? options_.interrupted : nullptr);
+  for (const int server : servers) {
+    const absl::Status queued =
+        control_.Add([batch, server, &task] { batch->Run([&] { return task(server, *batch); }); });
     if (!queued.ok()) batch->Fail(queued);
   }
   return batch->Wait();
 }
 
-absl::Status ServerGroup::OnEach(const std::function<absl::Status(int server)>& task) {
-  std::vector<absl::Status> results(size());
-  const auto record = [&](int server, const Batch&) {
-    results[server] = task(server);
-    return absl::OkStatus();
-  };
-  absl::Status status = OnFirst(size(), record, /*interruptible=*/false);
-  for (const absl::Status& result : results) status.Update(result);
-  return status;
+absl::Status ServerGroup::Run(const std::function<absl::Status(const Cancelled&)>& work) {
+  return OnEach({0}, [&](int, const Batch& batch) { return work([&] { return batch.failed(); }); });
 }
 
 int ServerGroup::MeasureFramesUnderWay() {
   const auto deadline = Clock::now() + std::min<Clock::duration>(timeout(), kBriefly);
   std::vector<int> in_transit(size());
-  OnEach([&](int server) {
+  const auto measure = [&](int server, const Batch&) {
     in_transit[server] = client(server).MeasureFramesInTransit(deadline);
     return absl::OkStatus();
-  }).IgnoreError();
+  };
+  OnEach(Live(), measure, /*interruptible=*/false).IgnoreError();
   // The links share this host's card, so their round trips do not add up.
   int frames = std::ranges::max(in_transit);
-  for (const auto& client : clients_) frames += std::min(client->endpoint().Lanes(), kMostCopies);
-  return frames;
+  for (const int server : Live()) frames += std::min(client(server).endpoint().Lanes(), kMostCopies);
+  return std::min(frames, CallThreads());
 }
 
 absl::StatusOr<Descriptions> ServerGroup::Describe() {
@@ -82,7 +128,7 @@ absl::StatusOr<Descriptions> ServerGroup::Describe() {
       Broadcast<v1::DescribeReply>(v1::DescribeRequest(),
                                    std::min<Clock::duration>(timeout(), kConnectTimeout)));
   std::map<uint64_t, int> seen;
-  for (int server = 0; server < size(); ++server) {
+  for (const int server : Live()) {
     const auto [first, added] = seen.emplace(descriptions[server].incarnation(), server);
     if (!added) {
       return Invalid("{} and {} are the same server; list it once", client(first->second).address(),
@@ -102,14 +148,21 @@ void ServerGroup::Address(const Descriptions& descriptions, uint64_t job, uint64
     join_info_.add_servers(client(server).address());
     join_info_.add_incarnations(descriptions[server].incarnation());
   }
+  join_info_.set_roles(std::ranges::all_of(
+      Live(), [&](int server) { return descriptions[server].replicates(); }));
 }
 
-absl::Status ServerGroup::Create(const v1::Move* move) {
+v1::CreateRequest ServerGroup::CreateRequest() const {
   v1::CreateRequest request;
   request.set_name(options_.name.empty() ? LabelOf(options_) : options_.name);
   request.set_keep(!options_.name.empty());
   request.set_ranks(options_.ranks);
   *request.mutable_servers() = join_info_.servers();
+  return request;
+}
+
+absl::Status ServerGroup::Create(const v1::Move* move) {
+  v1::CreateRequest request = CreateRequest();
   if (move != nullptr) *request.mutable_move() = *move;
   return Broadcast<v1::CreateReply>(
              request, timeout(), [](int server, v1::CreateRequest& own) { own.set_server(server); })
@@ -128,19 +181,11 @@ v1::Stamp ServerGroup::Stamp(int server) const {
 }
 
 absl::Status ServerGroup::Hold() {
-  for (auto server = static_cast<int>(holders_.size()); server < size(); ++server) {
+  for (; held_ < size(); ++held_) {
     v1::HoldRequest request;
-    *request.mutable_stamp() = Stamp(server);
+    *request.mutable_stamp() = Stamp(held_);
     request.set_rank(options_.rank);
-    const auto hold = [this, server, request] {
-      v1::HoldReply reply;
-      // Whatever ends the hold for good, the job's next call reports.
-      client(server)
-          .Invoke(
-              {.request = request, .reply = reply, .cancelled = [this] { return left_.load(); }})
-          .IgnoreError();
-    };
-    FARSTEP_RETURN_IF_ERROR(StartThreads([&] { holders_.emplace_back(hold); }));
+    FARSTEP_RETURN_IF_ERROR(holder_.Add(clients_[held_], request));
   }
   return absl::OkStatus();
 }
@@ -153,6 +198,8 @@ void ServerGroup::Leave(const std::string& reason, bool finished) {
   request.set_finished(finished);
   Tell<v1::LeaveReply>(request).IgnoreError();
   left_ = true;
+  holder_.Cancel();
+  if (monitor_) monitor_->Stop();
 }
 
 }  // namespace farstep::client

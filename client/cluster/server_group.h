@@ -1,17 +1,21 @@
 #ifndef FARSTEP_CLIENT_CLUSTER_SERVER_GROUP_H_
 #define FARSTEP_CLIENT_CLUSTER_SERVER_GROUP_H_
 
-#include <atomic>
 #include <cstdint>
 #include <functional>
 #include <memory>
+#include <optional>
 #include <string>
-#include <thread>
 #include <vector>
 
 #include "absl/status/statusor.h"
 #include "client/base/batch.h"
+#include "client/cluster/failover.h"
+#include "client/cluster/holder.h"
 #include "client/cluster/server_client.h"
+#include "client/cluster/server_monitor.h"
+#include "common/base/lane_pool.h"
+#include "common/base/status.h"
 #include "farstep/job.h"
 #include "farstep/v1/ranks.pb.h"
 
@@ -34,51 +38,72 @@ class ServerGroup {
 
   // `options` has a way to connect, and outlives the server group.
   ServerGroup(const JobOptions& options, const std::vector<std::string>& addresses);
-  // `join_info` lists the servers in the job's order. Without an epoch it is an operator's.
-  ServerGroup(const JobOptions& options, const v1::JoinInfo& join_info)
-      : ServerGroup(options, std::vector(join_info.servers().begin(), join_info.servers().end())) {
-    join_info_ = join_info;
-  }
-  ~ServerGroup();
+  // `join_info` lists the servers in the job's order. Without an epoch it is an operator's. With a
+  // view, the group follows the job's later ones.
+  ServerGroup(const JobOptions& options, const v1::JoinInfo& join_info);
 
   int size() const { return static_cast<int>(clients_.size()); }
   ServerClient& client(int server) { return *clients_[server]; }
+  const ServerClients& clients() const { return clients_; }
+  // These two pass over those that have been given up on.
+  std::vector<int> Live() const;
+  std::vector<std::string> Addresses() const;
   const JobOptions& options() const { return options_; }
   Clock::duration timeout() const { return Seconds(options_.timeout); }
 
-  // Runs the task for the first `servers` servers at once, and waits.
-  absl::Status OnFirst(int servers, const Task& task, bool interruptible = true);
+  // Apart, so that a pull that waits for an update holds up neither pushes nor the next commit.
+  LanePool& pushes() { return pushes_; }
+  LanePool& pulls() { return pulls_; }
 
-  // Sends each server `request`, with its stamp and after adjust(server, request).
+  // Runs the work on another thread and waits, so that an interrupt can cancel it.
+  absl::Status Run(const std::function<absl::Status(const Cancelled&)>& work);
+
+  template <typename Request>
+  using Adjust = std::function<void(int, std::type_identity_t<Request>&)>;
+
+  // Sends each of the servers `request`, with its stamp and after adjust(server, request). The
+  // replies are by index. That of a server that has been given up on is empty.
   template <typename Reply, typename Request>
-  absl::StatusOr<std::vector<Reply>> Broadcast(
-      const Request& request, Clock::duration timeout,
-      const std::function<void(int, std::type_identity_t<Request>&)>& adjust = nullptr) {
+  absl::StatusOr<std::vector<Reply>> SendTo(const std::vector<int>& servers, const Request& request,
+                                            Clock::duration timeout,
+                                            const Adjust<Request>& adjust = nullptr) {
     std::vector<Reply> replies(size());
-    const absl::Status status = OnFirst(size(), [&](int server, const Batch& batch) {
-      Request stamped = request;
-      if constexpr (requires { stamped.stamp(); }) *stamped.mutable_stamp() = Stamp(server);
-      if (adjust) adjust(server, stamped);
-      return client(server).Invoke({.request = stamped,
-                                    .reply = replies[server],
-                                    .deadline = Clock::now() + timeout,
-                                    .cancelled = [&] { return batch.failed(); }});
-    });
-    if (!status.ok()) return status;
+    FARSTEP_RETURN_IF_ERROR(OnEach(servers, [&](int server, const Batch& batch) {
+      return Send(server, request, replies[server], timeout, adjust, batch);
+    }));
     return replies;
+  }
+  template <typename Reply, typename Request>
+  absl::StatusOr<std::vector<Reply>> Broadcast(const Request& request, Clock::duration timeout,
+                                               const Adjust<Request>& adjust = nullptr) {
+    return SendTo<Reply>(Live(), request, timeout, adjust);
+  }
+
+  // As Broadcast, but every server is heard out. Only an interrupt fails the whole.
+  template <typename Reply, typename Request>
+  absl::StatusOr<std::vector<absl::StatusOr<Reply>>> AskEach(const Request& request,
+                                                             Clock::duration timeout,
+                                                             bool interruptible = true) {
+    std::vector<absl::StatusOr<Reply>> answers(size(), Reply());
+    const auto ask = [&](int server, const Batch& batch) {
+      const absl::Status status = Send(server, request, *answers[server], timeout, nullptr, batch);
+      if (!status.ok()) answers[server] = status;
+      return absl::OkStatus();
+    };
+    FARSTEP_RETURN_IF_ERROR(OnEach(Live(), ask, interruptible));
+    return answers;
   }
 
   // For news that a server can do without: it reaches those that answer at once. Unlike a broadcast
   // it is not cut short by one dead server, or by an interrupt.
   template <typename Reply, typename Request>
   absl::Status Tell(const Request& request) {
-    const auto deadline = Clock::now() + std::min<Clock::duration>(timeout(), kBriefly);
-    return OnEach([&](int server) {
-      Request stamped = request;
-      *stamped.mutable_stamp() = Stamp(server);
-      Reply reply;
-      return client(server).Invoke({.request = stamped, .reply = reply, .deadline = deadline});
-    });
+    FARSTEP_ASSIGN_OR_RETURN(const auto answers,
+                             AskEach<Reply>(request, std::min<Clock::duration>(timeout(), kBriefly),
+                                            /*interruptible=*/false));
+    absl::Status status;
+    for (const auto& answer : answers) status.Update(answer.status());
+    return status;
   }
 
   // How many frames the links can have under way in one direction. It calls each server, and takes
@@ -87,6 +112,8 @@ class ServerGroup {
 
   // Also refuses a server that is listed twice.
   absl::StatusOr<Descriptions> Describe();
+  // All but the stamp and the server's index.
+  v1::CreateRequest CreateRequest() const;
   // Makes the join info's job, as a successor if there is a `move`.
   absl::Status Create(const v1::Move* move = nullptr);
   // Removes it from the servers that answer at once.
@@ -97,7 +124,17 @@ class ServerGroup {
   void Address(const Descriptions& descriptions, uint64_t job, uint64_t epoch);
   const v1::JoinInfo& join_info() const { return join_info_; }
 
-  // Keeps the job alive on every server, from threads of its own, until Leave. May be repeated.
+  // Null without replicas. The second is rank 0's.
+  ServerMonitor* monitor() const { return monitor_.get(); }
+  ViewDecider* decider() const { return decider_.get(); }
+  // Makes this rank the one that decides on views, and waits until the servers have the first.
+  absl::Status Lead(const v1::View& view, Pairs pairs, std::optional<checkpoint::ViewLog> log);
+  // Rank 0's. Waits until the servers have the next view.
+  absl::Status ChangeView(absl::FunctionRef<void(v1::View&)> change);
+  // Adds the servers that have joined the job, as far as the monitor knows. No transfer is under way.
+  absl::Status AddNewMembers(bool hold = true);
+
+  // Keeps the job alive on every server, until Leave. May be repeated.
   absl::Status Hold();
   // Tells the servers that can be reached at once.
   void Leave(const std::string& reason, bool finished = false);
@@ -109,14 +146,34 @@ class ServerGroup {
   uint64_t publications = 0;  // That the leader has made.
 
  private:
-  // Returns the first server's error, of those that have one.
-  absl::Status OnEach(const std::function<absl::Status(int server)>& task);
+  // Runs the task for the servers at once, and waits.
+  absl::Status OnEach(const std::vector<int>& servers, const Task& task, bool interruptible = true);
+  absl::Status StartMonitor();
+
+  template <typename Request>
+  absl::Status Send(int server, Request request, google::protobuf::Message& reply,
+                    Clock::duration timeout, const Adjust<Request>& adjust, const Batch& batch) {
+    if constexpr (requires { request.stamp(); }) *request.mutable_stamp() = Stamp(server);
+    if (adjust) adjust(server, request);
+    absl::Status status = client(server).Invoke({.request = request,
+                                                 .reply = reply,
+                                                 .deadline = Clock::now() + timeout,
+                                                 .cancelled = [&] { return batch.failed(); }});
+    if (!status.ok()) reply.Clear();
+    return UnlessGivenUp(std::move(status));
+  }
 
   const JobOptions& options_;
-  std::vector<std::unique_ptr<ServerClient>> clients_;
+  ServerClients clients_;
   v1::JoinInfo join_info_;
-  std::atomic<bool> left_ = false;
-  std::vector<std::thread> holders_;
+  bool left_ = false;
+  int held_ = 0;  // The first so many servers are.
+  std::unique_ptr<ViewDecider> decider_;
+  std::unique_ptr<ServerMonitor> monitor_;
+  Holder holder_;
+  TaskQueue control_{CallThreads()};
+  LanePool pushes_;
+  LanePool pulls_;
 };
 
 }  // namespace farstep::client

@@ -6,19 +6,10 @@
 #include "client/base/proto_convert.h"
 #include "client/coordination/heartbeat.h"
 #include "common/base/status.h"
+#include "common/protocol/error_detail.h"
 
 namespace farstep::client {
 namespace {
-
-absl::Status CallFirstServer(ServerGroup& server_group, const google::protobuf::Message& request,
-                             google::protobuf::Message& reply, Clock::duration timeout) {
-  return server_group.OnFirst(1, [&](int server, const Batch& batch) {
-    return server_group.client(server).Invoke(
-        {.request = request, .reply = reply, .deadline = Clock::now() + timeout, .cancelled = [&] {
-           return batch.failed();
-         }});
-  });
-}
 
 size_t RankAt(const Coordinator::RankSet& among, size_t place) {
   return among.empty() ? place : among[place];
@@ -27,30 +18,87 @@ size_t RankAt(const Coordinator::RankSet& among, size_t place) {
 }  // namespace
 
 absl::Status Coordinator::CheckServerKnowsRankSets() {
-  v1::DescribeReply reply;
-  FARSTEP_RETURN_IF_ERROR(
-      CallFirstServer(server_group_, v1::DescribeRequest(), reply, server_group_.timeout()));
-  if (reply.rank_sets()) return absl::OkStatus();
+  FARSTEP_ASSIGN_OR_RETURN(
+      const Descriptions replies,
+      server_group_.SendTo<v1::DescribeReply>({0}, v1::DescribeRequest(), server_group_.timeout()));
+  if (replies[0].rank_sets()) return absl::OkStatus();
   return OutOfOrder(
       "server {} is too old for a job with pipeline stages: it cannot let some of the ranks meet "
       "without the others; upgrade it",
       server_group_.client(0).address());
 }
 
-absl::StatusOr<v1::MeetReply> Coordinator::Meet(const RankSet& among, std::string note,
-                                                Clock::duration timeout) {
-  if (!among.empty() && !rounds_.contains(among)) {
-    FARSTEP_RETURN_IF_ERROR(CheckServerKnowsRankSets());
-  }
+v1::MeetRequest Coordinator::NextMeeting(const RankSet& among) {
   v1::MeetRequest request;
-  *request.mutable_stamp() = server_group_.Stamp(0);
   request.set_rank(server_group_.options().rank);
   request.mutable_among()->Add(among.begin(), among.end());
-  request.set_round(rounds_[among]++);
-  request.set_note(std::move(note));
+  request.set_round(rounds_[among]);
+  rounds_[among] += HasRoles() ? 1 : 2;
+  return request;
+}
+
+absl::Status Coordinator::MeetAt(int server, v1::MeetRequest& request, v1::MeetReply& reply,
+                                 Clock::duration timeout, const Cancelled& cancelled) {
+  ServerMonitor* const monitor = server_group_.monitor();
+  *request.mutable_stamp() = server_group_.Stamp(server);
+  if (monitor != nullptr) request.set_known_view(monitor->view_number());
+  FARSTEP_RETURN_IF_ERROR(server_group_.client(server).Invoke({.request = request,
+                                                               .reply = reply,
+                                                               .deadline = Clock::now() + timeout,
+                                                               .cancelled = cancelled}));
+  // So no rank goes on with a server that one of the others has done without.
+  if (monitor != nullptr && reply.has_view()) monitor->Learn(reply.view());
+  return absl::OkStatus();
+}
+
+absl::StatusOr<v1::MeetReply> Coordinator::Meet(v1::MeetRequest request, Clock::duration timeout) {
   v1::MeetReply reply;
-  FARSTEP_RETURN_IF_ERROR(CallFirstServer(server_group_, request, reply, timeout));
+  FARSTEP_RETURN_IF_ERROR(server_group_.Run([&](const Cancelled& cancelled) {
+    return CallFirstAvailable(server_group_.clients(), {}, cancelled,
+                              [&](int server, const Cancelled& ended) {
+                                return MeetAt(server, request, reply, timeout, ended);
+                              });
+  }));
   return reply;
+}
+
+absl::StatusOr<v1::MeetReply> Coordinator::Gather(v1::MeetRequest meeting) {
+  if (HasRoles()) meeting.set_role(v1::ROLE_GATHER);
+  return Meet(std::move(meeting), server_group_.timeout());
+}
+
+absl::Status Coordinator::Announce(v1::MeetRequest meeting, const v1::Decision& decision) {
+  meeting.set_note(decision.SerializeAsString());
+  if (!HasRoles()) {
+    meeting.set_round(meeting.round() + 1);
+    return Meet(std::move(meeting), server_group_.timeout()).status();
+  }
+  meeting.set_role(v1::ROLE_DECIDE);
+  return server_group_.Run([&](const Cancelled& cancelled) {
+    return CallFirstAndStandbys(server_group_.clients(), [&](int server) {
+      v1::MeetReply reply;
+      return MeetAt(server, meeting, reply, server_group_.timeout(), cancelled);
+    });
+  });
+}
+
+absl::StatusOr<v1::Decision> Coordinator::Propose(v1::MeetRequest meeting,
+                                                  const v1::Proposal& proposal) {
+  meeting.set_note(proposal.SerializeAsString());
+  if (HasRoles()) meeting.set_role(v1::ROLE_PROPOSE);
+  absl::StatusOr<v1::MeetReply> told = Meet(meeting, server_group_.timeout());
+  if (HasRoles() ? DetailOf(told.status()).undecided() : told.ok()) {
+    if (!HasRoles()) {
+      meeting.set_round(meeting.round() + 1);
+      meeting.clear_note();
+    }
+    // The first rank may itself have waited out a server, and its error is the more useful one.
+    told = Meet(meeting, 2 * server_group_.timeout());
+  }
+  FARSTEP_RETURN_IF_ERROR(told.status());
+  v1::Decision decision;
+  if (!told->notes().empty() && decision.ParseFromString(told->notes(0))) return decision;
+  return Invalid("rank {} sent a malformed decision", meeting.among().empty() ? 0 : meeting.among(0));
 }
 
 absl::StatusOr<v1::Decision> Coordinator::Exchange(const v1::Proposal& proposal, const Rule& rule,
@@ -60,26 +108,21 @@ absl::StatusOr<v1::Decision> Coordinator::Exchange(const v1::Proposal& proposal,
 
   // All ranks are never listed, so that they share one series of rounds, which every server knows.
   const RankSet set = std::ssize(among) == options.ranks ? RankSet() : among;
-  const bool first = std::cmp_equal(options.rank, RankAt(set, 0));
-  FARSTEP_ASSIGN_OR_RETURN(
-      const v1::MeetReply heard,
-      Meet(set, first ? "" : proposal.SerializeAsString(), server_group_.timeout()));
-  v1::Decision decision;
-  if (first) {
-    std::vector<v1::Proposal> proposals = {proposal};
-    for (int place = 1; place < heard.notes_size(); ++place) {
-      if (!proposals.emplace_back().ParseFromString(heard.notes(place))) {
-        return Invalid("rank {} sent a malformed proposal", RankAt(set, place));
-      }
+  if (!set.empty() && !HasRoles() && !rounds_.contains(set)) {
+    FARSTEP_RETURN_IF_ERROR(CheckServerKnowsRankSets());
+  }
+  const v1::MeetRequest meeting = NextMeeting(set);
+  if (std::cmp_not_equal(options.rank, RankAt(set, 0))) return Propose(meeting, proposal);
+
+  FARSTEP_ASSIGN_OR_RETURN(const v1::MeetReply heard, Gather(meeting));
+  std::vector<v1::Proposal> proposals = {proposal};
+  for (int place = 1; place < heard.notes_size(); ++place) {
+    if (!proposals.emplace_back().ParseFromString(heard.notes(place))) {
+      return Invalid("rank {} sent a malformed proposal", RankAt(set, place));
     }
-    FARSTEP_ASSIGN_OR_RETURN(decision, rule(proposals));
   }
-  // The first rank may itself have waited out a server, and its error is the more useful one.
-  FARSTEP_ASSIGN_OR_RETURN(const v1::MeetReply told,
-                           Meet(set, decision.SerializeAsString(), 2 * server_group_.timeout()));
-  if (!first && (told.notes().empty() || !decision.ParseFromString(told.notes(0)))) {
-    return Invalid("rank {} sent a malformed decision", RankAt(set, 0));
-  }
+  FARSTEP_ASSIGN_OR_RETURN(v1::Decision decision, rule(proposals));
+  FARSTEP_RETURN_IF_ERROR(Announce(meeting, decision));
   return decision;
 }
 
@@ -112,17 +155,17 @@ absl::StatusOr<std::string> Coordinator::ExchangeNotes(const std::string& purpos
 
 absl::Status Coordinator::WithHeartbeat(const std::function<absl::Status()>& work) {
   if (server_group_.options().ranks == 1) return work();
-  const Topic topic{
-      &server_group_.client(0), server_group_.Stamp(0),
-      fmt::format("errand {:x} {}", server_group_.join_info().epoch().id(), ++heartbeats_)};
+  const Topic topic = Topic::OfJob(
+      server_group_,
+      fmt::format("errand {:x} {}", server_group_.join_info().epoch().id(), ++heartbeats_));
   if (server_group_.options().rank == 0) {
     Heartbeat heartbeat(topic, server_group_.timeout());
     absl::Status status = work();
     heartbeat.Finish(status);
     return status;
   }
-  return server_group_.OnFirst(1, [&](int, const Batch& batch) {
-    const auto result = topic.Follow(server_group_.timeout(), [&] { return batch.failed(); });
+  return server_group_.Run([&](const Cancelled& cancelled) {
+    const auto result = topic.Follow(server_group_.timeout(), cancelled);
     return result.ok() ? At("rank 0", FromWire(*result)) : result.status();
   });
 }

@@ -13,7 +13,9 @@
 namespace farstep::client {
 
 // How a job's ranks agree: each proposes, the first decides, and all hear the decision. They meet
-// on the first server, so they need no connection to each other. A timeout names the ranks that are
+// on the first server, so they need no connection to each other. With replicas its standbys get
+// each decision too, and a rank that loses the first server proposes again at the next.
+// A timeout names the ranks that are
 // missing. After any error the ranks cannot meet again: the rank must leave the job, which tells
 // the others why. Not thread-safe.
 class Coordinator {
@@ -39,8 +41,18 @@ class Coordinator {
   absl::Status WithHeartbeat(const std::function<absl::Status()>& work);
 
  private:
-  absl::StatusOr<v1::MeetReply> Meet(const RankSet& among, std::string note,
-                                     Clock::duration timeout);
+  // These two are the first rank's. The notes are by place, and its own is empty.
+  absl::StatusOr<v1::MeetReply> Gather(v1::MeetRequest meeting);
+  absl::Status Announce(v1::MeetRequest meeting, const v1::Decision& decision);
+  absl::StatusOr<v1::Decision> Propose(v1::MeetRequest meeting, const v1::Proposal& proposal);
+
+  // The set's next round.
+  v1::MeetRequest NextMeeting(const RankSet& among);
+  absl::StatusOr<v1::MeetReply> Meet(v1::MeetRequest request, Clock::duration timeout);
+  absl::Status MeetAt(int server, v1::MeetRequest& request, v1::MeetReply& reply,
+                      Clock::duration timeout, const Cancelled& cancelled);
+  // Older servers have none, and need a second round for the decision.
+  bool HasRoles() const { return server_group_.join_info().roles(); }
   absl::Status CheckServerKnowsRankSets();
 
   ServerGroup& server_group_;

@@ -4,33 +4,46 @@
 #include <utility>
 
 #include "client/base/proto_convert.h"
-#include "client/cluster/server_group.h"
 #include "common/base/log.h"
 #include "common/base/resources.h"
 #include "common/base/status.h"
 
 namespace farstep::client {
 
+Topic Topic::OfJob(const ServerGroup& servers, std::string name) {
+  Topic topic{.clients = servers.clients(), .name = std::move(name)};
+  for (int server = 0; server < servers.size(); ++server) {
+    topic.stamps.push_back(servers.Stamp(server));
+  }
+  return topic;
+}
+
 absl::Status Topic::Post(const std::string& note, Clock::duration timeout) const {
   v1::PostRequest request;
-  *request.mutable_stamp() = stamp;
   request.set_topic(name);
   request.set_note(note);
-  v1::PostReply reply;
-  return client->Invoke({.request = request, .reply = reply, .deadline = Clock::now() + timeout});
+  return CallFirstAndStandbys(clients, [&](int server) {
+    *request.mutable_stamp() = stamps[server];
+    v1::PostReply reply;
+    return clients[server]->Invoke(
+        {.request = request, .reply = reply, .deadline = Clock::now() + timeout});
+  });
 }
 
 absl::StatusOr<std::string> Topic::Watch(const std::string& seen, Clock::duration timeout,
                                          const std::function<bool()>& cancelled) const {
   v1::WatchRequest request;
-  *request.mutable_stamp() = stamp;
   request.set_topic(name);
   request.set_seen(seen);
   v1::WatchReply reply;
-  FARSTEP_RETURN_IF_ERROR(client->Invoke({.request = request,
-                                          .reply = reply,
-                                          .deadline = Clock::now() + timeout,
-                                          .cancelled = cancelled}));
+  FARSTEP_RETURN_IF_ERROR(
+      CallFirstAvailable(clients, {}, cancelled, [&](int server, const Cancelled& ended) {
+        *request.mutable_stamp() = stamps[server];
+        return clients[server]->Invoke({.request = request,
+                                        .reply = reply,
+                                        .deadline = Clock::now() + timeout,
+                                        .cancelled = ended});
+      }));
   return reply.note();
 }
 
@@ -75,8 +88,9 @@ void Heartbeat::Finish(const absl::Status& result) {
   Stop();
   v1::Beat beat;
   *beat.mutable_result() = ToWire(result);
-  // After a failure the server may be the cause, and would only delay the error.
-  const auto timeout = result.ok() ? timeout_ : std::min<Clock::duration>(timeout_, kBriefly);
+  // After a failure a server without a standby may be the cause, and would only delay the error.
+  const bool patient = result.ok() || topic_.clients[0]->standing() != ServerClient::Standing::kAlone;
+  const auto timeout = patient ? timeout_ : std::min<Clock::duration>(timeout_, kBriefly);
   topic_.Post(beat.SerializeAsString(), timeout).IgnoreError();
 }
 

@@ -7,16 +7,19 @@
 #include <functional>
 #include <string>
 #include <thread>
+#include <vector>
 
 #include "absl/status/statusor.h"
-#include "client/cluster/server_client.h"
+#include "client/cluster/server_group.h"
 #include "common/base/mutex.h"
 #include "farstep/v1/ranks.pb.h"
 
 namespace farstep::client {
 
-// A topic on a job's first server. It borrows the client.
+// A topic on the first of some servers, and on its standbys.
 struct Topic {
+  static Topic OfJob(const ServerGroup& servers, std::string name);
+
   absl::Status Post(const std::string& note, Clock::duration timeout) const;
   // Returns the note once it is not `seen`.
   absl::StatusOr<std::string> Watch(const std::string& seen, Clock::duration timeout,
@@ -25,8 +28,8 @@ struct Topic {
   absl::StatusOr<v1::Refusal> Follow(Clock::duration timeout,
                                      const std::function<bool()>& cancelled) const;
 
-  ServerClient* client;
-  v1::Stamp stamp;
+  ServerClients clients;
+  std::vector<v1::Stamp> stamps;
   std::string name;
 };
 

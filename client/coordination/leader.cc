@@ -1,29 +1,24 @@
 #include "client/coordination/leader.h"
 
 #include <algorithm>
-#include <numeric>
 #include <utility>
 
-#include "absl/strings/str_join.h"
 #include "client/base/proto_convert.h"
-#include "client/cluster/check_rules.h"
 #include "client/coordination/merge_proposals.h"
+#include "client/coordination/placing.h"
 #include "client/coordination/publishing.h"
-#include "common/base/bytes.h"
+#include "client/coordination/step_calls.h"
 #include "common/protocol/decision.h"
 #include "common/protocol/limits.h"
-#include "common/protocol/placement.h"
-#include "common/protocol/spill.h"
 #include "common/protocol/state_layout.h"
 
 namespace farstep::client {
-namespace {
 
-int64_t ChunkBytes(const v1::Tensor& tensor, int64_t elements, int64_t chunk) {
-  return LayoutOf(tensor).HeldBytes(ChunkSize(elements, chunk), DtypeOf(tensor));
+Leader::Leader(ServerGroup& server_group, const Catalog& catalog, States states, bool networked)
+    : server_group_(server_group), catalog_(catalog), states_(std::move(states)) {
+  if (server_group.decider() == nullptr) return;
+  rebuilder_ = std::make_unique<Rebuilder>(server_group, catalog, networked);
 }
-
-}  // namespace
 
 absl::StatusOr<v1::Decision> Leader::Rule(std::span<const v1::Proposal> proposals,
                                           const v1::Progress& progress) {
@@ -56,68 +51,10 @@ absl::Status Leader::Admit(v1::TensorList& added) {
     for (v1::Tensor& tensor : *added.mutable_tensors()) {
       tensor.set_early_weights(server_group_.options().early_weights && LayoutOf(tensor).trained());
     }
-    FARSTEP_RETURN_IF_ERROR(Place(added));
+    FARSTEP_RETURN_IF_ERROR(Place(added, catalog_, server_group_));
   }
   FARSTEP_RETURN_IF_ERROR(Register(added));
   return publish_every() > 0 ? AdmitVersions(server_group_) : absl::OkStatus();
-}
-
-absl::Status Leader::Place(v1::TensorList& added) {
-  FARSTEP_ASSIGN_OR_RETURN(
-      const std::vector<v1::DescribeReply> servers,
-      server_group_.Broadcast<v1::DescribeReply>(v1::DescribeRequest(), server_group_.timeout()));
-  FARSTEP_RETURN_IF_ERROR(CheckRules(added, server_group_, servers));
-  int64_t needed = 0;
-  int64_t slots = 0;
-  int64_t parameters = 0;
-  for (const v1::Tensor& tensor : added.tensors()) {
-    const int64_t elements = *CountElements(tensor);
-    needed += LayoutOf(tensor).HeldBytes(elements, DtypeOf(tensor));
-    slots += LayoutOf(tensor).SlotBytes(elements, DtypeOf(tensor));
-    parameters += elements;
-    if (parameters > kMaxChunks * kChunkElements) {
-      return Invalid("a job may have at most {} parameters", kMaxChunks * kChunkElements);
-    }
-  }
-  int64_t free = 0;
-  std::vector<Room> rooms;
-  std::vector<std::string> shares;
-  for (int server = 0; server < server_group_.size(); ++server) {
-    const v1::DescribeReply& own = servers[server];
-    rooms.push_back(RoomOn(own, needed, slots));
-    free += rooms.back().in_all;
-    shares.push_back(fmt::format("{}: {} of {}", server_group_.client(server).address(),
-                                 FormatBytes(own.memory_free()), FormatBytes(own.memory_budget())));
-    if (!own.has_spill()) continue;
-    shares.back() += fmt::format(", and {} of {} on disk, where the {} for gradients cannot go",
-                                 FormatBytes(own.spill().free()), FormatBytes(own.spill().budget()),
-                                 FormatBytes(slots));
-  }
-  if (needed > free) {
-    return Error(absl::StatusCode::kResourceExhausted,
-                 "the state of {} parameters needs {}, but the servers have {} free ({}); use more "
-                 "servers or larger ones (`farstep serve --memory`), a disk (`--spill-dir`, "
-                 "`--spill`), or end other jobs",
-                 parameters, FormatExactly(needed), FormatExactly(free),
-                 absl::StrJoin(shares, ", "));
-  }
-
-  std::vector<int64_t> loads(server_group_.size());
-  for (const Catalog::Entry& entry : catalog_) {
-    for (int chunk = 0; chunk < entry.spec.placement_size(); ++chunk) {
-      loads[entry.spec.placement(chunk)] += ChunkBytes(entry.spec, entry.elements, chunk);
-    }
-  }
-  std::vector<int64_t> capacities = Shares(rooms, needed);
-  for (int server = 0; server < server_group_.size(); ++server) capacities[server] += loads[server];
-  ChunkPlacer placer(std::move(capacities), std::move(loads));
-  for (v1::Tensor& tensor : *added.mutable_tensors()) {
-    const int64_t elements = *CountElements(tensor);
-    for (int64_t chunk = 0; chunk < ChunkCount(elements); ++chunk) {
-      tensor.add_placement(placer.Deal(ChunkBytes(tensor, elements, chunk)));
-    }
-  }
-  return absl::OkStatus();
 }
 
 absl::Status Leader::Register(const v1::TensorList& added) {
@@ -161,47 +98,22 @@ absl::StatusOr<v1::Decision> Leader::Step(std::span<const v1::Proposal> proposal
 }
 
 absl::StatusOr<std::vector<double>> Leader::Seal(std::span<const v1::Proposal> proposals,
-                                                 const v1::Record& draft) {
-  v1::SealRequest request;
-  *request.mutable_tensors() = draft.tensors();
-  for (const v1::Proposal& proposal : proposals) {
-    for (const auto& [tensor, generation] : proposal.step().generations()) {
-      if (generation > 0) (*request.mutable_generations())[tensor] = generation;
-    }
-  }
-  FARSTEP_ASSIGN_OR_RETURN(
-      const std::vector<v1::SealReply> replies,
-      server_group_.Broadcast<v1::SealReply>(request, server_group_.timeout(),
-                                             [&](int server, v1::SealRequest& own) {
-                                               for (const v1::Proposal& proposal : proposals) {
-                                                 own.add_frames(proposal.step().frames(server));
-                                               }
-                                             }));
-  // In chunk order, so that the norm does not depend on the placement.
-  std::vector<int> next(server_group_.size());
-  std::vector<double> squares;
-  for (const uint32_t tensor : draft.tensors()) {
-    double& sum = squares.emplace_back();
-    for (const uint32_t server : catalog_[tensor].spec.placement()) {
-      if (next[server] == replies[server].sums_size()) {
-        return Error(absl::StatusCode::kInternal, "server {} reported too few chunks",
-                     server_group_.client(static_cast<int>(server)).address());
-      }
-      sum += replies[server].sums(next[server]++);
-    }
-  }
-  return squares;
+                                                 v1::Record& draft) {
+  sealing_ = true;
+  if (rebuilder_) FARSTEP_RETURN_IF_ERROR(rebuilder_->ChangeMembers());
+  FARSTEP_ASSIGN_OR_RETURN(Sealed sealed, SealAll(server_group_, catalog_, proposals, draft));
+  if (rebuilder_) FARSTEP_RETURN_IF_ERROR(rebuilder_->AddRelocations(sealed.unforwarded, draft));
+  return std::move(sealed.squares);
 }
 
 absl::StatusOr<v1::Decision> Leader::Rewrite(const v1::Progress& progress, const States& states,
                                              uint64_t publication) {
-  v1::SealRequest seal;
-  seal.mutable_frames()->Resize(server_group_.options().ranks, 0);
-  FARSTEP_RETURN_IF_ERROR(
-      server_group_.Broadcast<v1::SealReply>(seal, server_group_.timeout()).status());
+  v1::Record record;
+  *record.mutable_progress() = progress;
+  *record.mutable_rank_states() = states;
+  FARSTEP_RETURN_IF_ERROR(Seal({}, record).status());
   Decided& decided = undelivered_.emplace();
-  *decided.request.mutable_record()->mutable_progress() = progress;
-  *decided.request.mutable_record()->mutable_rank_states() = states;
+  *decided.request.mutable_record() = std::move(record);
   if (publication != 0 || (publish_every() > 0 && !progress.loading())) {
     *decided.request.mutable_record()->mutable_publication() =
         NextPublication(server_group_, publication);
@@ -211,23 +123,34 @@ absl::StatusOr<v1::Decision> Leader::Rewrite(const v1::Progress& progress, const
 }
 
 absl::StatusOr<v1::Decision> Leader::Deliver() {
-  FARSTEP_ASSIGN_OR_RETURN(
-      const std::vector<v1::CommitReply> replies,
-      server_group_.Broadcast<v1::CommitReply>(undelivered_->request, server_group_.timeout()));
-  if (v1::OperatorRequest operator_request;
-      operator_request.ParseFromString(replies[0].wish()) && !operator_request.move_to().empty()) {
-    *undelivered_->decision.mutable_stepped()->mutable_operator_request() =
-        std::move(operator_request);
+  v1::Record& record = *undelivered_->request.mutable_record();
+  FARSTEP_ASSIGN_OR_RETURN(const std::vector<v1::CommitReply> replies,
+                           CommitAll(server_group_, undelivered_->request,
+                                     rebuilder_ ? rebuilder_->leaving() : ServerSet()));
+  v1::Outcome& outcome = *undelivered_->decision.mutable_stepped();
+  for (size_t server = 0; server < replies.size() && !outcome.has_operator_request(); ++server) {
+    v1::OperatorRequest wish;
+    if (!wish.ParseFromString(replies[server].wish()) || wish.move_to().empty()) continue;
+    wish.set_server(server);
+    *outcome.mutable_operator_request() = std::move(wish);
   }
-  states_.Swap(undelivered_->request.mutable_record()->mutable_rank_states());
+  outcome.mutable_relocations()->Swap(record.mutable_relocations());
+  states_.Swap(record.mutable_rank_states());
+  sealing_ = false;
   return std::exchange(undelivered_, std::nullopt)->decision;
+}
+
+void Leader::Committed(const v1::Progress& progress) {
+  if (rebuilder_) rebuilder_->Committed(progress);
 }
 
 absl::StatusOr<std::optional<v1::Decision>> Leader::Settle() {
   if (undelivered_) return Deliver();
+  if (rebuilder_) rebuilder_->Cancel();
   FARSTEP_RETURN_IF_ERROR(
       server_group_.Broadcast<v1::DiscardReply>(v1::DiscardRequest(), server_group_.timeout())
           .status());
+  sealing_ = false;
   return std::nullopt;
 }
 

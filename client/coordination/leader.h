@@ -1,11 +1,13 @@
 #ifndef FARSTEP_CLIENT_COORDINATION_LEADER_H_
 #define FARSTEP_CLIENT_COORDINATION_LEADER_H_
 
+#include <memory>
 #include <optional>
 #include <span>
 
 #include "client/base/catalog.h"
 #include "client/cluster/server_group.h"
+#include "client/coordination/rebuilder.h"
 
 namespace farstep::client {
 
@@ -20,8 +22,9 @@ class Leader {
  public:
   using States = google::protobuf::RepeatedPtrField<std::string>;
 
-  Leader(ServerGroup& server_group, const Catalog& catalog, States states = {})
-      : server_group_(server_group), catalog_(catalog), states_(std::move(states)) {}
+  // `networked` is as in RankContext.
+  Leader(ServerGroup& server_group, const Catalog& catalog, States states = {},
+         bool networked = false);
 
   // The proposals are by rank.
   absl::StatusOr<v1::Decision> Rule(std::span<const v1::Proposal> proposals,
@@ -30,6 +33,9 @@ class Leader {
   // Ends an attempt that a failure has left open: delivers its commit if one may have been sent,
   // and returns that decision, or else discards it.
   absl::StatusOr<std::optional<v1::Decision>> Settle();
+
+  // Whether a failure has left an attempt that is sealed, or may be.
+  bool InMidCommit() const { return sealing_; }
 
   // Drops the tensors that servers have and the catalog has not.
   absl::Status Trim() { return Register({}); }
@@ -42,6 +48,12 @@ class Leader {
   absl::StatusOr<v1::Decision> Rewrite(const v1::Progress& progress, const States& states,
                                        uint64_t publication = 0);
 
+  // Follows every commit, once the server group and the catalog have been brought up to it.
+  void Committed(const v1::Progress& progress);
+  void StopRebuilding() { rebuilder_.reset(); }
+  // Null without replicas.
+  Rebuilder* rebuilder() { return rebuilder_.get(); }
+
   // The ranks' states at the last commit.
   const States& states() const { return states_; }
 
@@ -49,14 +61,13 @@ class Leader {
   int64_t publish_every() const { return server_group_.options().publish_every; }
 
   absl::StatusOr<v1::Decision> AddTensors(std::span<const v1::Proposal> proposals);
-  absl::Status Place(v1::TensorList& added);
   absl::Status Register(const v1::TensorList& added);
 
   absl::StatusOr<v1::Decision> Step(std::span<const v1::Proposal> proposals,
                                     const v1::Progress& progress);
-  // Returns the sum of squares of each of the draft's tensors.
+  // Adds any relocations to the draft. Returns the sum of squares of each of its tensors.
   absl::StatusOr<std::vector<double>> Seal(std::span<const v1::Proposal> proposals,
-                                           const v1::Record& draft);
+                                           v1::Record& draft);
   absl::StatusOr<v1::Decision> Deliver();
 
   struct Decided {
@@ -68,8 +79,10 @@ class Leader {
   const Catalog& catalog_;
   States states_;
   bool restored_ = false;  // The next step is published, whatever its number.
+  bool sealing_ = false;
   // From just before a commit is sent until every server has confirmed it.
   std::optional<Decided> undelivered_;
+  std::unique_ptr<Rebuilder> rebuilder_;
 };
 
 }  // namespace farstep::client

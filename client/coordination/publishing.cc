@@ -8,7 +8,7 @@
 namespace farstep::client {
 
 absl::Status CheckServersPublish(ServerGroup& servers, const Descriptions& descriptions) {
-  for (int server = 0; server < servers.size(); ++server) {
+  for (const int server : servers.Live()) {
     if (descriptions[server].publishes()) continue;
     return Invalid("server {} runs Farstep {}, which cannot serve readers; upgrade that server",
                    servers.client(server).address(), Printable(descriptions[server].version()));
@@ -17,12 +17,15 @@ absl::Status CheckServersPublish(ServerGroup& servers, const Descriptions& descr
 }
 
 Offer OfferOf(const ServerGroup& servers, const Descriptions& descriptions) {
-  Offer offer{.any = true};
-  for (bool first = true; const v1::DescribeReply& server : descriptions) {
-    const auto job =
-        std::ranges::find(server.jobs(), servers.join_info().job(), &v1::JobSummary::id);
-    if (job == server.jobs().end() || job->publications().empty()) return {};
-    const v1::Publication& newest = *job->publications().rbegin();
+  Offer offer;
+  for (bool first = true; const int server : servers.Live()) {
+    const auto& jobs = descriptions[server].jobs();
+    const auto job = std::ranges::find(jobs, servers.join_info().job(), &v1::JobSummary::id);
+    const bool offers = job != jobs.end() && !job->publications().empty();
+    // With replicas, a server may have joined since.
+    if (!offers && !servers.join_info().has_view()) return {};
+    const v1::Publication newest = offers ? *job->publications().rbegin() : v1::Publication();
+    offer.any |= offers;
     if (std::exchange(first, false)) offer.current = newest.id();
     if (!newest.current() || newest.id() != offer.current) offer.current = 0;
   }
@@ -32,22 +35,17 @@ Offer OfferOf(const ServerGroup& servers, const Descriptions& descriptions) {
 absl::Status AdmitVersions(ServerGroup& servers) {
   v1::PublishRequest request;
   // Every server is heard out, so that none admits its share after the others have given theirs up.
-  std::vector<absl::Status> answers(servers.size());
-  FARSTEP_RETURN_IF_ERROR(servers.OnFirst(servers.size(), [&](int server, const Batch& batch) {
-    v1::PublishRequest own;
-    *own.mutable_stamp() = servers.Stamp(server);
-    v1::PublishReply reply;
-    answers[server] = servers.client(server).Invoke({.request = own,
-                                                     .reply = reply,
-                                                     .deadline = Clock::now() + servers.timeout(),
-                                                     .cancelled = [&] { return batch.failed(); }});
-    return absl::IsResourceExhausted(answers[server]) ? absl::OkStatus() : answers[server];
-  }));
-  const auto refusal = std::ranges::find_if_not(answers, &absl::Status::ok);
-  if (refusal == answers.end()) return absl::OkStatus();
+  FARSTEP_ASSIGN_OR_RETURN(const auto answers,
+                           servers.AskEach<v1::PublishReply>(request, servers.timeout()));
+  absl::Status refusal;
+  for (const auto& answer : answers) {
+    if (!absl::IsResourceExhausted(answer.status())) FARSTEP_RETURN_IF_ERROR(answer.status());
+    refusal.Update(answer.status());
+  }
+  if (refusal.ok()) return refusal;
   request.set_give_back(true);
   FARSTEP_RETURN_IF_ERROR(servers.Broadcast<v1::PublishReply>(request, servers.timeout()).status());
-  return *refusal;
+  return refusal;
 }
 
 v1::Publication NextPublication(ServerGroup& servers, uint64_t id) {
@@ -57,14 +55,18 @@ v1::Publication NextPublication(ServerGroup& servers, uint64_t id) {
   return publication;
 }
 
-absl::Status PublishNow(ServerGroup& servers, bool only_first) {
+absl::Status PublishNow(ServerGroup& servers, PublishIf condition) {
   FARSTEP_ASSIGN_OR_RETURN(
       const Descriptions descriptions,
       servers.Broadcast<v1::DescribeReply>(v1::DescribeRequest(), servers.timeout()));
   FARSTEP_RETURN_IF_ERROR(CheckServersPublish(servers, descriptions));
-  FARSTEP_RETURN_IF_ERROR(AdmitVersions(servers));
   const Offer offer = OfferOf(servers, descriptions);
-  if (offer.current != 0 || (only_first && offer.any)) return absl::OkStatus();
+  if (condition == PublishIf::kAnyOffered && !offer.any) return absl::OkStatus();
+  FARSTEP_RETURN_IF_ERROR(AdmitVersions(servers));
+  if ((condition == PublishIf::kNoneOffered && offer.any) ||
+      (condition == PublishIf::kNotOffered && offer.current != 0)) {
+    return absl::OkStatus();
+  }
   v1::PublishRequest request;
   request.set_version(servers.version);
   *request.mutable_publication() = NextPublication(servers);

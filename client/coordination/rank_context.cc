@@ -10,7 +10,7 @@ std::unique_ptr<ServerGroup> RankContext::Take(std::unique_ptr<ServerGroup> next
   transfers.emplace(*server_group, catalog, gpus, progress,
                     transfers ? transfers->traffic() : Traffic());
   coordinator.emplace(*server_group);
-  if (options.rank == 0) leader.emplace(*server_group, catalog, std::move(states));
+  if (options.rank == 0) leader.emplace(*server_group, catalog, std::move(states), networked);
   return next;
 }
 
@@ -25,6 +25,7 @@ v1::JobState RankContext::job_state() const {
 }
 
 absl::Status RankContext::Adopt(const v1::JobState& job_state) {
+  FARSTEP_RETURN_IF_ERROR(server_group->AddNewMembers());
   for (int id = 0; id < job_state.tensors_size(); ++id) {
     if (id < catalog.size()) {
       catalog[id].spec = job_state.tensors(id);
@@ -40,6 +41,9 @@ absl::Status RankContext::Adopt(const v1::JobState& job_state) {
 }
 
 absl::Status RankContext::Apply(const v1::Decision& decision) {
+  for (const v1::Relocation& relocation : decision.stepped().relocations()) {
+    Relocate(relocation, catalog[relocation.tensor()].spec);
+  }
   for (const v1::Tensor& tensor : decision.added().tensors()) {
     FARSTEP_RETURN_IF_ERROR(catalog.Add(tensor));
     progress.add_tensor_steps(0);
@@ -47,7 +51,9 @@ absl::Status RankContext::Apply(const v1::Decision& decision) {
   if (decision.has_stepped()) {
     progress = decision.stepped().progress();
     ++server_group->version;
+    FARSTEP_RETURN_IF_ERROR(server_group->AddNewMembers());
     NextAttempt();
+    if (leader) leader->Committed(progress);
   }
   return absl::OkStatus();
 }
@@ -55,6 +61,17 @@ absl::Status RankContext::Apply(const v1::Decision& decision) {
 void RankContext::NextAttempt() {
   ++server_group->attempt;
   transfers->NextAttempt();
+}
+
+absl::Status RankContext::Discard() {
+  FARSTEP_RETURN_IF_ERROR(leader->Settle().status());
+  NextAttempt();
+  return absl::OkStatus();
+}
+
+absl::Status RankContext::Rewrite(const v1::Progress& next, const Leader::States& states) {
+  FARSTEP_ASSIGN_OR_RETURN(const v1::Decision decision, leader->Rewrite(next, states));
+  return Apply(decision);
 }
 
 }  // namespace farstep::client

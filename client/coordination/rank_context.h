@@ -27,6 +27,11 @@ struct RankContext {
   absl::Status Apply(const v1::Decision& decision);
   void NextAttempt();
 
+  // These two are the leader's, in a task of its own.
+  // Opens a new attempt, in which no earlier write can still arrive.
+  absl::Status Discard();
+  absl::Status Rewrite(const v1::Progress& next, const Leader::States& states);
+
   JobOptions options;
   bool networked = false;  // Addresses are real ones, and not those of the caller's own `connect`.
   Catalog catalog;

@@ -7,6 +7,7 @@
 #include "client/cluster/discovery.h"
 #include "client/coordination/heartbeat.h"
 #include "client/lifecycle/migration.h"
+#include "client/lifecycle/rearrange.h"
 #include "common/base/log.h"
 
 namespace farstep::client {
@@ -44,13 +45,51 @@ absl::StatusOr<v1::Report> LeaderTasks::Run(const std::string& purpose, const Wo
   return report;
 }
 
+absl::StatusOr<std::vector<std::string>> LeaderTasks::Destination(
+    const std::vector<std::string>& servers) {
+  FARSTEP_RETURN_IF_ERROR(CheckServers(servers, /*parse=*/true));
+  if (pushed_) return OutOfOrder("gradients have been pushed; move between step() and backward");
+  return context_.networked ? DiscoverAll(servers, context_.options) : servers;
+}
+
+absl::StatusOr<v1::Report> LeaderTasks::Rearrange(
+    const std::optional<std::vector<std::string>>& servers) {
+  const auto as_task = [&](const std::function<absl::StatusOr<int64_t>()>& work) {
+    return Run("move the job", [&]() -> absl::StatusOr<v1::Report> {
+      const uint64_t attempt = context_.server_group->attempt;
+      const absl::StatusOr<int64_t> moved = work();
+      if (absl::IsCancelled(moved.status()) || context_.leader->InMidCommit()) return moved.status();
+      v1::Report report;
+      report.set_moved(moved.value_or(0));
+      if (!moved.ok()) *report.mutable_refusal() = ToWire(At("the job has not moved", moved.status()));
+      if (context_.server_group->attempt != attempt || moved.ok()) {
+        *report.mutable_job_state() = context_.job_state();
+        // Every rank would get them all, and none needs them.
+        report.mutable_job_state()->clear_rank_states();
+      }
+      return report;
+    });
+  };
+  std::vector<std::string> found;
+  absl::StatusOr<v1::Report> report = as_task([&]() -> absl::StatusOr<int64_t> {
+    if (servers) {
+      FARSTEP_ASSIGN_OR_RETURN(found, Destination(*servers));
+    }
+    FARSTEP_RETURN_IF_ERROR(AddServers(context_, found));
+    return 0;
+  });
+  if (report.ok() && !report->has_refusal()) {
+    report = as_task([&] { return MakeCopies(context_, static_cast<int>(found.size())); });
+  }
+  if (context_.leader) context_.leader->rebuilder()->MoveTo({});
+  return report;
+}
+
 absl::StatusOr<v1::Report> LeaderTasks::Move(const std::vector<std::string>& servers) {
+  if (context_.server_group->monitor() != nullptr) return Rearrange(servers);
   Successor successor;
   const auto build = [&]() -> absl::Status {
-    FARSTEP_RETURN_IF_ERROR(CheckServers(servers, /*parse=*/true));
-    if (pushed_) return OutOfOrder("gradients have been pushed; move between step() and backward");
-    FARSTEP_ASSIGN_OR_RETURN(const std::vector<std::string> found,
-                             context_.networked ? DiscoverAll(servers, context_.options) : servers);
+    FARSTEP_ASSIGN_OR_RETURN(const std::vector<std::string> found, Destination(servers));
     FARSTEP_ASSIGN_OR_RETURN(successor, BuildSuccessor(context_, found));
     return absl::OkStatus();
   };
@@ -100,13 +139,12 @@ absl::Status LeaderTasks::FinishMove() {
 absl::Status LeaderTasks::Grant(const v1::OperatorRequest& operator_request) {
   const std::vector servers(operator_request.move_to().begin(), operator_request.move_to().end());
   if (!context_.leader) return Move(servers).status();
-  // A client of its own, since the server group's goes with the move.
-  const std::string address = context_.server_group->client(0).address();
-  ServerClient client(address, context_.options.connect(address));
-  const v1::Stamp stamp = context_.server_group->Stamp(0);
-  FARSTEP_RETURN_IF_ERROR(
-      (Topic{&client, stamp, kOperatorTopic}.Post("", context_.server_group->timeout())));
-  Heartbeat heartbeat({&client, stamp, operator_request.topic()}, context_.server_group->timeout());
+  const auto asked = static_cast<int>(operator_request.server());
+  Topic topic{{context_.server_group->clients()[asked]}, {context_.server_group->Stamp(asked)},
+              kOperatorTopic};
+  FARSTEP_RETURN_IF_ERROR(UnlessGivenUp(topic.Post("", context_.server_group->timeout())));
+  topic.name = operator_request.topic();
+  Heartbeat heartbeat(std::move(topic), context_.server_group->timeout());
   const absl::StatusOr<v1::Report> report = Move(servers);
   const absl::Status result = report.ok() ? FromWire(report->refusal()) : report.status();
   heartbeat.Finish(result);

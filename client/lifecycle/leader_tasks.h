@@ -3,6 +3,7 @@
 
 #include <functional>
 #include <memory>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -23,6 +24,8 @@ class LeaderTasks {
   absl::StatusOr<v1::Report> Run(const std::string& purpose, const Work& work);
 
   absl::StatusOr<v1::Report> Move(const std::vector<std::string>& servers);
+  // With replicas: makes the copies that are due now, and not beside the steps.
+  absl::StatusOr<v1::Report> Rebuild() { return Rearrange({}); }
   // Moves the job for an operator. A refusal goes to the operator and the log.
   absl::Status Grant(const v1::OperatorRequest& operator_request);
   // Repeats a switch that an error has left open, if there is one.
@@ -30,6 +33,10 @@ class LeaderTasks {
 
  private:
   absl::StatusOr<v1::Report> RunOnLeader(const std::string& purpose, const Work& work);
+  // What the leader makes of the servers of a move.
+  absl::StatusOr<std::vector<std::string>> Destination(const std::vector<std::string>& servers);
+  // A move with replicas, or without `servers` a rebuild.
+  absl::StatusOr<v1::Report> Rearrange(const std::optional<std::vector<std::string>>& servers);
 
   RankContext& context_;
   bool pushed_ = false;  // Some rank has pushed a gradient. Only the leader knows.

@@ -126,7 +126,7 @@ class Reading {
       for (auto& [server, share] : Shares(shard)) {
         tasks.push_back(
             {shared_ ? server : 0, [&, to = server, own = std::move(share)](const Batch& batch) {
-               return Read(copier, to, own, check_only, batch);
+               return UnlessGivenUp(Read(copier, to, own, check_only, batch));
              }});
       }
     }
@@ -140,9 +140,11 @@ class Reading {
     empty.clear_ranges();
     std::map<int, v1::Shard> shares;
     for (const v1::Range& range : shard.ranges()) {
-      const uint32_t server = saved_.manifest.tensors(static_cast<int>(range.tensor()))
-                                  .placement(static_cast<int>(range.begin() / kChunkElements));
-      *shares.try_emplace(static_cast<int>(server), empty).first->second.add_ranges() = range;
+      const Pair pair = PairOf(saved_.manifest.tensors(static_cast<int>(range.tensor())),
+                               range.begin() / kChunkElements);
+      for (const int server : std::set{pair.primary, pair.backup}) {
+        *shares.try_emplace(server, empty).first->second.add_ranges() = range;
+      }
     }
     return shares;
   }
@@ -185,25 +187,15 @@ class Reading {
   bool shared_ = false;
 };
 
-// Opens a new attempt, in which no earlier write can still arrive.
-absl::Status Discard(RankContext& context) {
-  FARSTEP_RETURN_IF_ERROR(context.leader->Settle().status());
-  context.NextAttempt();
-  return absl::OkStatus();
-}
-
-absl::Status Rewrite(RankContext& context, const v1::Progress& progress,
-                     const Leader::States& states) {
-  FARSTEP_ASSIGN_OR_RETURN(const v1::Decision decision, context.leader->Rewrite(progress, states));
-  return context.Apply(decision);
-}
-
 // The job has no commit, so whoever finds it half filled removes it.
 absl::Status Restore(RankContext& context, const std::string& path) {
   FARSTEP_ASSIGN_OR_RETURN(Checkpoint saved, checkpoint::OpenCheckpoint(path));
   v1::TensorList tensors;
   tensors.mutable_tensors()->Swap(saved.manifest.mutable_tensors());
-  for (v1::Tensor& tensor : *tensors.mutable_tensors()) tensor.clear_placement();
+  for (v1::Tensor& tensor : *tensors.mutable_tensors()) {
+    tensor.clear_placement();
+    tensor.clear_backups();
+  }
   FARSTEP_RETURN_IF_ERROR(context.leader->Admit(tensors));
   *saved.manifest.mutable_tensors() = tensors.tensors();
   Reading reading(*context.server_group, saved);
@@ -211,7 +203,7 @@ absl::Status Restore(RankContext& context, const std::string& path) {
   FARSTEP_RETURN_IF_ERROR(reading.Run(/*check_only=*/false));
   for (const v1::Tensor& tensor : tensors.tensors())
     FARSTEP_RETURN_IF_ERROR(context.catalog.Add(tensor));
-  return Rewrite(context, ProgressOf(saved.manifest, context.options.loss_scale),
+  return context.Rewrite(ProgressOf(saved.manifest, context.options.loss_scale),
                  saved.manifest.rank_states());
 }
 
@@ -244,10 +236,12 @@ absl::StatusOr<v1::Report> Load(RankContext& context, const std::string& folder,
     if (context.progress.step() > 0 && !context.progress.loading()) {
       FARSTEP_RETURN_IF_ERROR(reading.Run(/*check_only=*/true));
     }
-    FARSTEP_RETURN_IF_ERROR(Discard(context));
+    FARSTEP_RETURN_IF_ERROR(context.Discard());
     v1::Progress loading = context.progress;
     loading.set_loading(true);
-    FARSTEP_RETURN_IF_ERROR(Rewrite(context, loading, {}));
+    FARSTEP_RETURN_IF_ERROR(context.Rewrite(loading, {}));
+    // With replicas, that commit may have relocated chunks.
+    *saved.manifest.mutable_tensors() = context.catalog.specs().tensors();
     FARSTEP_RETURN_IF_ERROR(reading.Run(/*check_only=*/false));
     for (const auto& [names, tensors] : conversions) {
       LogWarning("the state of {} tensors in {} has been converted from ({}) to ({})", tensors,
@@ -255,7 +249,7 @@ absl::StatusOr<v1::Report> Load(RankContext& context, const std::string& folder,
     }
     report.set_folder(saved.folder.path());
     report.set_saver_state(saved.manifest.saver_state());
-    return Rewrite(context, ProgressOf(saved.manifest, context.options.loss_scale),
+    return context.Rewrite(ProgressOf(saved.manifest, context.options.loss_scale),
                    saved.manifest.rank_states());
   }();
   if (!status.ok() && !absl::IsUnknown(status) && !absl::IsInvalidArgument(status)) return status;
@@ -298,7 +292,7 @@ absl::StatusOr<v1::Report> RestoreFromSeries(RankContext& context) {
           Quoted(options.name), MessageOf(status), Quoted(path));
     }
     LogWarning("a checkpoint is passed over: {}", MessageOf(status));
-    FARSTEP_RETURN_IF_ERROR(Discard(context));
+    FARSTEP_RETURN_IF_ERROR(context.Discard());
     FARSTEP_RETURN_IF_ERROR(context.leader->Trim());
   }
   return At(fmt::format("job {} is lost, and {} has no whole checkpoint", Quoted(options.name),

@@ -1,6 +1,8 @@
 #include "client/lifecycle/migration.h"
 
 #include <algorithm>
+#include <atomic>
+#include <functional>
 #include <map>
 #include <utility>
 
@@ -10,6 +12,7 @@
 #include "client/transfer/state_copier.h"
 #include "common/base/log.h"
 #include "common/base/random.h"
+#include "common/protocol/error_detail.h"
 #include "common/protocol/placement.h"
 #include "common/protocol/spill.h"
 #include "common/protocol/state_layout.h"
@@ -71,7 +74,7 @@ v1::TensorList Replace(const Catalog& catalog, uint64_t job, const std::vector<i
 }
 
 // Returns the number of parameters copied.
-absl::StatusOr<int64_t> Copy(RankContext& context, ServerGroup& next,
+absl::StatusOr<int64_t> Copy(RankContext& context, ServerGroup& next, const Descriptions& descriptions,
                              const std::vector<int>& stayers, const v1::TensorList& tensors) {
   // For each pair of servers, as if its chunks lay in a file.
   std::map<std::pair<int, int>, v1::Shard> routes;
@@ -88,18 +91,34 @@ absl::StatusOr<int64_t> Copy(RankContext& context, ServerGroup& next,
   }
   const StateCopier source(*context.server_group, context.options.interrupted);
   const StateCopier sink(next, nullptr);
-  std::vector<StateCopier::Task> tasks;
+  std::vector<std::atomic<bool>> relayed(next.size());
+  const auto copy = [&](int from, int to, const checkpoint::Run& run, const Batch& batch) {
+    if (descriptions[to].replicates() && !relayed[to]) {
+      v1::FetchRequest request = source.FetchFrom(from);
+      run.AddPieces(*request.mutable_pieces());
+      v1::FetchReply reply;
+      absl::Status status = sink.Send(to, std::move(request), reply, batch);
+      if (ReasonOf(status) != v1::REASON_NO_PEER) return status;
+      if (!relayed[to].exchange(true)) {
+        Log(Severity::kNotice, "the move passes through this process: " + MessageOf(status));
+      }
+    }
+    const auto memory = std::make_unique_for_overwrite<std::byte[]>(run.bytes);
+    const std::span bytes(memory.get(), run.bytes);
+    FARSTEP_RETURN_IF_ERROR(source.Read(from, run, 0, bytes, batch));
+    return sink.Write(to, run, bytes, batch);
+  };
+  // The routes take turns, so that all the old servers send at once.
+  std::multimap<size_t, StateCopier::Task> by_turn;
   for (const auto& [ends, route] : routes) {
-    FARSTEP_ASSIGN_OR_RETURN(std::vector<checkpoint::Run> runs, checkpoint::RunsOf(route));
-    for (checkpoint::Run& run : runs) {
-      tasks.push_back({0, [&, servers = ends, own = std::move(run)](const Batch& batch) {
-                         const auto memory = std::make_unique_for_overwrite<std::byte[]>(own.bytes);
-                         const std::span bytes(memory.get(), own.bytes);
-                         FARSTEP_RETURN_IF_ERROR(source.Read(servers.first, own, 0, bytes, batch));
-                         return sink.Write(servers.second, own, bytes, batch);
-                       }});
+    FARSTEP_ASSIGN_OR_RETURN(const std::vector<checkpoint::Run> runs, checkpoint::RunsOf(route));
+    for (size_t turn = 0; turn < runs.size(); ++turn) {
+      by_turn.insert({turn, {ends.second, std::bind_front(copy, ends.first, ends.second, runs[turn])}});
     }
   }
+  std::vector<StateCopier::Task> tasks;
+  tasks.reserve(by_turn.size());
+  for (auto& [turn, task] : by_turn) tasks.push_back(std::move(task));
   FARSTEP_RETURN_IF_ERROR(source.RunAll(tasks));
   return parameters;
 }
@@ -124,11 +143,11 @@ absl::Status Fill(RankContext& context, const std::vector<int>& stayers,
   uint64_t publication = offer.current;
   // An older version cannot come along, and readers must not be left with none.
   if (offer.any && publication == 0) publication = RandomId();
-  if (publication != 0) {
+  if (publication != 0 && context.options.publish_every == 0) {
     FARSTEP_RETURN_IF_ERROR(CheckServersPublish(next, descriptions));
     FARSTEP_RETURN_IF_ERROR(AdmitVersions(next));
   }
-  FARSTEP_ASSIGN_OR_RETURN(const int64_t moved, Copy(context, next, stayers, tensors));
+  FARSTEP_ASSIGN_OR_RETURN(const int64_t moved, Copy(context, next, descriptions, stayers, tensors));
   v1::JobState& job_state = *successor.report.mutable_job_state() = context.job_state();
   FARSTEP_RETURN_IF_ERROR(
       builder.Rewrite(job_state.progress(), job_state.rank_states(), publication).status());

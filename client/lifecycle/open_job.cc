@@ -6,14 +6,14 @@
 #include <utility>
 
 #include "absl/strings/str_join.h"
-#include "checkpoint/damage.h"
-#include "checkpoint/owner.h"
 #include "checkpoint/series.h"
-#include "client/cluster/check_coding.h"
-#include "client/cluster/check_rules.h"
-#include "client/coordination/publishing.h"
+#include "client/cluster/discovery.h"
+#include "client/coordination/joining.h"
 #include "client/lifecycle/locate.h"
 #include "client/lifecycle/migration.h"
+#include "client/lifecycle/reconcile.h"
+#include "client/lifecycle/resume_replicas.h"
+#include "client/lifecycle/takeover_checks.h"
 #include "common/base/log.h"
 #include "common/base/random.h"
 #include "common/base/status.h"
@@ -99,53 +99,6 @@ absl::StatusOr<Sighting> LookFor(ServerGroup& server_group, const Descriptions& 
   return sighting;
 }
 
-// Brings fenced servers to one version, and to a fresh attempt.
-absl::StatusOr<v1::JobState> Reconcile(ServerGroup& server_group,
-                                       const std::vector<v1::AttachReply>& replies) {
-  const v1::AttachReply& newest = *std::ranges::max_element(replies, {}, &v1::AttachReply::version);
-  bool replay = false;
-  for (int server = 0; server < server_group.size(); ++server) {
-    const v1::AttachReply& reply = replies[server];
-    if (reply.version() == newest.version()) continue;
-    if (reply.version() + 1 != newest.version() || !reply.sealed() ||
-        reply.attempt() != newest.record_attempt()) {
-      return Error(absl::StatusCode::kDataLoss, "server {} is at version {}, and another at {}",
-                   server_group.client(server).address(), reply.version(), newest.version());
-    }
-    replay = true;
-  }
-  if (replay) {
-    v1::CommitRequest request;
-    *request.mutable_record() = newest.record();
-    server_group.attempt = newest.record_attempt();
-    FARSTEP_RETURN_IF_ERROR(
-        server_group.Broadcast<v1::CommitReply>(request, server_group.timeout()).status());
-  }
-  server_group.attempt =
-      std::ranges::max_element(replies, {}, &v1::AttachReply::attempt)->attempt();
-  FARSTEP_RETURN_IF_ERROR(
-      server_group.Broadcast<v1::DiscardReply>(v1::DiscardRequest(), server_group.timeout())
-          .status());
-
-  v1::JobState job_state;
-  job_state.set_attempt(server_group.attempt + 1);
-  job_state.set_version(newest.version());
-  *job_state.mutable_progress() = newest.record().progress();
-  *job_state.mutable_rank_states() = newest.record().rank_states();
-  // Tensors that no commit counts may be half seeded.
-  for (int id = 0; id < job_state.progress().tensor_steps_size(); ++id) {
-    *job_state.add_tensors() = newest.tensors(id);
-  }
-  return job_state;
-}
-
-absl::Status LacksEarlyWeights(const std::string& name) {
-  return Invalid(
-      "job {} was made without early_weights, and has no memory for it; resume it without, or save "
-      "a checkpoint, remove the job with `farstep job rm`, and resume from the checkpoint",
-      Quoted(name));
-}
-
 // Returns nothing, and removes the job, if it never came to a first commit.
 absl::StatusOr<std::optional<Opened>> TakeOver(ServerGroup& server_group,
                                                const Descriptions& descriptions,
@@ -188,25 +141,6 @@ absl::StatusOr<std::optional<Opened>> TakeOver(ServerGroup& server_group,
   }
   Opened opened{std::make_unique<ServerGroup>(options, join_info)};
   FARSTEP_ASSIGN_OR_RETURN(opened.job_state, Reconcile(*opened.server_group, replies));
-  if (opened.job_state.progress().loading()) {
-    return Error(absl::StatusCode::kDataLoss,
-                 "job {} cannot be resumed: its last trainer stopped while loading state into it; "
-                 "remove it with `farstep job rm`, and load that state again",
-                 Quoted(options.name));
-  }
-  for (int server = 0; server < server_group.size(); ++server) {
-    // On a server that was behind, they belong to the commit that has just been replayed.
-    if (!listed[server].uncommitted_writes() ||
-        listed[server].version() != opened.job_state.version()) {
-      continue;
-    }
-    return Error(absl::StatusCode::kDataLoss,
-                 "job {} cannot be resumed: its last trainer stopped after step {} while editing "
-                 "weights or writing state, and server {} holds changes that no step committed; "
-                 "remove it with `farstep job rm`, and load a checkpoint",
-                 Quoted(options.name), opened.job_state.progress().step(),
-                 server_group.client(server).address());
-  }
   if (unfit && opened.job_state.tensors_size() > 0) return LacksEarlyWeights(options.name);
   return opened;
 }
@@ -229,65 +163,20 @@ absl::Status CheckUnlisted(const JobOptions& options, const Descriptions& listed
   return absl::OkStatus();
 }
 
-// Servers that were given up for lost may come back with the job as it was then. Its saves would
-// push out those of the job that has been restored elsewhere and gone further.
-absl::Status CheckNotOvertaken(const std::string& name, const Sighting& sighting,
-                               const std::string& newest) {
-  if (sighting.step == 0 || !sighting.lacking.empty() ||
-      checkpoint::StepOf(newest) <= sighting.step) {
-    return absl::OkStatus();
-  }
-  const absl::StatusOr<checkpoint::Checkpoint> saved = checkpoint::OpenCheckpoint(newest);
-  if (checkpoint::IsDamage(saved.status())) return absl::OkStatus();
-  FARSTEP_RETURN_IF_ERROR(
-      At(fmt::format("job {} may have gone further elsewhere", Quoted(name)), saved.status()));
-  if (saved->manifest.job_id() == sighting.job) return absl::OkStatus();
-  return OutOfOrder(
-      "job {} is at step {} on these servers, but has gone further elsewhere, to {}; remove it "
-      "here "
-      "with `farstep job rm` to restore that, or move that checkpoint away to go on from here",
-      Quoted(name), sighting.step, Quoted(newest));
+bool HasReplicas(const Descriptions& descriptions, const std::string& name) {
+  return std::ranges::any_of(descriptions, [&](const v1::DescribeReply& server) {
+    return std::any_of(server.jobs().begin(), server.jobs().end(), [&](const v1::JobSummary& job) {
+      return job.keep() && job.name() == name && job.has_view();
+    });
+  });
 }
 
-// Two jobs in one series would prune and restore each other's checkpoints. A trainer whose job is
-// lost, or is the one that is being taken over, is no rival.
-absl::Status CheckNoRival(const JobOptions& options, const Sighting& sighting) {
-  if (options.name.empty() || options.checkpoints.folder.empty()) return absl::OkStatus();
-  FARSTEP_ASSIGN_OR_RETURN(
-      const checkpoint::Folder series,
-      checkpoint::Folder::Open(checkpoint::SeriesOf(options.checkpoints.folder, options.name)));
-  for (const std::string& address : checkpoint::ServersOfLiveOwner(series)) {
-    if (std::ranges::count(options.servers, address) > 0) continue;
-    const auto replies = ServerGroup(options, std::vector{address})
-                             .Broadcast<v1::DescribeReply>(v1::DescribeRequest(), kBriefly);
-    if (absl::IsCancelled(replies.status())) return replies.status();
-    // A job that lacks a server cannot save, and if that comes back, the series is no longer its
-    // own.
-    if (!replies.ok()) break;
-    for (const v1::JobSummary& job : replies->front().jobs()) {
-      if (!job.keep() || job.name() != options.name || job.arriving() ||
-          std::ranges::count(sighting.ids, job.id()) > 0 ||
-          (sighting.move && sighting.move->from().job() == job.id())) {
-        continue;
-      }
-      return Error(absl::StatusCode::kAlreadyExists,
-                   "another job named {} is running on {}, and keeps its checkpoints in {}; give "
-                   "this one another name or folder, or list those servers to take that one over",
-                   Quoted(options.name), absl::StrJoin(job.servers(), ", "), Quoted(series.path()));
-    }
-  }
-  return absl::OkStatus();
-}
-
-absl::StatusOr<Opened> OpenOnce(const JobOptions& options, const std::string& newest_checkpoint) {
-  FARSTEP_ASSIGN_OR_RETURN(Located located, Locate(options));
+// For a job that has no replicas so far.
+absl::StatusOr<Opened> OpenOn(Located located, const std::string& newest_checkpoint) {
+  const JobOptions& options = located.server_group->options();
   auto& [server_group, descriptions, undecided] = located;
-  FARSTEP_RETURN_IF_ERROR(CheckServersDecode(*server_group, descriptions));
-  if (options.publish_every > 0)
-    FARSTEP_RETURN_IF_ERROR(CheckServersPublish(*server_group, descriptions));
-  if (options.early_weights) {
-    FARSTEP_RETURN_IF_ERROR(CheckEarlyWeights(*server_group, descriptions));
-  }
+  FARSTEP_RETURN_IF_ERROR(CheckServersServeOptions(*server_group, descriptions));
+  if (options.replicas > 1) FARSTEP_RETURN_IF_ERROR(CheckReplicaServers(*server_group, descriptions));
   FARSTEP_ASSIGN_OR_RETURN(const Sighting sighting, LookFor(*server_group, descriptions));
   const bool restorable = !newest_checkpoint.empty();
   if (options.resume == Resume::kNo && sighting.job != 0) {
@@ -296,7 +185,9 @@ absl::StatusOr<Opened> OpenOnce(const JobOptions& options, const std::string& ne
                  "or remove it with `farstep job rm`",
                  Quoted(options.name), sighting.step);
   }
-  FARSTEP_RETURN_IF_ERROR(CheckNoRival(options, sighting));
+  std::set<uint64_t> own(sighting.ids.begin(), sighting.ids.end());
+  if (sighting.move) own.insert(sighting.move->from().job());
+  FARSTEP_RETURN_IF_ERROR(CheckNoRival(options, own));
   if (options.resume == Resume::kNo && restorable) {
     return Error(absl::StatusCode::kAlreadyExists,
                  "job {} already has checkpoints, such as {}; pass resume=True to continue it, or "
@@ -304,8 +195,10 @@ absl::StatusOr<Opened> OpenOnce(const JobOptions& options, const std::string& ne
                  Quoted(options.name), Quoted(newest_checkpoint));
   }
   if (sighting.job != 0) {
-    if (restorable)
-      FARSTEP_RETURN_IF_ERROR(CheckNotOvertaken(options.name, sighting, newest_checkpoint));
+    if (restorable && sighting.lacking.empty()) {
+      FARSTEP_RETURN_IF_ERROR(
+          CheckNotOvertaken(options.name, sighting.job, sighting.step, newest_checkpoint));
+    }
     absl::StatusOr<std::optional<Opened>> taken = TakeOver(*server_group, descriptions, sighting);
     if (taken.ok() && *taken) {
       for (const v1::Move& move : undecided) {
@@ -338,9 +231,34 @@ absl::StatusOr<Opened> OpenOnce(const JobOptions& options, const std::string& ne
   return Opened{std::move(server_group), std::move(job_state)};
 }
 
+absl::StatusOr<Opened> OpenOnce(JobOptions& options, bool networked,
+                                const std::string& newest_checkpoint) {
+  const auto resume_replicas = [&] { return ResumeReplicas(options, networked, newest_checkpoint); };
+  const bool resuming = options.resume != Resume::kNo;
+  if (resuming && options.replicas > 1) {
+    FARSTEP_ASSIGN_OR_RETURN(std::optional<Opened> resumed, resume_replicas());
+    if (resumed) return *std::move(resumed);
+  }
+  if (networked) {
+    FARSTEP_ASSIGN_OR_RETURN(options.servers, DiscoverAll(options.servers, options));
+  }
+  FARSTEP_ASSIGN_OR_RETURN(Located located, Locate(options));
+  if (resuming && HasReplicas(located.descriptions, options.name)) {
+    FARSTEP_ASSIGN_OR_RETURN(std::optional<Opened> resumed, resume_replicas());
+    if (resumed) return *std::move(resumed);
+    FARSTEP_ASSIGN_OR_RETURN(located, Locate(options));
+  }
+  FARSTEP_ASSIGN_OR_RETURN(Opened opened, OpenOn(std::move(located), newest_checkpoint));
+  if (options.replicas == 1) return opened;
+  const absl::Status status = BeginReplicas(*opened.server_group, opened.job_state);
+  if (status.ok()) return opened;
+  if (opened.job_state.version() == 0) opened.server_group->Abandon();
+  return status;
+}
+
 }  // namespace
 
-absl::StatusOr<Opened> OpenAsLeader(const JobOptions& options) {
+absl::StatusOr<Opened> OpenAsLeader(JobOptions& options, bool networked) {
   std::string newest;
   if (!options.checkpoints.folder.empty()) {
     // Now, and not hours later at the first save, is the time to learn that this fails.
@@ -350,10 +268,10 @@ absl::StatusOr<Opened> OpenAsLeader(const JobOptions& options) {
     if (!folder.Writable()) return BadFile("cannot write in {}", Quoted(folder.path()));
     if (!paths.empty() && !options.name.empty()) newest = paths[0];
   }
-  absl::StatusOr<Opened> opened = OpenOnce(options, newest);
+  absl::StatusOr<Opened> opened = OpenOnce(options, networked, newest);
   // A dead trainer's last message may have moved the job between the look and the takeover.
   if (absl::IsNotFound(opened.status()) && options.resume != Resume::kNo) {
-    return OpenOnce(options, newest);
+    return OpenOnce(options, networked, newest);
   }
   return opened;
 }

@@ -16,7 +16,8 @@ struct Opened {
   v1::JobState job_state;
 };
 
-absl::StatusOr<Opened> OpenAsLeader(const JobOptions& options);
+// `networked` is as in RankContext. The options' servers may become those that their names stand for.
+absl::StatusOr<Opened> OpenAsLeader(JobOptions& options, bool networked);
 
 }  // namespace farstep::client
 

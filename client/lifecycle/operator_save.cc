@@ -29,7 +29,7 @@ constexpr std::chrono::milliseconds kLongestPause{100};
 absl::StatusOr<v1::JobSummary> Summarize(ServerGroup& servers) {
   FARSTEP_ASSIGN_OR_RETURN(const Descriptions descriptions, servers.Describe());
   v1::JobSummary summary;
-  for (int server = 0; server < servers.size(); ++server) {
+  for (const int server : servers.Live()) {
     if (!descriptions[server].operator_snapshots()) {
       return Error(absl::StatusCode::kUnimplemented,
                    "server {} is too old to save a job for anyone but its trainers; upgrade it",
@@ -38,6 +38,7 @@ absl::StatusOr<v1::JobSummary> Summarize(ServerGroup& servers) {
     for (const v1::JobSummary& job : descriptions[server].jobs()) {
       if (job.id() != servers.join_info().job()) continue;
       if (summary.id() == 0) summary = job;
+      if (servers.monitor() != nullptr) servers.monitor()->Learn(job.view());
       summary.set_holders(std::max(summary.holders(), job.holders()));
     }
   }
@@ -51,7 +52,10 @@ absl::StatusOr<v1::FreezeReply> FreezeOneVersion(ServerGroup& servers, uint64_t 
   request.set_snapshot(snapshot);
   request.set_lease(kLeaseSeconds);
   request.set_version(1);
-  const auto describe = [](int server, v1::FreezeRequest& own) { own.set_describe(server == 0); };
+  // With replicas, only rank 0 knows which servers it has given the ranks' states.
+  const auto describe = [&](int server, v1::FreezeRequest& own) {
+    own.set_describe(server == 0 || servers.join_info().has_view());
+  };
   for (const Clock::time_point latest = Clock::now() + kBriefly; Clock::now() < latest;) {
     auto replies = servers.Broadcast<v1::FreezeReply>(request, kBriefly, describe);
     if (ReasonOf(replies.status()) == v1::REASON_WAIT_TIMEOUT) break;
@@ -60,8 +64,16 @@ absl::StatusOr<v1::FreezeReply> FreezeOneVersion(ServerGroup& servers, uint64_t 
       return OutOfOrder("{}", MessageOf(replies.status()));
     }
     FARSTEP_RETURN_IF_ERROR(replies.status());
+    std::erase_if(*replies, [](const v1::FreezeReply& reply) { return reply.version() == 0; });
+    if (replies->empty()) return GivenUp();
     const auto [low, high] = std::ranges::minmax_element(*replies, {}, &v1::FreezeReply::version);
-    if (low->version() == high->version()) return std::move(replies->front());
+    if (low->version() == high->version()) {
+      const auto full = std::ranges::find_if(*replies, [](const v1::FreezeReply& reply) {
+        return reply.has_record() && !reply.record().states_elsewhere();
+      });
+      if (full != replies->end()) return std::move(*full);
+      return OutOfOrder("the servers that had the ranks' states are gone; a step would mend that");
+    }
     request.set_version(high->version());
   }
   return OutOfOrder(
@@ -80,7 +92,12 @@ absl::Status Plan(const v1::JobSummary& job, const v1::FreezeReply& frozen, int 
     }
     FARSTEP_RETURN_IF_ERROR(catalog.Add(tensor));
     whole &= std::cmp_equal(tensor.placement_size(), catalog[catalog.size() - 1].chunks.size());
-    for (const uint32_t server : tensor.placement()) whole &= std::cmp_less(server, servers);
+    whole &= tensor.backups().empty() || tensor.backups_size() == tensor.placement_size();
+    for (const auto* places : {&tensor.placement(), &tensor.backups()}) {
+      for (const uint32_t server : *places) {
+        if (std::cmp_greater_equal(server, servers)) return OutOfOrder("the job has a new server");
+      }
+    }
   }
   for (const uint32_t id : record.tensors()) whole &= std::cmp_less(id, catalog.size());
   if (!whole) return absl::InternalError("the first server's account of the job is malformed");
@@ -90,7 +107,7 @@ absl::Status Plan(const v1::JobSummary& job, const v1::FreezeReply& frozen, int 
   *manifest.mutable_progress() = record.progress();
   *manifest.mutable_rank_states() = record.rank_states();
   if (manifest.rank_states().empty()) manifest.add_rank_states("");
-  writer.AddTensors(catalog, {record.tensors().begin(), record.tensors().end()}, servers);
+  writer.AddTensors(catalog, {record.tensors().begin(), record.tensors().end()});
   return absl::OkStatus();
 }
 
@@ -106,7 +123,10 @@ absl::StatusOr<checkpoint::Folder> MakeFolder(const v1::JobSummary& job, int64_t
       const checkpoint::Folder series,
       checkpoint::Folder::Make(checkpoint::SeriesOf(target.folder, job.name())));
   const std::vector<std::string> owner = checkpoint::ServersOfLiveOwner(series);
-  if (!owner.empty() && !std::ranges::is_permutation(owner, job.servers())) {
+  // A job with replicas lists every server that it has had.
+  const bool own = job.has_view() ? std::ranges::find_first_of(owner, job.servers()) != owner.end()
+                                  : std::ranges::is_permutation(owner, job.servers());
+  if (!owner.empty() && !own) {
     return Invalid("{} belongs to a job that trains on {}; save to a new folder instead",
                    Quoted(series.path()), Printable(absl::StrJoin(owner, ",")));
   }
@@ -158,6 +178,7 @@ struct Attempt {
 absl::Status TryToSave(ServerGroup& servers, const SaveTarget& target, Attempt& attempt) {
   FARSTEP_ASSIGN_OR_RETURN(const v1::JobSummary job, Summarize(servers));
   attempt.attended = job.holders() > 0;
+  FARSTEP_RETURN_IF_ERROR(servers.AddNewMembers());
   const StateCopier copier(servers, servers.options().interrupted);
   SnapshotWriter writer;
   const uint64_t snapshot = writer.snapshot = RandomId();

@@ -72,7 +72,7 @@ absl::Status Saver::Begin(Work& work) {
   if (manifest.rank_states().empty()) manifest.add_rank_states(work.state);
   manifest.set_saver_state(std::move(work.state));
   ServerGroup& server_group = *context_.server_group;
-  work.writer.AddTensors(context_.catalog, update_order_, server_group.size());
+  work.writer.AddTensors(context_.catalog, update_order_);
 
   v1::FreezeRequest request;
   request.set_version(server_group.version);
@@ -86,9 +86,8 @@ absl::Status Saver::Begin(Work& work) {
 
 absl::Status Saver::ClaimSeries() {
   if (!owner_) return absl::OkStatus();
-  const v1::JoinInfo& join_info = context_.server_group->join_info();
-  claimed_for_ = join_info.job();
-  return owner_->Claim({join_info.servers().begin(), join_info.servers().end()});
+  claimed_for_ = context_.server_group->join_info().job();
+  return owner_->Claim(context_.server_group->Addresses());
 }
 
 std::shared_ptr<Batch> Saver::Lead(std::shared_ptr<Work> work) {
@@ -125,10 +124,9 @@ std::shared_ptr<Batch> Saver::Lead(std::shared_ptr<Work> work) {
 Transfer Saver::Save(const std::string& folder, const std::string& state) {
   ServerGroup& server_group = *context_.server_group;
   if (std::exchange(version_, server_group.version) != server_group.version) repeats_.clear();
-  const Topic topic{
-      &server_group.client(0), server_group.Stamp(0),
+  const Topic topic = Topic::OfJob(server_group,
       fmt::format("save {:x} {} {:x} {}", server_group.join_info().epoch().id(), version_,
-                  checkpoint::Checksum(checkpoint::AsBytes(folder)), ++repeats_[folder])};
+                  checkpoint::Checksum(checkpoint::AsBytes(folder)), ++repeats_[folder]));
   if (context_.leader) {
     auto work = std::make_shared<Work>(Work{folder, state});
     if (context_.options.ranks > 1) work->topic = topic;

@@ -1,9 +1,9 @@
 #include "client/lifecycle/snapshot_writer.h"
 
 #include <algorithm>
+#include <map>
 #include <utility>
 
-#include "checkpoint/manifest.h"
 #include "common/protocol/unsaved.h"
 
 namespace farstep::client {
@@ -34,10 +34,11 @@ void DropUnsaved(v1::Manifest& manifest) {
 
 }  // namespace
 
-void SnapshotWriter::AddTensors(const Catalog& catalog, std::vector<uint32_t> order, int servers) {
+void SnapshotWriter::AddTensors(const Catalog& catalog, std::vector<uint32_t> order) {
   *manifest.mutable_tensors() = catalog.specs().tensors();
   for (v1::Tensor& tensor : *manifest.mutable_tensors()) {
     tensor.clear_placement();
+    tensor.clear_backups();
     tensor.clear_early_weights();
   }
   manifest.set_format(checkpoint::FormatFor(manifest));
@@ -46,31 +47,50 @@ void SnapshotWriter::AddTensors(const Catalog& catalog, std::vector<uint32_t> or
   for (int id = 0; id < catalog.size(); ++id) {
     if (!listed[id]) order.push_back(id);
   }
-  std::vector<v1::Shard*> open(servers);
+  std::map<Pair, v1::Shard*> open;
   for (const uint32_t id : order) {
     const Catalog::Entry& entry = catalog[id];
     if (IsUnsaved(entry.spec)) continue;
     for (int chunk = 0; chunk < entry.spec.placement_size(); ++chunk) {
-      const auto server = static_cast<int>(entry.spec.placement(chunk));
-      v1::Shard*& shard = open[server];
+      const Pair servers = PairOf(entry.spec, chunk);
+      v1::Shard*& shard = open[servers];
       if (shard == nullptr || shard->bytes() >= kShardBytes ||
           shard->ranges_size() == kShardRanges) {
         shard = manifest.add_shards();
-        writers_.push_back(server);
+        writers_.push_back(servers);
       }
       checkpoint::AddChunk(id, LayoutOf(entry.spec), entry.elements, chunk, *shard);
     }
   }
 }
 
-absl::Status SnapshotWriter::WriteShard(const StateCopier& copier, const checkpoint::Folder& to,
+absl::Status SnapshotWriter::WriteShard(const StateCopier& copier, const checkpoint::Draft& draft,
                                         int index, bool shared, const Batch& batch) {
   v1::Shard& shard = *manifest.mutable_shards(index);
-  std::string header = checkpoint::LayOut(manifest, shard);
+  const std::string header = checkpoint::LayOut(manifest, shard);
+  const auto [primary, backup] = writers_[index];
+  absl::Status status = WriteCopy(copier, draft.folder(), primary, header, shard, shared, batch);
+  if (primary == backup) return status;
+  if (IsGivenUp(status)) {
+    // The primary may yet be writing the other.
+    shard.set_file(draft.ShardName(manifest.shards_size() + index));
+    return WriteCopy(copier, draft.folder(), backup, header, shard, shared, batch);
+  }
+  FARSTEP_RETURN_IF_ERROR(status);
+  FARSTEP_ASSIGN_OR_RETURN(const std::vector<checkpoint::Run> runs, checkpoint::RunsOf(shard));
+  for (const checkpoint::Run& run : runs) {
+    FARSTEP_RETURN_IF_ERROR(UnlessGivenUp(copier.Thaw(backup, run, snapshot, batch)));
+  }
+  return absl::OkStatus();
+}
+
+absl::Status SnapshotWriter::WriteCopy(const StateCopier& copier, const checkpoint::Folder& to,
+                                       int server, const std::string& header, v1::Shard& shard,
+                                       bool shared, const Batch& batch) const {
   if (!shared) {
     const auto fill = [&](const checkpoint::Run& run, std::span<std::byte> place) {
       if (batch.failed()) return absl::CancelledError("the save was cancelled");
-      return copier.Read(writers_[index], run, snapshot, place, batch);
+      return copier.Read(server, run, snapshot, place, batch);
     };
     return checkpoint::WriteShard(to, header, fill, shard);
   }
@@ -78,9 +98,9 @@ absl::Status SnapshotWriter::WriteShard(const StateCopier& copier, const checkpo
   request.set_snapshot(snapshot);
   request.set_folder(to.path());
   *request.mutable_shard() = shard;
-  request.set_header(std::move(header));
+  request.set_header(header);
   v1::DumpReply reply;
-  FARSTEP_RETURN_IF_ERROR(copier.Send(writers_[index], std::move(request), reply, batch));
+  FARSTEP_RETURN_IF_ERROR(copier.Send(server, std::move(request), reply, batch));
   shard.Swap(reply.mutable_shard());
   return absl::OkStatus();
 }
@@ -93,8 +113,8 @@ absl::Status SnapshotWriter::Write(const StateCopier& copier, checkpoint::Folder
   std::vector<StateCopier::Task> tasks;
   for (int index = 0; index < manifest.shards_size(); ++index) {
     manifest.mutable_shards(index)->set_file(draft.ShardName(index));
-    tasks.push_back({shared ? writers_[index] : 0, [&, index](const Batch& batch) {
-                       return WriteShard(copier, draft.folder(), index, shared, batch);
+    tasks.push_back({shared ? writers_[index].primary : 0, [&, index](const Batch& batch) {
+                       return WriteShard(copier, draft, index, shared, batch);
                      }});
   }
   if (absl::Status status = copier.RunAll(tasks); !status.ok()) {

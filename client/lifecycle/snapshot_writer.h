@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <vector>
 
+#include "checkpoint/manifest.h"
 #include "client/base/catalog.h"
 #include "client/transfer/state_copier.h"
 #include "farstep/v1/checkpoint.pb.h"
@@ -14,8 +15,8 @@ namespace farstep::client {
 // this process does. Not thread-safe.
 class SnapshotWriter {
  public:
-  // Gives each server's chunks shards of their own, with the tensors in `order` first.
-  void AddTensors(const Catalog& catalog, std::vector<uint32_t> order, int servers);
+  // Gives the chunks of each pair of servers shards of their own, with the tensors in `order` first.
+  void AddTensors(const Catalog& catalog, std::vector<uint32_t> order);
   absl::Status Write(const StateCopier& copier, checkpoint::Folder folder);
 
   // Its owner gives it the job, the progress and the states.
@@ -24,10 +25,14 @@ class SnapshotWriter {
   uint64_t snapshot = 0;
 
  private:
-  absl::Status WriteShard(const StateCopier& copier, const checkpoint::Folder& to, int index,
+  // From the primary's copy, or else from the backup's, which stays frozen until then.
+  absl::Status WriteShard(const StateCopier& copier, const checkpoint::Draft& draft, int index,
                           bool shared, const Batch& batch);
+  absl::Status WriteCopy(const StateCopier& copier, const checkpoint::Folder& to, int server,
+                         const std::string& header, v1::Shard& shard, bool shared,
+                         const Batch& batch) const;
 
-  std::vector<int> writers_;  // By shard.
+  std::vector<Pair> writers_;  // By shard.
 };
 
 }  // namespace farstep::client

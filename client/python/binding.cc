@@ -173,7 +173,10 @@ void BindValues(nb::module_& module) {
       .def_rw("deltas", &JobOptions::deltas)
       .def_rw("gradients", &JobOptions::gradients)
       .def_rw("early_weights", &JobOptions::early_weights)
-      .def_rw("publish_every", &JobOptions::publish_every);
+      .def_rw("publish_every", &JobOptions::publish_every)
+      .def_rw("replicas", &JobOptions::replicas)
+      .def_rw("spares", &JobOptions::spares)
+      .def_rw("failover", &JobOptions::failover);
   nb::class_<Progress>(module, "Progress")
       .def(nb::init<>())
       .def_rw("step", &Progress::step)

@@ -6,28 +6,11 @@
 #include <utility>
 
 #include "absl/strings/str_join.h"
+#include "client/lifecycle/job_survey.h"
 #include "common/base/status.h"
 
 namespace farstep::client {
 namespace {
-
-// A server that does not answer has no incarnation, and its error is added to `silence`.
-absl::StatusOr<Descriptions> DescribeThoseThatAnswer(ServerGroup& servers, absl::Status& silence) {
-  Descriptions descriptions(servers.size());
-  std::vector<absl::Status> answers(servers.size());
-  const auto deadline = Clock::now() + std::min<Clock::duration>(servers.timeout(), kBriefly);
-  FARSTEP_RETURN_IF_ERROR(servers.OnFirst(servers.size(), [&](int server, const Batch& batch) {
-    const absl::Status& answer = answers[server] =
-        servers.client(server).Invoke({.request = v1::DescribeRequest(),
-                                       .reply = descriptions[server],
-                                       .deadline = deadline,
-                                       .cancelled = [&] { return batch.failed(); }});
-    const bool silent = absl::IsUnavailable(answer) || absl::IsDeadlineExceeded(answer);
-    return silent ? absl::OkStatus() : answer;
-  }));
-  for (const absl::Status& answer : answers) silence.Update(answer);
-  return descriptions;
-}
 
 // What the servers have said of the name so far.
 class Sightings {
@@ -36,7 +19,7 @@ class Sightings {
 
   void Add(const std::string& address, const v1::DescribeReply& server) {
     for (const v1::JobSummary& job : server.jobs()) {
-      if (job.name() != name_ || job.arriving()) continue;
+      if (job.name() != name_ || job.arriving() || job.has_view()) continue;
       v1::JoinInfo& found = jobs_[job.id()];
       found.set_job(job.id());
       found.mutable_incarnations()->Resize(job.servers_size(), 0);
@@ -82,32 +65,37 @@ class Sightings {
 
 absl::StatusOr<v1::JoinInfo> FindJob(const JobOptions& options,
                                      std::vector<std::string> addresses) {
-  Sightings sightings(options.name);
-  std::set<std::string> asked;
-  absl::Status silence;
+  JobSurvey survey(options);
   for (;;) {
-    std::erase_if(addresses,
-                  [&](const std::string& address) { return !asked.insert(address).second; });
-    if (addresses.empty()) break;
-    ServerGroup servers(options, addresses);
-    FARSTEP_ASSIGN_OR_RETURN(const Descriptions descriptions,
-                             DescribeThoseThatAnswer(servers, silence));
-    for (int server = 0; server < servers.size(); ++server) {
-      sightings.Add(addresses[server], descriptions[server]);
-    }
+    FARSTEP_RETURN_IF_ERROR(survey.Ask(std::move(addresses), kBriefly));
+    Sightings sightings(options.name);
+    for (const auto& [address, description] : survey.answers()) sightings.Add(address, description);
     std::vector<v1::JoinInfo> whole = sightings.Whole();
+    std::set<std::string> leads = sightings.Leads();
+    for (const uint64_t job : survey.Replicated()) {
+      const ReplicaCensus census = survey.CensusOf(job);
+      const std::vector<std::string> missing = AddressesOf(census.view, census.missing);
+      leads.insert(missing.begin(), missing.end());
+      const auto asked = [&](const std::string& address) { return survey.asked().contains(address); };
+      // A copy that may have been given up on is never read.
+      if (census.Whole() && census.Newest() && std::ranges::all_of(missing, asked)) {
+        whole.push_back(census.Home());
+      }
+    }
     if (whole.size() == 1) return std::move(whole[0]);
     if (whole.size() > 1) {
       return Invalid("{} jobs are named {}; list only the servers of one", whole.size(),
                      Quoted(options.name));
     }
-    const std::set<std::string> leads = sightings.Leads();
     addresses.assign(leads.begin(), leads.end());
+    std::erase_if(addresses, [&](const auto& address) { return survey.asked().contains(address); });
+    if (!addresses.empty()) continue;
+    const auto& silent = survey.silent();
+    return Error(absl::StatusCode::kNotFound, "there is no {}job {} on {}{}",
+                 leads.empty() ? "" : "whole ", Quoted(options.name),
+                 Printable(absl::StrJoin(survey.asked(), ",")),
+                 silent.empty() ? "" : " (" + MessageOf(silent.begin()->second) + ")");
   }
-  return Error(absl::StatusCode::kNotFound, "there is no {}job {} on {}{}",
-               sightings.Leads().empty() ? "" : "whole ", Quoted(options.name),
-               Printable(absl::StrJoin(asked, ",")),
-               silence.ok() ? "" : " (" + MessageOf(silence) + ")");
 }
 
 }  // namespace farstep::client

@@ -91,6 +91,30 @@ absl::Status JobFollower::WithJob(Clock::time_point deadline,
   }
 }
 
+absl::StatusOr<std::vector<v1::FollowReply>> JobFollower::FollowAll(
+    const v1::FollowRequest& request) {
+  const auto timeout = std::min<Clock::duration>(servers_->timeout(), kConnectTimeout);
+  for (;;) {
+    FARSTEP_ASSIGN_OR_RETURN(auto replies, servers_->Broadcast<v1::FollowReply>(request, timeout));
+    if (servers_->monitor() == nullptr) return replies;
+    const auto ahead = std::ranges::max_element(replies, {}, &v1::FollowReply::view);
+    if (ahead->view() <= servers_->join_info().view().number()) {
+      // Those without a view have been given up on.
+      std::erase_if(replies, [](const v1::FollowReply& reply) { return reply.view() == 0; });
+      if (replies.empty()) return GivenUp();
+      if (!std::ranges::all_of(replies, &v1::FollowReply::joined_since)) {
+        std::erase_if(replies, [](const v1::FollowReply& reply) { return reply.joined_since(); });
+      }
+      return replies;
+    }
+    const auto server = static_cast<int>(ahead - replies.begin());
+    FARSTEP_ASSIGN_OR_RETURN(const auto pinged,
+                             servers_->SendTo<v1::PingReply>({server}, v1::PingRequest(), timeout));
+    servers_->monitor()->Learn(pinged[server].view());
+    FARSTEP_RETURN_IF_ERROR(servers_->AddNewMembers());
+  }
+}
+
 absl::StatusOr<std::optional<v1::Publication>> JobFollower::Newest() {
   v1::FollowRequest request;
   *request.mutable_reader() = name_;
@@ -98,9 +122,7 @@ absl::StatusOr<std::optional<v1::Publication>> JobFollower::Newest() {
   const Clock::time_point latest = Clock::now() + kBriefly;
   for (Clock::duration pause = std::chrono::microseconds(200);; pause *= 2) {
     FARSTEP_ASSIGN_OR_RETURN(
-        const std::vector<v1::FollowReply> replies,
-        servers_->Broadcast<v1::FollowReply>(
-            request, std::min<Clock::duration>(servers_->timeout(), kConnectTimeout)));
+        const std::vector<v1::FollowReply> replies, FollowAll(request));
     first_servers_newest_ = NewestIn(replies[0]);
     const bool agreed = std::cmp_equal(std::ranges::count(replies, first_servers_newest_, NewestIn),
                                        replies.size());
@@ -121,16 +143,19 @@ absl::StatusOr<std::optional<v1::Publication>> JobFollower::Newest() {
 
 absl::Status JobFollower::AwaitChange(Clock::duration wait) {
   v1::FollowRequest request;
-  *request.mutable_stamp() = servers_->Stamp(0);
   *request.mutable_reader() = name_;
   request.set_seen(first_servers_newest_);
   request.set_wait(std::chrono::duration<double>(wait).count());
-  return servers_->OnFirst(1, [&](int, const Batch& batch) {
+  const auto follow = [&](int server, const Cancelled& cancelled) {
+    *request.mutable_stamp() = servers_->Stamp(server);
     v1::FollowReply reply;
-    return servers_->client(0).Invoke({.request = request,
-                                       .reply = reply,
-                                       .deadline = Clock::now() + wait + kBriefly,
-                                       .cancelled = [&] { return batch.failed(); }});
+    return servers_->client(server).Invoke({.request = request,
+                                            .reply = reply,
+                                            .deadline = Clock::now() + wait + kBriefly,
+                                            .cancelled = cancelled});
+  };
+  return servers_->Run([&](const Cancelled& cancelled) {
+    return CallFirstAvailable(servers_->clients(), {}, cancelled, follow);
   });
 }
 
@@ -157,15 +182,18 @@ absl::StatusOr<v1::TensorList> JobFollower::Lease(uint64_t publication) {
   v1::LeaseRequest request;
   *request.mutable_reader() = name_;
   request.set_publication(publication);
+  const std::vector<int> live = servers_->Live();
+  if (live.empty()) return GivenUp();
   auto replies = servers_->Broadcast<v1::LeaseReply>(
       request, servers_->timeout(),
-      [](int server, v1::LeaseRequest& own) { own.set_list_tensors(server == 0); });
+      [&](int server, v1::LeaseRequest& own) { own.set_list_tensors(server == live[0]); });
   if (!replies.ok()) {
     if (!MayHaveLeft(replies.status())) Release(publication);
     return replies.status();
   }
+  if (servers_->client(live[0]).given_up()) return Lease(publication);
   v1::TensorList tensors;
-  tensors.mutable_tensors()->Swap((*replies)[0].mutable_tensors());
+  tensors.mutable_tensors()->Swap((*replies)[live[0]].mutable_tensors());
   FARSTEP_RETURN_IF_ERROR(Adopt(tensors));
   return tensors;
 }

@@ -47,6 +47,8 @@ class JobFollower {
  private:
   absl::Status Find();
   void Forget();
+  // The replies of the servers that have a part in the versions. It adds any that have joined.
+  absl::StatusOr<std::vector<v1::FollowReply>> FollowAll(const v1::FollowRequest& request);
   absl::Status Adopt(const v1::TensorList& tensors);
 
   const JobOptions options_;

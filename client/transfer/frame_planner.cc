@@ -46,7 +46,7 @@ absl::StatusOr<std::vector<PlannedFrame>> Plan(v1::Field field, std::span<const 
                                                const std::vector<int64_t>& frame_bytes,
                                                v1::Coding coding) {
   std::vector<PlannedFrame> frames;
-  std::vector<int64_t> open(frame_bytes.size(), -1);  // Each server's last frame.
+  std::map<Pair, int64_t> open;  // Each one's last frame.
   Gpus::Fences fences;
   for (const Buffer& buffer : buffers) {
     FARSTEP_RETURN_IF_ERROR(catalog.CheckId(buffer.tensor));
@@ -75,14 +75,14 @@ absl::StatusOr<std::vector<PlannedFrame>> Plan(v1::Field field, std::span<const 
       const int64_t payload = coding == v1::CODING_EXACT
                                   ? std::ssize(bytes)
                                   : kernels::QuantizedBytes(piece.size, CodeBits(coding));
-      const auto server = static_cast<int>(entry.spec.placement(static_cast<int>(chunk)));
+      const Pair servers = PairOf(entry.spec, chunk);
       // A GPU's frame costs a wait, and no core copies it that would gain from a smaller one.
-      const int64_t most = fence ? kFrameBytes : frame_bytes[server];
-      int64_t& last = open[server];
+      const int64_t most = fence ? kFrameBytes : frame_bytes[servers.primary];
+      int64_t& last = open.try_emplace(servers, -1).first->second;
       if (last < 0 || frames[last].bytes + payload > most ||
           std::ssize(frames[last].slices) == kMaxPiecesPerFrame || frames[last].fence != fence) {
         last = std::ssize(frames);
-        frames.push_back({.server = server, .fence = fence});
+        frames.push_back({.servers = servers, .fence = fence});
       }
       frames[last].slices.push_back({buffer.tensor, &entry, chunk, region, bytes});
       frames[last].slices.back().coding = coding;

@@ -12,6 +12,7 @@
 #include "absl/status/statusor.h"
 #include "client/base/catalog.h"
 #include "client/device/gpus.h"
+#include "common/protocol/replicas.h"
 #include "farstep/job.h"
 
 namespace farstep::client {
@@ -42,14 +43,14 @@ struct PlannedFrame {
   // Of each slice's bytes as they are now. `staging` is null for host memory.
   absl::StatusOr<std::vector<uint64_t>> Checksums(StagingBuffer* staging) const;
 
-  int server = 0;
+  Pair servers;
   std::vector<Slice> slices;
   int64_t bytes = 0;             // Of its payload.
   std::shared_ptr<Fence> fence;  // Null for host memory.
 };
 
-// Checks the buffers and marks their streams. Each server's frames follow the buffers' order, and a
-// frame holds the host's memory or one stream's. `frame_bytes` is by server, for the host's.
+// Checks the buffers and marks their streams. Each pair of servers has frames of its own, in the
+// buffers' order. A frame holds the host's memory or one stream's. `frame_bytes` is by server, for the host's.
 absl::StatusOr<std::vector<PlannedFrame>> Plan(v1::Field field, std::span<const Buffer> buffers,
                                                Catalog& catalog, Gpus& gpus,
                                                const std::vector<int64_t>& frame_bytes,

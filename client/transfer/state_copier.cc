@@ -1,7 +1,6 @@
 #include "client/transfer/state_copier.h"
 
 #include <algorithm>
-#include <map>
 #include <utility>
 
 #include "common/base/log.h"
@@ -17,24 +16,38 @@ constexpr int kTasksAtOnce = 4;
 }  // namespace
 
 StateCopier::StateCopier(ServerGroup& server_group, std::function<bool()> cancelled)
-    : version_(server_group.version),
+    : clients_(server_group.clients()),
+      version_(server_group.version),
       timeout_(server_group.timeout()),
       cancelled_(std::move(cancelled)) {
   for (int server = 0; server < server_group.size(); ++server) {
-    clients_.push_back(&server_group.client(server));
     stamps_.push_back(server_group.Stamp(server));
   }
 }
 
+StateCopier StateCopier::WithTimeout(Clock::duration timeout) const {
+  StateCopier copy = *this;
+  copy.timeout_ = std::min(timeout_, timeout);
+  return copy;
+}
+
 absl::Status StateCopier::RunAll(const std::vector<Task>& tasks) const {
   Batch batch(tasks.size(), cancelled_);
-  std::map<int, TaskQueue> queues;
+  LanePool pool;
   for (const Task& task : tasks) {
-    TaskQueue& queue = queues.try_emplace(task.queue, kTasksAtOnce).first->second;
-    const absl::Status queued = queue.Add([&] { batch.Run([&] { return task.run(batch); }); });
+    const absl::Status queued =
+        pool.Add(task.queue, kTasksAtOnce, [&] { batch.Run([&] { return task.run(batch); }); });
     if (!queued.ok()) batch.Fail(queued);
   }
   return batch.Wait();
+}
+
+v1::FetchRequest StateCopier::FetchFrom(int server) const {
+  v1::FetchRequest request;
+  request.set_address(clients_[server]->address());
+  *request.mutable_source() = stamps_[server];
+  request.set_version(version_);
+  return request;
 }
 
 absl::Status StateCopier::OnEach(const ServerGroup::Task& task) const {
@@ -57,10 +70,14 @@ absl::Status StateCopier::Read(int server, const checkpoint::Run& run, uint64_t 
       server, pull, pulled, batch, {},
       [&](const ByteSpans& parts) { return CopyExactly(parts, to); },
       run.bytes > kMaxPayloadBytes));
-  if (snapshot == 0) return absl::OkStatus();
+  return snapshot == 0 ? absl::OkStatus() : Thaw(server, run, snapshot, batch);
+}
+
+absl::Status StateCopier::Thaw(int server, const checkpoint::Run& run, uint64_t snapshot,
+                               const Batch& batch) const {
   v1::ThawRequest thaw;
   thaw.set_snapshot(snapshot);
-  thaw.mutable_pieces()->Swap(pull.mutable_pieces());
+  run.AddPieces(*thaw.mutable_pieces());
   v1::ThawReply thawed;
   return Send(server, std::move(thaw), thawed, batch);
 }
@@ -77,8 +94,7 @@ absl::Status StateCopier::Write(int server, const checkpoint::Run& run, checkpoi
 
 template <typename Reply, typename Request>
 void StateCopier::Tell(const Request& request) const {
-  StateCopier brief = *this;
-  brief.timeout_ = std::min<Clock::duration>(timeout_, kBriefly);
+  StateCopier brief = WithTimeout(kBriefly);
   brief.cancelled_ = nullptr;
   const auto tell = [&](int server, const Batch& batch) {
     Reply reply;
@@ -116,19 +132,22 @@ absl::StatusOr<bool> StateCopier::AllSee(const checkpoint::Folder& folder, const
   request.set_folder(folder.path());
   request.set_file(file);
   request.set_write(write);
-  std::vector<absl::Status> answers(size());
-  FARSTEP_RETURN_IF_ERROR(OnEach([&](int server, const Batch& batch) {
-    v1::ProbeReply reply;
-    const absl::Status& answer = answers[server] = Send(server, request, reply, batch);
-    const bool no = absl::IsFailedPrecondition(answer) || absl::IsUnknown(answer);
-    return no ? absl::OkStatus() : answer;
-  }));
-  const auto refusal = std::ranges::find_if_not(answers, &absl::Status::ok);
-  if (refusal == answers.end()) return true;
-  if (!std::ranges::all_of(answers, absl::IsFailedPrecondition)) {
+  FARSTEP_ASSIGN_OR_RETURN(const auto answers, AskEach<v1::ProbeReply>(request));
+  absl::Status refusal;
+  bool surprising = false;
+  for (int server = 0; server < size(); ++server) {
+    const absl::Status& answer = answers[server].status();
+    if (!absl::IsFailedPrecondition(answer) && !absl::IsUnknown(answer)) {
+      FARSTEP_RETURN_IF_ERROR(answer);
+    }
+    refusal.Update(answer);
+    surprising |= !absl::IsFailedPrecondition(answer) && !clients_[server]->given_up();
+  }
+  if (refusal.ok()) return true;
+  if (surprising) {
     LogWarning("not all servers share {}, so its data passes through {} ({})",
                Quoted(folder.path()), stamps_[0].has_epoch() ? "rank 0" : "this process",
-               MessageOf(*refusal));
+               MessageOf(refusal));
   }
   return false;
 }

@@ -11,8 +11,8 @@
 
 namespace farstep::client {
 
-// Calls for bulk work on a job's state, which may run beside its steps. It keeps the stamps that
-// the server group had when it was made, and borrows its clients. Thread-safe.
+// Calls for bulk work on a job's state, which may run beside its steps. It keeps the servers and
+// the stamps that the server group had when it was made. Thread-safe.
 class StateCopier {
  public:
   // One of several that run at once. It should end soon once the batch has failed.
@@ -26,6 +26,8 @@ class StateCopier {
 
   int size() const { return static_cast<int>(stamps_.size()); }
   Clock::duration timeout() const { return timeout_; }
+  StateCopier WithTimeout(Clock::duration timeout) const;
+  const ServerClient& client(int server) const { return *clients_[server]; }
 
   // Each queue's tasks start in order, a few at a time, which keeps a disk busy.
   absl::Status RunAll(const std::vector<Task>& tasks) const;
@@ -46,11 +48,28 @@ class StateCopier {
                                      .oversized = oversized});
   }
 
+  // As ServerGroup::AskEach.
+  template <typename Reply, typename Request>
+  absl::StatusOr<std::vector<absl::StatusOr<Reply>>> AskEach(const Request& request) const {
+    std::vector<absl::StatusOr<Reply>> answers(size(), Reply());
+    FARSTEP_RETURN_IF_ERROR(OnEach([&](int server, const Batch& batch) {
+      const absl::Status status = UnlessGivenUp(Send(server, request, *answers[server], batch));
+      if (!status.ok()) answers[server] = status;
+      return absl::OkStatus();
+    }));
+    return answers;
+  }
+
+  // For a server that is to copy chunks of the server group's version from this one.
+  v1::FetchRequest FetchFrom(int server) const;
+
   // Reads from a snapshot, and thaws what it has read, or else from the server group's version.
   absl::Status Read(int server, const checkpoint::Run& run, uint64_t snapshot,
                     std::span<std::byte> to, const Batch& batch) const;
   absl::Status Write(int server, const checkpoint::Run& run, checkpoint::Bytes from,
                      const Batch& batch) const;
+  absl::Status Thaw(int server, const checkpoint::Run& run, uint64_t snapshot,
+                    const Batch& batch) const;
   // Renews an operator's snapshot on the servers that answer at once.
   void Renew(uint64_t snapshot, double lease) const;
   // Ends the snapshot on the servers that answer at once. On the others its lease runs out.
@@ -68,7 +87,7 @@ class StateCopier {
   template <typename Reply, typename Request>
   void Tell(const Request& request) const;
 
-  std::vector<ServerClient*> clients_;
+  ServerClients clients_;
   std::vector<v1::Stamp> stamps_;
   uint64_t version_;
   Clock::duration timeout_;

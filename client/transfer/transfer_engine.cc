@@ -1,6 +1,7 @@
 #include "client/transfer/transfer_engine.h"
 
 #include <algorithm>
+#include <array>
 #include <optional>
 #include <utility>
 
@@ -11,6 +12,9 @@
 
 namespace farstep::client {
 namespace {
+
+// A frame that is forwarded is sent and stored twice before it is answered.
+constexpr int kLanesToForward = 2;
 
 std::vector<int64_t> FrameBytesOf(ServerGroup& server_group) {
   std::vector<int64_t> bytes(server_group.size());
@@ -49,13 +53,22 @@ Transfer TransferEngine::Failed(const absl::Status& status) {
   return Transfer(FailedBatch(status));
 }
 
-std::shared_ptr<Batch> TransferEngine::Queue(std::vector<PlannedFrame> frames,
-                                             TaskQueue& (ServerClient::*lanes)(),
+int TransferEngine::FirstOf(Pair servers) const {
+  return server_group_.client(servers.primary).given_up() ? servers.backup : servers.primary;
+}
+
+void TransferEngine::Address(v1::Stamp& stamp, int server) const {
+  stamp.set_incarnation(server_group_.join_info().incarnations(server));
+}
+
+std::shared_ptr<Batch> TransferEngine::Queue(std::vector<PlannedFrame> frames, LanePool& pool,
                                              const Work& work) {
   auto batch =
       std::make_shared<Batch>(frames.size(), server_group_.options().interrupted, waiters_);
   for (PlannedFrame& frame : frames) {
-    const int server = frame.server;
+    const int server = FirstOf(frame.servers);
+    const bool forwarded = &pool == &server_group_.pushes() && server != frame.servers.backup;
+    const int lanes = server_group_.client(server).LanesWanted() + (forwarded ? kLanesToForward : 0);
     auto task = [batch, work, frame = std::move(frame), stamp = server_group_.Stamp(server),
                  timeout = server_group_.timeout()]() mutable {
       batch->Run([&] {
@@ -65,7 +78,7 @@ std::shared_ptr<Batch> TransferEngine::Queue(std::vector<PlannedFrame> frames,
         return work(frame, stamp, *batch);
       });
     };
-    const absl::Status queued = (server_group_.client(server).*lanes)().Add(std::move(task));
+    const absl::Status queued = pool.Add(server, lanes, std::move(task));
     if (!queued.ok()) batch->Fail(queued);
   }
   return batch;
@@ -110,7 +123,7 @@ Transfer TransferEngine::Push(v1::Field field, std::span<const Buffer> buffers, 
       return Send(field, frame, staging.get(), stamp, batch);
     };
   }
-  return Transfer(pushes_.emplace_back(Queue(*std::move(frames), &ServerClient::pushes, work)));
+  return Transfer(pushes_.emplace_back(Queue(*std::move(frames), server_group_.pushes(), work)));
 }
 
 Transfer TransferEngine::Pull(v1::Field field, std::span<const Buffer> buffers, bool guard) {
@@ -119,7 +132,7 @@ Transfer TransferEngine::Pull(v1::Field field, std::span<const Buffer> buffers, 
   auto frames = Plan(field, buffers, catalog_, gpus_, FrameBytesOf(server_group_));
   if (!frames.ok()) return Failed(frames.status());
   return Transfer(pulls_.emplace_back(
-      Queue(*std::move(frames), &ServerClient::pulls,
+      Queue(*std::move(frames), server_group_.pulls(),
             [this, field, guard, version = server_group_.version, offer = offer_](
                 PlannedFrame& frame, const v1::Stamp& stamp, const Batch& batch) {
               if (offer) pulled_ += offer->RemoveFilled(frame, [&] { return batch.failed(); });
@@ -129,12 +142,12 @@ Transfer TransferEngine::Pull(v1::Field field, std::span<const Buffer> buffers, 
               request.set_version(version);
               request.set_field(field);
               AddPieces(frame.slices, *request.mutable_pieces());
-              return Receive(request, frame, ReceivingOf(field, guard, frame.server), batch);
+              return Receive(request, frame, ReceivingOf(field, guard, frame.servers), batch);
             })));
 }
 
 TransferEngine::Receiving TransferEngine::ReceivingOf(v1::Field field, bool guard,
-                                                      int server) const {
+                                                      Pair servers) const {
   using Content = PullReceiver::Content;
   if (field != v1::FIELD_WEIGHT) {
     return {field == v1::FIELD_AVERAGE_WEIGHT ? Content::kAverage : Content::kOther, guard};
@@ -142,7 +155,7 @@ TransferEngine::Receiving TransferEngine::ReceivingOf(v1::Field field, bool guar
   const Deltas deltas = server_group_.options().deltas;
   return {Content::kWeights, guard,
           deltas == Deltas::kOn ||
-              (deltas == Deltas::kAuto && server_group_.client(server).SlowerThanCoder())};
+              (deltas == Deltas::kAuto && server_group_.client(FirstOf(servers)).SlowerThanCoder())};
 }
 
 Transfer TransferEngine::PullPublished(const v1::PullRequest& common,
@@ -154,7 +167,7 @@ Transfer TransferEngine::PullPublished(const v1::PullRequest& common,
       .content = deltas ? PullReceiver::Content::kWeights : PullReceiver::Content::kOther,
       .deltas = deltas};
   return Transfer(pulls_.emplace_back(Queue(
-      *std::move(frames), &ServerClient::pulls,
+      *std::move(frames), server_group_.pulls(),
       [this, common, receiving](PlannedFrame& frame, const v1::Stamp& stamp, const Batch& batch) {
         v1::PullRequest request = common;
         *request.mutable_stamp() = stamp;
@@ -169,7 +182,8 @@ void TransferEngine::OfferWeights(std::span<const Buffer> weights) {
   if (!frames.ok()) return;  // The pull reports it.
   offer_ = std::make_shared<OfferedWeights>(*frames);
   offer_pulled_ = false;
-  for (int server = 0; server < server_group_.size(); ++server) {
+  // Two copies would both write them.
+  for (int server = 0; server < server_group_.size() && !server_group_.monitor(); ++server) {
     server_group_.client(server).endpoint().OfferWeights(server_group_.Stamp(server),
                                                          offer_->targets());
   }
@@ -198,10 +212,31 @@ absl::Status TransferEngine::Invoke(ServerClient& client, Call call, const Batch
   }
 }
 
+absl::Status TransferEngine::SendToPair(Pair servers, v1::PushRequest& request, const Call& call,
+                                        const Batch& batch) {
+  const auto send = [&](int server) {
+    ServerClient& client = server_group_.client(server);
+    Address(*request.mutable_stamp(), server);
+    client.bandwidth().Begin(Clock::now());
+    absl::Status status = Invoke(client, call, batch);
+    client.bandwidth().End(Clock::now(), status.ok() ? call.PayloadBytes() : 0);
+    return status;
+  };
+  const int first = FirstOf(servers);
+  request.set_sequence(sequences_[first]++);
+  if (first == servers.backup || server_group_.client(servers.backup).given_up()) return send(first);
+  request.mutable_forward()->set_server(servers.backup);
+  request.mutable_forward()->set_sequence(sequences_[servers.backup]++);
+  if (absl::Status status = send(first); !IsGivenUp(status)) return status;
+  // The backup knows it by that sequence, if the primary has come to forward it.
+  request.set_sequence(request.forward().sequence());
+  request.clear_forward();
+  return send(servers.backup);
+}
+
 absl::Status TransferEngine::Send(v1::Field field, const PlannedFrame& frame,
                                   StagingBuffer* staging, const v1::Stamp& stamp,
                                   const Batch& batch) {
-  ServerClient& client = server_group_.client(frame.server);
   ByteSpans on_host;
   std::optional<StagedPayload> on_gpu;
   std::unique_ptr<std::byte[]> quantized;
@@ -221,7 +256,6 @@ absl::Status TransferEngine::Send(v1::Field field, const PlannedFrame& frame,
   v1::PushRequest request;
   *request.mutable_stamp() = stamp;
   request.set_rank(server_group_.options().rank);
-  request.set_sequence(sequences_[frame.server]++);
   request.set_field(field);
   AddPieces(frame.slices, *request.mutable_pieces());
   AddExpectedGroups(frame.slices, request);
@@ -231,9 +265,7 @@ absl::Status TransferEngine::Send(v1::Field field, const PlannedFrame& frame,
                   .payload = std::move(on_host),
                   .cancelled = [&] { return batch.failed() || gpu_failed(); },
                   .gpu_payload = on_gpu ? &*on_gpu : nullptr};
-  client.bandwidth().Begin(Clock::now());
-  const absl::Status status = Invoke(client, call, batch);
-  client.bandwidth().End(Clock::now(), status.ok() ? call.PayloadBytes() : 0);
+  const absl::Status status = SendToPair(frame.servers, request, call, batch);
   if (on_gpu) FARSTEP_RETURN_IF_ERROR(on_gpu->status());
   FARSTEP_RETURN_IF_ERROR(status);
   if (field == v1::FIELD_GRADIENT || field == v1::FIELD_WEIGHT) pushed_ += call.PayloadBytes();
@@ -274,7 +306,6 @@ absl::Status TransferEngine::SendEdits(PlannedFrame& frame, EditSearch& search,
 absl::Status TransferEngine::Receive(v1::PullRequest& request, const PlannedFrame& frame,
                                      const Receiving& receiving, const Batch& batch) {
   const auto cancelled = [&] { return batch.failed(); };
-  ServerClient& client = server_group_.client(frame.server);
   std::shared_ptr<void> claim;
   if (receiving.content != PullReceiver::Content::kOther) {
     FARSTEP_ASSIGN_OR_RETURN(claim, chunk_locks_.Claim(frame, cancelled));
@@ -282,13 +313,16 @@ absl::Status TransferEngine::Receive(v1::PullRequest& request, const PlannedFram
   PullReceiver receiver(frame, receiving.content, receiving.guard, cancelled);
   if (receiving.deltas) FARSTEP_RETURN_IF_ERROR(receiver.AskForDeltas(request));
   v1::PullReply reply;
-  FARSTEP_RETURN_IF_ERROR(
-      Invoke(client,
-             {.request = request,
-              .reply = reply,
-              .deliver = [&](const ByteSpans& payload) { return receiver.Deliver(reply, payload); },
-              .cancelled = cancelled},
-             batch));
+  const auto deliver = [&](const ByteSpans& payload) { return receiver.Deliver(reply, payload); };
+  const auto pull = [&](int server, const Cancelled& ended) {
+    Address(*request.mutable_stamp(), server);
+    return Invoke(server_group_.client(server),
+                  {.request = request, .reply = reply, .deliver = deliver, .cancelled = ended},
+                  batch);
+  };
+  FARSTEP_RETURN_IF_ERROR(CallFirstAvailable(
+      server_group_.clients(), std::array{frame.servers.primary, frame.servers.backup}, cancelled,
+      pull));
   if (IsModelField(request.field())) pulled_ += receiver.bytes();
   return receiver.status();
 }
@@ -338,7 +372,7 @@ void TransferEngine::Cancel() {
 }
 
 void TransferEngine::NextAttempt() {
-  for (auto& sequence : sequences_) sequence = 0;
+  sequences_ = std::vector<std::atomic<uint64_t>>(server_group_.size());
   gradients_.clear();
   forecast_.Clear();
 }

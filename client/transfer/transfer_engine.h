@@ -75,20 +75,25 @@ class TransferEngine {
   };
 
   using Work = std::function<absl::Status(PlannedFrame&, const v1::Stamp&, const Batch&)>;
-  std::shared_ptr<Batch> Queue(std::vector<PlannedFrame> frames,
-                               TaskQueue& (ServerClient::*lanes)(), const Work& work);
+  std::shared_ptr<Batch> Queue(std::vector<PlannedFrame> frames, LanePool& pool, const Work& work);
   void MarkGradients(std::vector<PlannedFrame>& frames, bool sum);
 
   // These run on the lanes, once the frame's fence has passed. `staging` is null for host memory.
   absl::Status Send(v1::Field field, const PlannedFrame& frame, StagingBuffer* staging,
                     const v1::Stamp& stamp, const Batch& batch);
+  // Gives the request its sequences, and sends it to the pair's primary or else to its backup.
+  absl::Status SendToPair(Pair servers, v1::PushRequest& request, const Call& call,
+                          const Batch& batch);
   // Sets the call's deadline, and starts over after a timeout that nobody is waiting to hear of.
   absl::Status Invoke(ServerClient& client, Call call, const Batch& batch) const;
   absl::Status SendEdits(PlannedFrame& frame, EditSearch& search, const v1::Stamp& stamp,
                          const Batch& batch);
   absl::Status Receive(v1::PullRequest& request, const PlannedFrame& frame,
                        const Receiving& receiving, const Batch& batch);
-  Receiving ReceivingOf(v1::Field field, bool guard, int server) const;
+  Receiving ReceivingOf(v1::Field field, bool guard, Pair servers) const;
+  // The primary, unless that has been given up on.
+  int FirstOf(Pair servers) const;
+  void Address(v1::Stamp& stamp, int server) const;
 
   ServerGroup& server_group_;
   Catalog& catalog_;

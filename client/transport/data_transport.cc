@@ -6,20 +6,19 @@
 namespace farstep::client {
 
 // A job's ranks share one allowance. With the epoch in its name, trainers that have frozen do not
-// use up that of their successors. Nor can pulls that wait for a save use up the save's.
-const v1::Stamp* StampOf(const google::protobuf::Message& request) {
-  const auto* field = request.GetDescriptor()->FindFieldByName("stamp");
-  if (field == nullptr || field->message_type() != v1::Stamp::descriptor()) return nullptr;
-  return &static_cast<const v1::Stamp&>(request.GetReflection()->GetMessage(request, field));
-}
-
+// use up that of their successors. Nor can pulls that wait for a save use up the save's. What
+// servers send each other is apart too, since the trainers' frames wait for it.
 std::string CallerOf(const google::protobuf::Message& request) {
   const v1::Stamp* stamp = StampOf(request);
   if (stamp == nullptr) return "";
   const auto* snapshot = request.GetDescriptor()->FindFieldByName("snapshot");
   const bool saving = snapshot != nullptr && request.GetReflection()->HasField(request, snapshot);
-  return fmt::format("job {:016x}, epoch {:016x}{}", stamp->job(), stamp->epoch().id(),
-                     saving ? ", save" : "");
+  const auto* push = dynamic_cast<const v1::PushRequest*>(&request);
+  const char* kind = saving                                      ? ", save"
+                     : push != nullptr && push->forwarded()      ? ", forwarded"
+                     : typeid(request) == typeid(v1::PingRequest) ? ", ping"
+                                                                 : "";
+  return fmt::format("job {:016x}, epoch {:016x}{}", stamp->job(), stamp->epoch().id(), kind);
 }
 
 GiveUp LimitsOf(const Call& call) {

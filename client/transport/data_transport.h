@@ -35,9 +35,6 @@ std::shared_ptr<UcxDevices> NewUcxDevices();
 std::unique_ptr<DataTransport> UcxTransport(Endpoint& grpc, std::shared_ptr<UcxDevices> devices,
                                             bool loopback);
 
-// Null if it has none.
-const v1::Stamp* StampOf(const google::protobuf::Message& request);
-
 // Whose share of a server's traffic the request counts in. Empty if it names no job.
 std::string CallerOf(const google::protobuf::Message& request);
 

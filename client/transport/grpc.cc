@@ -7,14 +7,17 @@
 #include <algorithm>
 #include <atomic>
 #include <deque>
+#include <map>
 #include <mutex>
 #include <optional>
+#include <thread>
 
 #include "absl/cleanup/cleanup.h"
 #include "client/transport/data_transport.h"
 #include "client/transport/received_error.h"
 #include "common/base/mutex.h"
 #include "common/base/random.h"
+#include "common/base/resources.h"
 #include "common/base/status.h"
 #include "common/net/address.h"
 #include "common/net/grpc_bytes.h"
@@ -103,6 +106,97 @@ std::shared_ptr<grpc::Channel> NewChannel(const std::string& address, const Secr
   return grpc::CreateCustomChannel("dns:///" + target, transport, arguments);
 }
 
+// The calls that are open without a thread of their own. The process has one thread for all of
+// them, for as long as a connection that has made one lasts.
+class OpenCalls {
+ public:
+  struct Open {
+    Open(const Call& call, Endpoint::Done done) : call(call), done(std::move(done)) {}
+
+    const Call& call;
+    Endpoint::Done done;
+    grpc::ClientContext context;
+    std::unique_ptr<grpc::GenericClientAsyncResponseReader> reader;
+    grpc::ByteBuffer reply;
+    grpc::Status status;
+    std::optional<Clock::time_point> cancelled;
+  };
+
+  static absl::StatusOr<std::shared_ptr<OpenCalls>> Shared() {
+    static auto* const kMutex = new Mutex();
+    static auto* const kShared = new std::weak_ptr<OpenCalls>();
+    const MutexLock lock(*kMutex);
+    std::shared_ptr<OpenCalls> calls = kShared->lock();
+    if (calls) return calls;
+    calls = std::make_shared<OpenCalls>();
+    FARSTEP_RETURN_IF_ERROR(
+        StartThreads([&] { calls->thread_ = std::thread(&OpenCalls::Poll, calls.get()); }));
+    *kShared = calls;
+    return calls;
+  }
+
+  ~OpenCalls() {
+    queue_.Shutdown();
+    if (thread_.joinable()) thread_.join();
+  }
+
+  // Its context is complete.
+  void Start(std::unique_ptr<Open> open, grpc::GenericStub& stub) {
+    const grpc::Slice request(open->call.request.SerializeAsString());
+    const MutexLock lock(mutex_);
+    Open& own = *open;
+    open_.emplace(&own, std::move(open));
+    own.reader =
+        stub.PrepareUnaryCall(&own.context, MethodPath(own.call.request), {&request, 1}, &queue_);
+    own.reader->StartCall();
+    own.reader->Finish(&own.reply, &own.status, &own);
+  }
+
+ private:
+  void Poll() {
+    for (Clock::time_point look = Clock::now();;) {
+      void* tag = nullptr;
+      bool ok = false;
+      const auto event = queue_.AsyncNext(&tag, &ok, std::chrono::system_clock::now() + kPollInterval);
+      if (event == grpc::CompletionQueue::SHUTDOWN) return;
+      if (event == grpc::CompletionQueue::GOT_EVENT) Finish(tag);
+      if (Clock::now() < look) continue;
+      look = Clock::now() + kPollInterval;
+      CancelWhereAsked();
+    }
+  }
+
+  void Finish(void* tag) {
+    std::unique_ptr<Open> open;
+    {
+      const MutexLock lock(mutex_);
+      open = std::move(open_.extract(tag).mapped());
+    }
+    absl::Status status = FromGrpc(open->status);
+    if (status.ok()) status = Decode(ReceivedBytes(open->reply).parts(), open->call.reply).status();
+    const Endpoint::Done done = std::move(open->done);
+    open.reset();
+    done(status);
+  }
+
+  void CancelWhereAsked() {
+    const MutexLock lock(mutex_);
+    for (const auto& [tag, open] : open_) {
+      if (!open->cancelled && open->call.cancelled()) {
+        open->context.TryCancel();
+        open->cancelled = Clock::now();
+      } else if (open->cancelled && Clock::now() - kPatience > *open->cancelled) {
+        ShutDownSocketsTo(open->context.peer());
+      }
+    }
+  }
+
+  grpc::CompletionQueue queue_;
+  Mutex mutex_;
+  std::map<void*, std::unique_ptr<Open>> open_ ABSL_GUARDED_BY(mutex_);
+  std::thread thread_;
+};
+
 class GrpcConnection final : public Endpoint {
  public:
   GrpcConnection(const std::string& address, const Secrets& secrets)
@@ -115,7 +209,7 @@ class GrpcConnection final : public Endpoint {
   absl::Status Invoke(const Call& call) override {
     Channel& channel = *std::ranges::min_element(
         channels_, {}, [](const Channel& candidate) { return candidate.calls.load(); });
-    // A Hold has no deadline and carries nothing, so it does not count as load.
+    // A call without a deadline carries nothing, so it does not count as load.
     const int load = call.deadline == Clock::time_point::max() ? 0 : 1;
     channel.calls += load;
     const absl::Cleanup done = [&] { channel.calls -= load; };
@@ -137,6 +231,15 @@ class GrpcConnection final : public Endpoint {
     return call.deliver ? call.deliver(payload) : absl::OkStatus();
   }
 
+  void Begin(const Call& call, Done done) override {
+    const absl::StatusOr<std::shared_ptr<OpenCalls>> calls = OpenCalls::Shared();
+    if (!calls.ok()) return done(calls.status());
+    std::call_once(began_, [&] { open_calls_ = *calls; });
+    auto open = std::make_unique<OpenCalls::Open>(call, std::move(done));
+    Prepare(call, open->context);
+    (*calls)->Start(std::move(open), channels_.front().stub);
+  }
+
  private:
   struct Channel {
     Channel(const std::string& address, const Secrets& secrets)
@@ -148,6 +251,15 @@ class GrpcConnection final : public Endpoint {
     std::once_flag answered;
     std::optional<CloseOnFork> close_on_fork;
   };
+
+  void Prepare(const Call& call, grpc::ClientContext& context) const {
+    if (!authorization_.empty()) context.AddMetadata(kAuthorizationKey, authorization_);
+    const std::string caller = CallerOf(call.request);
+    context.AddMetadata(kCallerKey, caller.empty() ? name_ : caller);
+    if (call.deadline != Clock::time_point::max()) {
+      context.set_deadline(std::chrono::system_clock::now() + (call.deadline - Clock::now()));
+    }
+  }
 
   // When a server stops reading in the middle of a write, gRPC neither ends the call nor gives up
   // its memory, whatever the deadline. Shutting the socket down does both.
@@ -162,12 +274,7 @@ class GrpcConnection final : public Endpoint {
     bool ok = false;
     {
       grpc::ClientContext context;
-      if (!authorization_.empty()) context.AddMetadata(kAuthorizationKey, authorization_);
-      const std::string caller = CallerOf(call.request);
-      context.AddMetadata(kCallerKey, caller.empty() ? name_ : caller);
-      if (call.deadline != Clock::time_point::max()) {
-        context.set_deadline(system_clock::now() + (call.deadline - Clock::now()));
-      }
+      Prepare(call, context);
       Clock::time_point end = call.deadline;
       const auto await = [&] {
         while (queue.AsyncNext(&tag, &ok, system_clock::now() + kPollInterval) !=
@@ -224,6 +331,8 @@ class GrpcConnection final : public Endpoint {
   const std::string authorization_;
   const std::string name_ = fmt::format("client {:016x}", RandomId());
   std::atomic<Clock::time_point> ask_until_ = Clock::time_point::min();
+  std::once_flag began_;
+  std::shared_ptr<OpenCalls> open_calls_;
   std::deque<Channel> channels_;
 };
 

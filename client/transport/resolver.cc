@@ -44,6 +44,17 @@ class NamedServer final : public Endpoint {
                                                              : status;
   }
 
+  // Pinning blocks, so it is left to a call that has a thread.
+  void Begin(const Call& call, Done done) override {
+    Endpoint* tried = current_;
+    if (tried != by_name_.get()) return tried->Begin(call, std::move(done));
+    tried->Begin(call, [this, &call, done = std::move(done)](const absl::Status& status) {
+      const v1::Reason reason = ReasonOf(status);
+      if (reason != v1::REASON_UNRESOLVED && reason != v1::REASON_RESTARTED) return done(status);
+      Endpoint::Begin(call, done);
+    });
+  }
+
  private:
   // As the incarnation that the stamp names, if there is one. Without one, a refusal is an answer.
   static bool Answers(Endpoint& endpoint, const v1::Stamp* stamp, const Call& call) {

@@ -57,6 +57,8 @@ class TransportSelector final : public Endpoint {
     return grpc_->Invoke(call);
   }
 
+  void Begin(const Call& call, Done done) override { grpc_->Begin(call, std::move(done)); }
+
  private:
   absl::Status SendFrame(const Call& call) {
     if (carried_) {

@@ -12,8 +12,6 @@
 
 namespace farstep::client {
 
-using Connector = std::function<std::shared_ptr<Endpoint>(const std::string& address)>;
-
 // Reads the credentials. Each endpoint sends frames by `transport` and all else by gRPC. One that
 // was asked for and cannot be had is FAILED_PRECONDITION from the first Describe or frame on.
 absl::StatusOr<Connector> MakeConnector(const Credentials& credentials,

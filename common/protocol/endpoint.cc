@@ -1,5 +1,10 @@
 #include "common/protocol/endpoint.h"
 
+#include <thread>
+
+#include "common/base/resources.h"
+#include "farstep/v1/optimizer.pb.h"
+
 #include "common/base/status.h"
 
 namespace farstep {
@@ -22,6 +27,24 @@ absl::Status Call::CopyPayloadTo(std::byte* to) const {
   }
   FARSTEP_ASSIGN_OR_RETURN(const ByteSpans parts, PayloadOnHost());
   return CopyExactly(parts, place);
+}
+
+const v1::Stamp* StampOf(const google::protobuf::Message& request) {
+  const auto* field = request.GetDescriptor()->FindFieldByName("stamp");
+  if (field == nullptr || field->message_type() != v1::Stamp::descriptor()) return nullptr;
+  return &static_cast<const v1::Stamp&>(request.GetReflection()->GetMessage(request, field));
+}
+
+bool WaitsForRanks(const google::protobuf::Message& request) {
+  const auto* type = request.GetDescriptor();
+  return type == v1::HoldRequest::descriptor() || type == v1::MeetRequest::descriptor() ||
+         type == v1::WatchRequest::descriptor();
+}
+
+void Endpoint::Begin(const Call& call, Done done) {
+  const absl::Status started =
+      StartThreads([&] { std::thread([this, &call, done] { done(Invoke(call)); }).detach(); });
+  if (!started.ok()) done(started);
 }
 
 }  // namespace farstep

@@ -5,7 +5,9 @@
 #include <chrono>
 #include <functional>
 #include <memory>
+#include <string>
 #include <string_view>
+#include <typeinfo>
 
 #include "absl/status/statusor.h"
 #include "common/base/byte_spans.h"
@@ -71,6 +73,19 @@ struct Call {
   bool read_only = false;
 };
 
+// Null if the call's request is of another type.
+template <typename Request>
+const Request* RequestOf(const Call& call) {
+  return typeid(call.request) == typeid(Request) ? static_cast<const Request*>(&call.request)
+                                                 : nullptr;
+}
+
+// Null if it has none.
+const v1::Stamp* StampOf(const google::protobuf::Message& request);
+
+// Whether it is a Hold, a Meet or a Watch, of which a server may have one for every rank.
+bool WaitsForRanks(const google::protobuf::Message& request);
+
 // Something that answers calls: a server itself, or a connection to one. Thread-safe.
 class Endpoint {
  public:
@@ -78,6 +93,11 @@ class Endpoint {
 
   // Blocks until the reply, the deadline or soon after a cancellation. Does not retry.
   virtual absl::Status Invoke(const Call& call) = 0;
+
+  // As Invoke, for a call that WaitsForRanks, but returns at once. It borrows the call until it has
+  // called `done`, once and on any thread. Only this default takes a thread meanwhile.
+  using Done = std::function<void(const absl::Status&)>;
+  virtual void Begin(const Call& call, Done done);
 
   // Finds out, if it can by then, which transport will carry the frames.
   virtual void ChooseTransport(Clock::time_point /*deadline*/) {}
@@ -93,6 +113,9 @@ class Endpoint {
   virtual int64_t FrameBytes() const { return kFrameBytes; }
   virtual bool OverNetwork() const { return false; }
 };
+
+// Makes the way to the server at an address.
+using Connector = std::function<std::shared_ptr<Endpoint>(const std::string& address)>;
 
 }  // namespace farstep
 

@@ -39,7 +39,7 @@ inline constexpr int kMaxCallsPerConnection = 128;
 inline constexpr int kMaxCallerBytes = 64;
 inline constexpr int kMaxShmLanes = 4096;
 inline constexpr int kMaxUcxSessions = 1024;
-// Each may have a thread. One job's share covers a Hold and a Meet for every rank, and its frames.
+// One job's share covers a Hold and a Meet for every rank, and its frames.
 inline constexpr int kMaxCalls = 4 * kMaxRanks;
 inline constexpr int kMaxWaitingCalls = 16 * kMaxRanks;
 inline constexpr int64_t kMaxBytesInFlight = int64_t{1} << 30;

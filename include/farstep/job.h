@@ -120,6 +120,18 @@ struct JobOptions {
   // two versions is admitted with the tensors: 5 bytes for each 16-bit parameter, and as much for
   // an average. Only rank 0's is read.
   int64_t publish_every = 0;
+
+  // With 2, every chunk is on two servers, and the job goes on when one of them fails. Only rank
+  // 0's is read. A job keeps its replicas when it is taken over, and gains them if it has none.
+  int replicas = 1;
+  // Servers that take the place of those that have failed. Only rank 0's are read.
+  std::vector<std::string> spares;
+  // The seconds of silence after which a job with replicas gives up on a server. It is never more
+  // than a quarter of `timeout`.
+  double failover = 3;
+  // Takes a job over from the servers that answer, although the others might have gone on without
+  // these. Set it only once you know that they have not, or are lost for good.
+  bool confirm_lone_copy = false;
 };
 
 // Says that memory is on a GPU. A transfer touches it only after the work that `stream` held at the
@@ -303,10 +315,12 @@ class Job {
   virtual absl::Status Close(bool remove) = 0;
 
   virtual Progress progress() const = 0;
-  // Counts the commits, restores and loads that this rank knows of. A move sets it to 1.
+  // Counts the commits, restores and loads that this rank knows of. Without replicas, a move sets it
+  // to 1.
   virtual uint64_t version() const = 0;
   virtual double loss_scale() const = 0;
   virtual Traffic traffic() const = 0;
+  // Without those that it has given up on.
   virtual std::vector<std::string> servers() const = 0;
   // All tensors of all ranks, by id.
   virtual std::vector<TensorSpec> tensors() const = 0;

@@ -186,4 +186,6 @@ int UsableCpus(const path& root) {
   return static_cast<int>(std::max<int64_t>(cpus, 1));
 }
 
+std::string HostId() { return FirstLine("/proc/sys/kernel/random/boot_id"); }
+
 }  // namespace farstep::server

@@ -6,6 +6,7 @@
 
 #include <cstdint>
 #include <filesystem>
+#include <string>
 
 namespace farstep::server {
 
@@ -15,6 +16,9 @@ int64_t AvailableMemory(const std::filesystem::path& root = "/");
 
 // Threads worth running: the CPUs in the affinity mask, capped by the cgroup's quota. At least one.
 int UsableCpus(const std::filesystem::path& root = "/");
+
+// The same for all processes and containers under one running kernel.
+std::string HostId();
 
 }  // namespace farstep::server
 

@@ -139,6 +139,22 @@ class MemoryBudget::MappedBlock final : public Block {
     memory_.Refund(bytes_.exchange(cost) - cost);
   }
 
+  void Release(std::span<std::byte> part) override {
+    const auto address = reinterpret_cast<uintptr_t>(part.data());
+    const size_t head = RoundUp(address, PageSize()) - address;
+    if (part.size() < head + PageSize()) return;
+    part = part.subspan(head, (part.size() - head) / PageSize() * PageSize());
+    // Otherwise the kernel would in time fill the hole again, to make huge pages.
+    for (const std::span<std::byte> mapping : mappings_) {
+      if (part.data() >= mapping.data() && part.data() < mapping.data() + mapping.size()) {
+        madvise(mapping.data(), mapping.size(), MADV_NOHUGEPAGE);
+      }
+    }
+    madvise(part.data(), part.size(), MADV_DONTNEED);
+    bytes_ -= std::ssize(part);
+    memory_.Refund(std::ssize(part));
+  }
+
  private:
   MemoryBudget& memory_;
   std::atomic<int64_t> bytes_;

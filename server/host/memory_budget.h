@@ -35,6 +35,8 @@ class MemoryBudget {
     virtual void OfferForPinning(std::span<const int64_t> bytes_per_node) = 0;
     // Gives back the bookkeeping's charge, and all but the first `bytes_per_node[n]` on each node.
     virtual void Shrink(std::span<const int64_t> bytes_per_node) = 0;
+    // Gives back the whole pages within a part that will never be used again. Rules out Shrink.
+    virtual void Release(std::span<std::byte> part) = 0;
   };
 
   // What an admission leaves free on the machine, for the rest of this process and for others.

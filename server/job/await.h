@@ -15,6 +15,9 @@ using Ready = std::function<absl::StatusOr<bool>()>;
 // Ends the sentence "timed out waiting for". It runs with the mutex held.
 using Awaited = std::function<std::string()>;
 
+// Says what a call was waiting for at its deadline.
+absl::Status WaitTimeout(const std::string& awaited);
+
 // Waits on `condition` for `ready`, until the call is cancelled or reaches its deadline. Fails with
 // `ended`, which the mutex guards, as soon as that is an error.
 absl::Status AwaitReady(Mutex& mutex, CondVar& condition, const absl::Status& ended,

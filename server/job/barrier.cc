@@ -50,18 +50,50 @@ absl::Status Barrier::AddSet(const RankSet& set) {
   return absl::OkStatus();
 }
 
-absl::Status Barrier::Arrive(const v1::MeetRequest& request) {
+void Barrier::SkipTo(uint64_t round, Rounds& rounds) {
+  if (round <= rounds.round) return;
+  held_bytes_ -= std::exchange(rounds.bytes, 0) + std::exchange(rounds.previous_bytes, 0);
+  rounds.current.assign(rounds.current.size(), std::nullopt);
+  rounds.previous.clear();
+  rounds.arrived = 0;
+  rounds.round = round;
+}
+
+absl::StatusOr<bool> Barrier::Decide(const v1::MeetRequest& request, Rounds& rounds) {
+  if (rounds.decided >= request.round()) return false;
+  SkipTo(request.round() + 1, rounds);
+  // The first rank has no more use for the proposals.
+  rounds.previous.clear();
+  held_bytes_ -= std::exchange(rounds.previous_bytes, 0);
+  const int64_t growth = std::ssize(request.note()) - std::ssize(rounds.decision);
+  if (held_bytes_ + growth > kMaxHeldBytes) {
+    return Invalid("the ranks' notes come to more than {} bytes", kMaxRoundBytes);
+  }
+  held_bytes_ += growth;
+  rounds.decided = request.round();
+  rounds.decision = request.note();
+  return true;
+}
+
+absl::StatusOr<bool> Barrier::Arrive(const v1::MeetRequest& request) {
   const RankSet set = SetOf(request);
   const std::optional<size_t> place = PlaceIn(set, request.rank());
   if (!place) return Invalid("rank {} is not among the meeting's ranks", request.rank());
   if (!sets_.contains(set)) FARSTEP_RETURN_IF_ERROR(AddSet(set));
   Rounds& rounds = sets_.at(set);
+  if (request.role() != v1::ROLE_UNSPECIFIED) {
+    if (!v1::Role_IsValid(request.role()) || (request.role() == v1::ROLE_PROPOSE) == (*place == 0)) {
+      return Invalid("the first of a meeting's ranks gathers and decides, and the others propose");
+    }
+    if (request.role() == v1::ROLE_DECIDE) return Decide(request, rounds);
+    SkipTo(request.round(), rounds);
+  }
   if (request.round() > rounds.round) {
     return OutOfOrder("meeting {} cannot begin before meeting {} ends", request.round(),
                       rounds.round);
   }
   std::optional<std::string>& note = rounds.current[*place];
-  if (request.round() < rounds.round || note) return absl::OkStatus();
+  if (request.round() < rounds.round || note) return false;
   const int64_t bytes = std::ssize(request.note());
   if (rounds.bytes + bytes > kMaxRoundBytes || held_bytes_ + bytes > kMaxHeldBytes) {
     return Invalid("the ranks' notes come to more than {} bytes", kMaxRoundBytes);
@@ -69,19 +101,28 @@ absl::Status Barrier::Arrive(const v1::MeetRequest& request) {
   note = request.note();
   rounds.bytes += bytes;
   held_bytes_ += bytes;
-  if (++rounds.arrived == rounds.current.size()) {
-    held_bytes_ -= rounds.previous_bytes;
-    rounds.previous = std::exchange(rounds.current, Notes(rounds.current.size()));
-    rounds.previous_bytes = std::exchange(rounds.bytes, 0);
-    rounds.arrived = 0;
-    ++rounds.round;
-  }
-  return absl::OkStatus();
+  if (++rounds.arrived < rounds.current.size()) return false;
+  held_bytes_ -= rounds.previous_bytes;
+  rounds.previous = std::exchange(rounds.current, Notes(rounds.current.size()));
+  rounds.previous_bytes = std::exchange(rounds.bytes, 0);
+  rounds.arrived = 0;
+  ++rounds.round;
+  return true;
 }
 
 absl::StatusOr<bool> Barrier::Collect(const v1::MeetRequest& request, v1::MeetReply& reply) const {
+  if (request.role() == v1::ROLE_DECIDE) return true;
   const RankSet set = SetOf(request);
   const Rounds& rounds = sets_.at(set);
+  if (request.role() == v1::ROLE_PROPOSE) {
+    if (rounds.decided == request.round()) {
+      reply.add_notes(rounds.decision);
+      return true;
+    }
+    // It may have gathered on another server.
+    FARSTEP_RETURN_IF_ERROR(CheckPresent(set.empty() ? 0 : set[0]));
+    if (AwaitsDecision(request)) return false;
+  }
   if (request.round() == rounds.round) {
     for (const auto& [rank, reason] : left_) {
       const std::optional<size_t> place = PlaceIn(set, rank);
@@ -89,10 +130,17 @@ absl::StatusOr<bool> Barrier::Collect(const v1::MeetRequest& request, v1::MeetRe
     }
     return false;
   }
-  if (request.round() + 1 != rounds.round) return OutOfOrder("meeting {} is over", request.round());
+  if (request.round() + 1 != rounds.round || rounds.previous.empty()) {
+    return OutOfOrder("meeting {} is over", request.round());
+  }
   const size_t notes = PlaceIn(set, request.rank()) == size_t{0} ? rounds.previous.size() : 1;
   for (size_t place = 0; place < notes; ++place) reply.add_notes(*rounds.previous[place]);
   return true;
+}
+
+bool Barrier::AwaitsDecision(const v1::MeetRequest& request) const {
+  return request.role() == v1::ROLE_PROPOSE &&
+         request.round() + 1 == sets_.at(SetOf(request)).round;
 }
 
 absl::Status Barrier::CheckPresent(uint32_t rank) const {
@@ -102,6 +150,7 @@ absl::Status Barrier::CheckPresent(uint32_t rank) const {
 
 std::vector<uint32_t> Barrier::Missing(const v1::MeetRequest& request) const {
   const RankSet set = SetOf(request);
+  if (AwaitsDecision(request)) return {set.empty() ? 0 : set[0]};
   const Notes& notes = sets_.at(set).current;
   std::vector<uint32_t> missing;
   for (uint32_t place = 0; place < notes.size(); ++place) {

@@ -21,13 +21,16 @@ class Barrier {
  public:
   explicit Barrier(int ranks) : ranks_(ranks) { sets_[{}].current.resize(ranks); }
 
-  absl::Status Arrive(const v1::MeetRequest& request);
+  // Returns whether that may end the wait of others.
+  absl::StatusOr<bool> Arrive(const v1::MeetRequest& request);
 
   // These two are for a request that has arrived.
-  // Fills the reply and returns true if the round is complete. Fails if it never can be.
+  // Fills the reply and returns true if its wait is over. Fails if that never can be.
   absl::StatusOr<bool> Collect(const v1::MeetRequest& request, v1::MeetReply& reply) const;
-  // The ranks that the current round of the request's set waits for.
+  // The ranks that it waits for.
   std::vector<uint32_t> Missing(const v1::MeetRequest& request) const;
+  // Whether all have come to a proposer's round, so that it waits only for the decision.
+  bool AwaitsDecision(const v1::MeetRequest& request) const;
 
   void Leave(uint32_t rank, const std::string& reason) { left_.emplace(rank, reason); }
   bool HasLeft(uint32_t rank) const { return left_.contains(rank); }
@@ -47,9 +50,13 @@ class Barrier {
     // No rank is further behind than this, since the next round waits for it.
     Notes previous;
     int64_t previous_bytes = 0;
+    std::optional<uint64_t> decided;  // The last such round.
+    std::string decision;
   };
 
   absl::Status AddSet(const RankSet& set);
+  void SkipTo(uint64_t round, Rounds& rounds);
+  absl::StatusOr<bool> Decide(const v1::MeetRequest& request, Rounds& rounds);
 
   size_t ranks_;
   std::map<RankSet, Rounds> sets_;

@@ -1,4 +1,4 @@
-// A job's life: its takeover, its tensors and its end. Steps, files and moves have a file each.
+// A job's life: its takeover, its tensors and its end. Its other calls are in job_*.cc.
 
 #include "server/job/job.h"
 
@@ -9,6 +9,7 @@
 #include "common/base/bytes.h"
 #include "common/base/log.h"
 #include "common/base/status.h"
+#include "common/protocol/error_detail.h"
 #include "common/protocol/limits.h"
 
 namespace farstep::server {
@@ -21,7 +22,7 @@ constexpr int kMostCopiers = 16;
 }  // namespace
 
 Job::Job(v1::CreateRequest request, std::weak_ptr<Job> predecessor, Storage storage,
-         Workers& workers, const DataDir& data_dir, Lost lost)
+         Workers& workers, const DataDir& data_dir, const absl::StatusOr<Connector>& connect, Lost lost)
     : create_request_(std::move(request)),
       predecessor_(std::move(predecessor)),
       storage_(storage),
@@ -30,12 +31,15 @@ Job::Job(v1::CreateRequest request, std::weak_ptr<Job> predecessor, Storage stor
       lost_(std::move(lost)),
       arriving_(create_request_.has_move()),
       membership_(create_request_.stamp().epoch(), static_cast<int>(create_request_.ranks())),
-      core_(create_request_.stamp().epoch(), static_cast<int>(create_request_.ranks())),
+      core_(create_request_.stamp().epoch(), static_cast<int>(create_request_.ranks()),
+            static_cast<int>(create_request_.server())),
       updates_(core_, workers,
                {.keep_alive = [this] { return shared_from_this(); },
                 .page_failed = [this](const absl::Status& cause) { Lose(cause).IgnoreError(); }}),
       snapshots_(core_, updates_),
-      publisher_(std::min(workers.threads(), kMostCopiers),
+      peers_(connect),
+      forwarder_(peers_, create_request_.stamp().job(), core_.server),
+      publisher_(std::min(workers.threads(), kMostCopiers), create_request_.has_join(),
                  {.pull =
                       [this](const v1::PullRequest& request, const Call& call) {
                         return Read(request, static_cast<v1::PullReply&>(call.reply), call,
@@ -45,7 +49,9 @@ Job::Job(v1::CreateRequest request, std::weak_ptr<Job> predecessor, Storage stor
                       [this] {
                         const MutexLock lock(core_.mutex);
                         core_.changed.NotifyAll();
-                      }}) {}
+                      }}) {
+  create_request_.clear_join();
+}
 
 absl::Status Job::Attach(const v1::AttachRequest& request, v1::AttachReply& reply,
                          const Call& call) {
@@ -61,6 +67,12 @@ absl::Status Job::Attach(const v1::AttachRequest& request, v1::AttachReply& repl
     return OutOfOrder("tensor {} is {}, which this client is too old to train; upgrade it",
                       Quoted(tensor->spec.name()), TypeOf(tensor->spec));
   }
+  if (!core_.live.empty()) {
+    if (!request.knows_replicas()) {
+      return OutOfOrder("the job has replicas, which this client is too old for; upgrade it");
+    }
+    *reply.mutable_view() = view();
+  }
   FARSTEP_ASSIGN_OR_RETURN(const Delivery delivery,
                            core_.machine.Fence(request.stamp().epoch(), ranks));
   if (delivery == Delivery::kNew) {
@@ -68,6 +80,7 @@ absl::Status Job::Attach(const v1::AttachRequest& request, v1::AttachReply& repl
             core_.machine.epoch().number());
     membership_.Fence(core_.machine.epoch(), ranks);
     transport_names_.clear();
+    obstacle_.clear();
     ++core_.stats.takeovers;
     for (PhaseTimer* timer : {&core_.stats.push, &core_.stats.decide, &core_.stats.pull})
       timer->Reset();
@@ -110,8 +123,10 @@ absl::Status Job::Post(const v1::PostRequest& request, v1::PostReply&, const Cal
 absl::Status Job::Register(const v1::RegisterRequest& request, v1::RegisterReply&, const Call&) {
   const MutexLock admitting(admission_);
   Tensors tensors;
+  int servers = create_request_.servers_size();
   {
     const MutexLock lock(core_.mutex);
+    servers = std::max(servers, static_cast<int>(core_.live.size()));
     FARSTEP_RETURN_IF_ERROR(core_.ended);
     FARSTEP_ASSIGN_OR_RETURN(const Delivery delivery, core_.machine.CheckRegistration(request));
     if (delivery == Delivery::kRepeat) return absl::OkStatus();
@@ -123,7 +138,7 @@ absl::Status Job::Register(const v1::RegisterRequest& request, v1::RegisterReply
   }
   const absl::StatusOr<Tensors> added =
       AdmitTensors(request, tensors, Borrow(), create_request_.server(),
-                   create_request_.servers_size(), storage_, workers_);
+                   servers, storage_, workers_);
   if (!added.ok()) {
     LogWarning("job {}: refused: {}", Quoted(create_request_.name()), MessageOf(added.status()));
     return added.status();
@@ -159,7 +174,9 @@ v1::JobSummary Job::Summary() const {
     if (!LayoutOf(tensor->spec).trained()) continue;
     layouts.insert(&LayoutOf(tensor->spec.rule(), tensor->spec.moments(), tensor->spec.average()));
     if (tensor->spec.early_weights()) summary.set_early_weights(true);
-    for (const StoredChunk& chunk : tensor->chunks) parameters += chunk.data.size();
+    for (const auto& chunk : tensor->chunks) {
+      if (core_.Serves(*tensor, *chunk)) parameters += chunk->data.size();
+    }
   }
   summary.set_parameters(parameters);
   for (const StateLayout* layout : layouts) summary.add_layouts(layout->Name());
@@ -173,6 +190,7 @@ v1::JobSummary Job::Summary() const {
   summary.set_server(create_request_.server());
   summary.set_arriving(arriving_);
   publisher_.Summarize(summary);
+  SummarizeReplicas(summary);
   std::set<std::string> transport_names;
   for (const auto& [rank, transport_name] : transport_names_)
     transport_names.insert(transport_name);
@@ -206,9 +224,10 @@ absl::Status Job::ForbidTakeover(const v1::Stamp& stamp) {
 
 absl::Status Job::Lose(const absl::Status& cause) {
   absl::Status reason =
-      Error(absl::StatusCode::kNotFound,
-            "job {} is lost: {}; check that disk, then resume the job from a checkpoint",
-            Quoted(create_request_.name()), MessageOf(cause));
+      WithReason(Error(absl::StatusCode::kNotFound,
+                       "job {} is lost: {}; check that disk, then resume the job from a checkpoint",
+                       Quoted(create_request_.name()), MessageOf(cause)),
+                 v1::REASON_STATE_LOST);
   lost_(reason);
   End(reason);
   return reason;
@@ -217,10 +236,13 @@ absl::Status Job::Lose(const absl::Status& cause) {
 void Job::End(absl::Status reason) {
   Tensors freed;  // After the lock, since unmapping takes long.
   std::vector<std::shared_ptr<const Tensors>> published;
+  StagedChunks staged;
   const MutexLock lock(core_.mutex);
   core_.ended = std::move(reason);
   updates_.Cancel();
   freed.swap(core_.tensors);
+  std::swap(staged, staged_);
+  forwarder_.End(core_.ended);
   core_.changed.NotifyAll();
   membership_.End(core_.ended);
   published = publisher_.End(core_.ended);

@@ -40,8 +40,8 @@ void Job::Arrive() {
     if (!arriving_.exchange(false)) return;
     keep_alive = core_.tensors;
     for (const auto& tensor : core_.tensors) {
-      for (StoredChunk& chunk : tensor->chunks) {
-        if (chunk.block != tensor->memory) lent.push_back(&chunk);
+      for (const auto& chunk : tensor->chunks) {
+        if (chunk->block != tensor->memory) lent.push_back(chunk.get());
       }
     }
   }

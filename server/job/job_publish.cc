@@ -8,7 +8,7 @@ namespace farstep::server {
 absl::Status Job::AdmitCopies(const v1::PublishRequest& request) {
   const MutexLock admitting(admission_);
   Tensors lacking;
-  std::vector<std::unique_ptr<PublishedTensor>> freed;  // After the lock.
+  std::vector<std::unique_ptr<PublishedCopies>> freed;  // After the lock.
   {
     const MutexLock lock(core_.mutex);
     FARSTEP_RETURN_IF_ERROR(core_.ended);
@@ -17,14 +17,14 @@ absl::Status Job::AdmitCopies(const v1::PublishRequest& request) {
       if (!request.give_back()) {
         if (NeedsCopies(*tensor)) lacking.push_back(tensor);
       } else if (!publisher_.Uses(*tensor)) {
-        freed.push_back(std::move(tensor->published));
+        for (const auto& chunk : tensor->chunks) freed.push_back(std::move(chunk->published));
       }
     }
   }
   if (lacking.empty()) return absl::OkStatus();
-  FARSTEP_ASSIGN_OR_RETURN(auto copies, AdmitPublished(lacking, storage_, workers_.nodes()));
+  FARSTEP_ASSIGN_OR_RETURN(const auto block, AdmitPublished(lacking, storage_, workers_.nodes()));
   const MutexLock lock(core_.mutex);
-  for (size_t i = 0; i < lacking.size(); ++i) lacking[i]->published = std::move(copies[i]);
+  AddPublished(lacking, block, workers_.nodes());
   return absl::OkStatus();
 }
 

@@ -49,6 +49,8 @@ struct JobStats {
   int64_t repeats = 0;
   int64_t takeovers = 0;
   int64_t gradient_bytes = 0;
+  int64_t forwarded_bytes = 0;  // Of gradients that have come from their primaries instead.
+  int64_t fetched_bytes = 0;    // Of state that it has copied from other servers.
   int64_t weight_bytes = 0;
   // Early weights that were computed before their commit: those that it used, and the others.
   int64_t predicted = 0;

@@ -64,6 +64,17 @@ absl::Status Job::AdmitSums(const Frame& frame, const Call& call) {
 }
 
 absl::Status Job::Push(const v1::PushRequest& request, v1::PushReply&, const Call& call) {
+  if (!request.has_forward()) return Store(request, call);
+  FARSTEP_RETURN_IF_ERROR(forwarder_.Check(request));
+  FARSTEP_RETURN_IF_ERROR(Store(request, call));
+  FARSTEP_RETURN_IF_ERROR(forwarder_.Forward(request, call));
+  const MutexLock lock(core_.mutex);
+  unforwarded_.Remove(request);
+  core_.changed.NotifyAll();
+  return absl::OkStatus();
+}
+
+absl::Status Job::Store(const v1::PushRequest& request, const Call& call) {
   const uint64_t attempt = request.stamp().attempt();
   Frame frame;
   const bool changes_state = request.field() != v1::FIELD_GRADIENT;
@@ -89,6 +100,7 @@ absl::Status Job::Push(const v1::PushRequest& request, v1::PushReply&, const Cal
   {
     const MutexLock lock(core_.mutex);
     Delivery delivery = Delivery::kNew;
+    bool behind = false;
     const Frame::Entry* busy = nullptr;
     FARSTEP_RETURN_IF_ERROR(snapshots_.Await(
         call,
@@ -97,18 +109,25 @@ absl::Status Job::Push(const v1::PushRequest& request, v1::PushReply&, const Cal
           busy = FirstBusy(frame, request.field() == v1::FIELD_GRADIENT ? &StoredChunk::Idle
                                                                         : &StoredChunk::Editable);
           if (busy == nullptr) busy = updates_.HurryState(frame, /*push=*/true);
+          behind = unforwarded_.HoldUp(request, core_.live);
           return delivery == Delivery::kRepeat ||
-                 (busy == nullptr && !(changes_state && publisher_.copying()));
+                 (busy == nullptr && !behind && !(changes_state && publisher_.copying()));
         },
-        [&] { return busy != nullptr ? Describe(*busy) : "the weights to be published"; }));
+        [&]() -> std::string {
+          if (busy != nullptr) return Describe(*busy);
+          return behind ? "another frame to reach its backup" : "the weights to be published";
+        }));
     if (delivery == Delivery::kRepeat) {
       ++core_.stats.repeats;
       return absl::OkStatus();
     }
     FARSTEP_RETURN_IF_ERROR(frame.CheckRoom(attempt));
     core_.machine.AddFrame(request);
+    if (request.has_forward()) unforwarded_.Add(request);
     if (request.field() == v1::FIELD_GRADIENT) core_.stats.push.Mark();
-    if (request.field() != v1::FIELD_STATE) transport_names_[request.rank()] = call.transport_name;
+    if (request.field() != v1::FIELD_STATE && !request.forwarded()) {
+      transport_names_[request.rank()] = call.transport_name;
+    }
     for (const Frame::Entry& entry : frame.entries()) {
       entry.chunk->writing = true;
       entry.chunk->expected = entry.chunk->prepared = std::nullopt;
@@ -131,7 +150,8 @@ absl::Status Job::Push(const v1::PushRequest& request, v1::PushReply&, const Cal
   }
   if (status.ok() && request.field() == v1::FIELD_GRADIENT) {
     const Clock::time_point now = Clock::now();
-    core_.stats.gradient_bytes += frame.bytes();
+    (request.forwarded() ? core_.stats.forwarded_bytes : core_.stats.gradient_bytes) +=
+        frame.bytes();
     core_.stats.push.Mark(now);
     core_.stats.decide.Reset();
     core_.stats.decide.Mark(now);
@@ -156,6 +176,15 @@ void Job::OfferWeights(const v1::Stamp& stamp, const std::shared_ptr<WeightTarge
 }
 
 absl::Status Job::Seal(const v1::SealRequest& request, v1::SealReply& reply, const Call& call) {
+  FARSTEP_RETURN_IF_ERROR(SealGradients(request, reply, call));
+  for (const v1::Piece& piece : request.compared()) {
+    FARSTEP_RETURN_IF_ERROR(AddChecksum(piece, reply, call));
+  }
+  return absl::OkStatus();
+}
+
+absl::Status Job::SealGradients(const v1::SealRequest& request, v1::SealReply& reply,
+                                const Call& call) {
   const MutexLock lock(core_.mutex);
   Tensors listed;
   FARSTEP_RETURN_IF_ERROR(snapshots_.Await(
@@ -185,29 +214,39 @@ absl::Status Job::Seal(const v1::SealRequest& request, v1::SealReply& reply, con
     const auto dropped = request.generations().find(id);
     const Chunk::GradientVersion oldest{
         core_.machine.attempt(), dropped == request.generations().end() ? 0 : dropped->second};
-    for (const StoredChunk& chunk : core_.tensors[id]->chunks) {
-      const std::optional<double> sum = chunk.data.SumOfSquares(oldest);
+    for (const auto& chunk : core_.tensors[id]->chunks) {
+      const std::optional<double> sum = chunk->data.SumOfSquares(oldest);
       if (!sum) {
         return OutOfOrder(
             "the gradient of tensor {} is missing from its chunk {}, or covers it unevenly",
-            Quoted(core_.tensors[id]->spec.name()), chunk.index);
+            Quoted(core_.tensors[id]->spec.name()), chunk->index);
       }
       reply.add_sums(*sum);
     }
   }
   core_.machine.Seal(request);
+  for (const ChunkId chunk : unforwarded_.abandoned()) *reply.add_unforwarded() = PieceOf(chunk);
   return absl::OkStatus();
 }
 
 absl::Status Job::Commit(const v1::CommitRequest& request, v1::CommitReply& reply, const Call&) {
+  Tensors replaced;  // These two after the lock, since unmapping takes long.
+  StagedChunks unused;
   const MutexLock lock(core_.mutex);
   FARSTEP_RETURN_IF_ERROR(core_.ended);
   const std::shared_ptr<const v1::Record> before = core_.machine.record();
+  if (core_.machine.CheckEpoch(request.stamp()).ok() &&
+      request.stamp().attempt() == core_.machine.attempt()) {
+    FARSTEP_RETURN_IF_ERROR(CheckRelocations(request.record()));
+  }
   FARSTEP_ASSIGN_OR_RETURN(const Delivery delivery,
                            core_.machine.Commit(request, static_cast<int>(core_.tensors.size())));
   if (delivery == Delivery::kNew) {
     core_.uncommitted.Accept();
     CountCommit(before->progress());
+    replaced = Relocate(request.record());
+    std::swap(unused, staged_);
+    unforwarded_ = {};
     updates_.Start();
     PublishCommit(before->progress());
   } else {
@@ -237,6 +276,7 @@ void Job::CountCommit(const v1::Progress& before) {
 }
 
 absl::Status Job::Discard(const v1::DiscardRequest& request, v1::DiscardReply&, const Call&) {
+  StagedChunks unused;
   const MutexLock lock(core_.mutex);
   FARSTEP_RETURN_IF_ERROR(core_.ended);
   core_.changed.NotifyAll();
@@ -244,7 +284,10 @@ absl::Status Job::Discard(const v1::DiscardRequest& request, v1::DiscardReply&, 
   core_.stats.decide.Reset();
   const uint64_t attempt = core_.machine.attempt();
   FARSTEP_RETURN_IF_ERROR(core_.machine.Discard(request.stamp()));
-  if (core_.machine.attempt() != attempt) core_.uncommitted.Abandon();
+  if (core_.machine.attempt() == attempt) return absl::OkStatus();
+  core_.uncommitted.Abandon();
+  unforwarded_.Abandon();
+  std::swap(unused, staged_);
   return absl::OkStatus();
 }
 
@@ -274,8 +317,8 @@ absl::Status Job::Read(const v1::PullRequest& request, v1::PullReply& reply, con
     const MutexLock lock(core_.mutex);
     FARSTEP_RETURN_IF_ERROR(core_.ended);
     if (trainers) FARSTEP_RETURN_IF_ERROR(CheckPull(request, frame));
-    FARSTEP_ASSIGN_OR_RETURN(frame,
-                             Frame::Resolve(request.field(), request.pieces(), core_.tensors));
+    const Tensors& tensors = request.snapshot() == 0 ? core_.tensors : snapshots_.tensors();
+    FARSTEP_ASSIGN_OR_RETURN(frame, Frame::Resolve(request.field(), request.pieces(), tensors));
     frame.ReplaceMissingAverages(core_.machine.record()->progress());
     if (weights) core_.stats.pull.Mark();
     const Frame::Entry* busy = nullptr;
@@ -290,6 +333,11 @@ absl::Status Job::Read(const v1::PullRequest& request, v1::PullReply& reply, con
         },
         [&] { return Describe(*busy); }));
     frame.BeginPull();
+  }
+  if (request.fetching() && request.field() == v1::FIELD_STATE) {
+    for (const Frame::Entry& entry : frame.entries()) {
+      reply.add_editions(entry.chunk->data.content_version());
+    }
   }
   absl::Status status = frame.Deliver(reply, call);
   if (weights) publisher_.NoteTrainersPull();

@@ -33,79 +33,129 @@ absl::Status Membership::CheckEpochIfAny(const v1::Stamp& stamp) const {
   return stamp.has_epoch() ? CheckEpochIs(epoch_, stamp) : absl::OkStatus();
 }
 
-absl::Status Membership::Hold(const v1::HoldRequest& request, v1::HoldReply&, const Call& call) {
-  const MutexLock lock(mutex_);
-  ++holders_;
-  absl::Status status = AwaitReady(
-      mutex_, changed_, ended_, call,
-      [&]() ABSL_NO_THREAD_SAFETY_ANALYSIS -> absl::StatusOr<bool> {
-        FARSTEP_RETURN_IF_ERROR(CheckCaller(request.stamp(), request.rank()));
-        return barrier_.HasLeft(request.rank());
-      },
-      [] { return "the rank to leave"; });
-  --holders_;
-  last_held_ = Clock::now();
-  return status;
+absl::StatusOr<bool> Membership::Answer(const Call& call) {
+  FARSTEP_RETURN_IF_ERROR(ended_);
+  if (const auto* hold = RequestOf<v1::HoldRequest>(call)) {
+    FARSTEP_RETURN_IF_ERROR(CheckCaller(hold->stamp(), hold->rank()));
+    return barrier_.HasLeft(hold->rank());
+  }
+  if (const auto* meet = RequestOf<v1::MeetRequest>(call)) {
+    auto& reply = static_cast<v1::MeetReply&>(call.reply);
+    FARSTEP_RETURN_IF_ERROR(CheckEpochIs(epoch_, meet->stamp()));
+    FARSTEP_ASSIGN_OR_RETURN(const bool over, barrier_.Collect(*meet, reply));
+    if (over && view_.number() > meet->known_view()) *reply.mutable_view() = view_;
+    return over;
+  }
+  const auto& watch = static_cast<const v1::WatchRequest&>(call.request);
+  auto& reply = static_cast<v1::WatchReply&>(call.reply);
+  reply.set_note(topics_.Read(watch.topic()));
+  if (reply.note() != watch.seen()) return true;
+  FARSTEP_RETURN_IF_ERROR(CheckEpochIfAny(watch.stamp()));
+  FARSTEP_RETURN_IF_ERROR(barrier_.CheckPresent(0));
+  return false;
 }
 
-absl::Status Membership::Meet(const v1::MeetRequest& request, v1::MeetReply& reply,
-                              const Call& call) {
-  const MutexLock lock(mutex_);
-  FARSTEP_RETURN_IF_ERROR(CheckCaller(request.stamp(), request.rank()));
-  FARSTEP_RETURN_IF_ERROR(barrier_.Arrive(request));
-  bool first = true;
-  std::vector<uint32_t> missing;
-  absl::Status status = AwaitReady(
-      mutex_, changed_, ended_, call,
-      [&]() ABSL_NO_THREAD_SAFETY_ANALYSIS -> absl::StatusOr<bool> {
-        FARSTEP_RETURN_IF_ERROR(CheckEpochIs(epoch_, request.stamp()));
-        FARSTEP_ASSIGN_OR_RETURN(const bool complete, barrier_.Collect(request, reply));
-        // Only the last to come wakes the others.
-        if (std::exchange(first, false) && complete) changed_.NotifyAll();
-        return complete;
-      },
-      [&]() ABSL_NO_THREAD_SAFETY_ANALYSIS {
-        return NameRanks(missing = barrier_.Missing(request));
-      });
-  if (missing.empty()) return status;
+absl::Status Membership::TimedOut(const Call& call) const {
+  const auto* meet = RequestOf<v1::MeetRequest>(call);
+  if (meet == nullptr) {
+    return WaitTimeout(RequestOf<v1::HoldRequest>(call) ? "the rank to leave" : "word from rank 0");
+  }
+  std::vector<uint32_t> missing = barrier_.Missing(*meet);
+  const absl::Status status = WaitTimeout(NameRanks(missing));
   v1::ErrorDetail detail = DetailOf(status);
   missing.resize(std::min<size_t>(missing.size(), kMaxRanksInDetail));
   detail.mutable_ranks()->Add(missing.begin(), missing.end());
-  return WithDetail(std::move(status), detail);
+  detail.set_undecided(barrier_.AwaitsDecision(*meet));
+  return WithDetail(status, detail);
 }
 
-absl::Status Membership::Watch(const v1::WatchRequest& request, v1::WatchReply& reply,
-                               const Call& call) {
-  const MutexLock lock(mutex_);
-  return AwaitReady(
-      mutex_, changed_, ended_, call,
-      [&]() ABSL_NO_THREAD_SAFETY_ANALYSIS -> absl::StatusOr<bool> {
-        reply.set_note(topics_.Read(request.topic()));
-        if (reply.note() != request.seen()) return true;
-        FARSTEP_RETURN_IF_ERROR(CheckEpochIfAny(request.stamp()));
-        FARSTEP_RETURN_IF_ERROR(barrier_.CheckPresent(0));
-        return false;
-      },
-      [] { return "word from rank 0"; });
+bool Membership::Answered(Waiter& waiter) {
+  const absl::StatusOr<bool> over = Answer(*waiter.call);
+  waiter.status = over.status();
+  return over.value_or(true);
+}
+
+void Membership::Finish(absl::FunctionRef<bool(Waiter&)> over) {
+  std::list<Waiter> finished;
+  {
+    const MutexLock lock(mutex_);
+    for (auto next = waiters_.begin(); next != waiters_.end();) {
+      const auto waiter = next++;
+      if (!over(*waiter)) continue;
+      if (RequestOf<v1::HoldRequest>(*waiter->call)) {
+        --holders_;
+        last_held_ = Clock::now();
+      }
+      finished.splice(finished.end(), waiters_, waiter);
+    }
+  }
+  for (const Waiter& waiter : finished) waiter.done(waiter.status);
+}
+
+void Membership::AnswerAll() {
+  Finish([this](Waiter& waiter) ABSL_NO_THREAD_SAFETY_ANALYSIS { return Answered(waiter); });
+}
+
+void Membership::Begin(const Call& call, Endpoint::Done done) {
+  Waiter waiter{&call, std::move(done)};
+  absl::StatusOr<bool> others_may_go = false;
+  {
+    const MutexLock lock(mutex_);
+    if (const auto* meet = RequestOf<v1::MeetRequest>(call)) {
+      const absl::Status caller = CheckCaller(meet->stamp(), meet->rank());
+      others_may_go = caller.ok() ? barrier_.Arrive(*meet) : caller;
+    }
+    waiter.status = others_may_go.status();
+    if (waiter.status.ok() && !Answered(waiter)) {
+      if (RequestOf<v1::HoldRequest>(call)) ++holders_;
+      waiters_.push_back(std::exchange(waiter, {}));
+    }
+  }
+  if (others_may_go.value_or(false)) AnswerAll();
+  if (waiter.done) waiter.done(waiter.status);
+}
+
+Clock::time_point Membership::Sweep() {
+  const Clock::time_point now = Clock::now();
+  Clock::time_point next = Clock::time_point::max();
+  Finish([&](Waiter& waiter) ABSL_NO_THREAD_SAFETY_ANALYSIS {
+    const Call& call = *waiter.call;
+    waiter.status = ended_;
+    if (!ended_.ok()) return true;
+    if (now >= call.deadline) {
+      // A change may have come whose answers are still to be given.
+      if (!Answered(waiter)) waiter.status = TimedOut(call);
+      return true;
+    }
+    next = std::min(next, call.deadline);
+    if (call.cancelled()) waiter.status = absl::CancelledError("the call was cancelled");
+    return !waiter.status.ok();
+  });
+  return next;
 }
 
 absl::Status Membership::Leave(const v1::LeaveRequest& request) {
   if (std::ssize(request.reason()) > kMaxReasonBytes) {
     return Invalid("a reason may have at most {} bytes", kMaxReasonBytes);
   }
-  const MutexLock lock(mutex_);
-  FARSTEP_RETURN_IF_ERROR(CheckCaller(request.stamp(), request.rank()));
-  barrier_.Leave(request.rank(), request.reason());
-  changed_.NotifyAll();
+  {
+    const MutexLock lock(mutex_);
+    FARSTEP_RETURN_IF_ERROR(CheckCaller(request.stamp(), request.rank()));
+    barrier_.Leave(request.rank(), request.reason());
+  }
+  AnswerAll();
   return absl::OkStatus();
 }
 
 absl::Status Membership::Post(const v1::PostRequest& request) {
-  const MutexLock lock(mutex_);
-  FARSTEP_RETURN_IF_ERROR(ended_);
-  FARSTEP_RETURN_IF_ERROR(CheckEpochIfAny(request.stamp()));
-  changed_.NotifyAll();
-  return topics_.Post(request.topic(), request.note());
+  {
+    const MutexLock lock(mutex_);
+    FARSTEP_RETURN_IF_ERROR(ended_);
+    FARSTEP_RETURN_IF_ERROR(CheckEpochIfAny(request.stamp()));
+    FARSTEP_RETURN_IF_ERROR(topics_.Post(request.topic(), request.note()));
+  }
+  AnswerAll();
+  return absl::OkStatus();
 }
 
 std::string Membership::Read(const std::string& topic) const {
@@ -129,11 +179,18 @@ bool Membership::UnheldFor(Clock::duration grace) const {
 }
 
 void Membership::Fence(const v1::Epoch& epoch, int ranks) {
+  {
+    const MutexLock lock(mutex_);
+    epoch_ = epoch;
+    ranks_ = ranks;
+    barrier_ = Barrier(ranks);
+  }
+  AnswerAll();
+}
+
+void Membership::NoteView(const v1::View& view) {
   const MutexLock lock(mutex_);
-  epoch_ = epoch;
-  ranks_ = ranks;
-  barrier_ = Barrier(ranks);
-  changed_.NotifyAll();
+  view_ = view;
 }
 
 void Membership::Close(absl::Status reason) {
@@ -143,7 +200,7 @@ void Membership::Close(absl::Status reason) {
 
 void Membership::End(absl::Status reason) {
   Close(std::move(reason));
-  changed_.NotifyAll();
+  AnswerAll();
 }
 
 }  // namespace farstep::server

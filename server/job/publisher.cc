@@ -34,15 +34,15 @@ std::vector<v1::PullRequest> PlanPulls(const Tensors& tensors) {
       const StoredTensor& tensor = *tensors[id];
       if (!IsPublished(tensor.spec) || (field != v1::FIELD_WEIGHT && !tensor.spec.average()))
         continue;
-      for (const StoredChunk& chunk : tensor.chunks) {
+      for (const auto& chunk : tensor.chunks) {
         if (elements >= kElementsPerCopy || pulls.back().pieces_size() == kMaxPiecesPerFrame) {
           pulls.emplace_back().set_field(field);
           elements = 0;
         }
         v1::Piece& piece = *pulls.back().add_pieces();
         piece.set_tensor(id);
-        piece.set_chunk(chunk.index);
-        elements += chunk.data.size();
+        piece.set_chunk(chunk->index);
+        elements += chunk->data.size();
       }
     }
   }
@@ -72,8 +72,7 @@ bool Publisher::IsRepeat(const v1::Publication& publication) const {
 bool Publisher::Uses(const StoredTensor& tensor) const {
   const MutexLock lock(mutex_);
   return std::ranges::any_of(versions_, [&](const Version& version) {
-    return version.tensors && tensor.id < version.tensors->size() &&
-           (*version.tensors)[tensor.id].get() == &tensor;
+    return version.tensors && tensor.id < version.tensors->size();
   });
 }
 
@@ -148,8 +147,8 @@ absl::Status Publisher::CopyFrame(const Copying& copying, const v1::PullRequest&
   // Within the process, each piece is one part.
   const auto store = [&](const ByteSpans& parts) {
     for (int i = 0; i < request.pieces_size(); ++i) {
-      StoredTensor& tensor = *(*copying.tensors)[request.pieces(i).tensor()];
-      tensor.Published(*tensor.Find(request.pieces(i).chunk()), average)
+      const StoredTensor& tensor = *(*copying.tensors)[request.pieces(i).tensor()];
+      tensor.Find(request.pieces(i).chunk())->published->Of(average)
           .Store(copying.copy, EditionOf(copying.id, average), EditionOf(copying.base, average),
                  parts[i]);
     }
@@ -211,6 +210,8 @@ absl::Status Publisher::Follow(const v1::FollowRequest& request, v1::FollowReply
       },
       [] { return "a version to be published"; }));
   reply.mutable_publications()->Add(offered.begin(), offered.end());
+  reply.set_joined_since(JoinedSince());
+  reply.set_view(view_);
   return absl::OkStatus();
 }
 
@@ -224,6 +225,7 @@ absl::Status Publisher::Lease(const v1::LeaseRequest& request, v1::LeaseReply& r
       if (request.publication() == 0) readers_.Remove(request.reader().id());
       return absl::OkStatus();
     }
+    if (JoinedSince() && !request.list_tensors()) return absl::OkStatus();
     FARSTEP_RETURN_IF_ERROR(AwaitReady(
         mutex_, changed_, ended_, call,
         [&]() ABSL_NO_THREAD_SAFETY_ANALYSIS -> absl::StatusOr<bool> {
@@ -271,7 +273,7 @@ absl::Status Publisher::Pull(const v1::PullRequest& request, v1::PullReply& repl
     const bool average = request.field() == v1::FIELD_AVERAGE_WEIGHT && spec.average();
     const uint64_t edition = EditionOf(request.publication(), average);
     const std::optional<int64_t> delta_bytes =
-        entry.tensor->Published(*entry.chunk, average)
+        entry.chunk->published->Of(average)
             .Read(edition, entry.wire->delta() ? entry.wire->held() : 0, entry.piece, payload);
     if (!delta_bytes) {
       const MutexLock lock(mutex_);

@@ -31,7 +31,9 @@ class Publisher {
   };
 
   // Its threads start with the first version. It must have been ended before it is destroyed.
-  Publisher(int threads, Owner owner) : owner_(std::move(owner)), copiers_(threads) {}
+  // `joined` says that the job had begun without this server.
+  Publisher(int threads, bool joined, Owner owner)
+      : owner_(std::move(owner)), joined_(joined), copiers_(threads) {}
 
   // The calls of the same names. optimizer.proto has their contracts.
   absl::Status Follow(const v1::FollowRequest& request, v1::FollowReply& reply, const Call& call);
@@ -53,6 +55,9 @@ class Publisher {
   // Readers give way to that for a moment.
   void NoteTrainersPull() { trainers_pulled_ = Clock::now(); }
 
+  // The number of the job's view, for the readers.
+  void NoteView(uint64_t number) { view_ = number; }
+
   void Summarize(v1::JobSummary& summary) const;
   // Fails every call with `reason`. Returns what still has memory, to be dropped with no lock held.
   std::vector<std::shared_ptr<const Tensors>> End(absl::Status reason);
@@ -67,6 +72,9 @@ class Publisher {
   };
   struct Copying;
 
+  bool JoinedSince() const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
+    return joined_ && last_.id() == 0;
+  }
   int ChooseReplaced() const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   // Oldest first.
   std::vector<v1::Publication> Offered() const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
@@ -78,6 +86,8 @@ class Publisher {
   void GiveWayToTrainers() const;
 
   const Owner owner_;
+  const bool joined_;
+  std::atomic<uint64_t> view_ = 0;
   std::atomic<bool> copying_ = false;
   std::atomic<bool> current_ = false;
   std::atomic<Clock::time_point> trainers_pulled_ = Clock::time_point();

@@ -64,12 +64,26 @@ void SnapshotManager::Release(const std::vector<std::shared_ptr<StoredChunk>>& c
 void SnapshotManager::Close(Snapshot& snapshot) {
   if (!std::exchange(snapshot.open, false) || operators_.open) return;
   std::vector<std::shared_ptr<StoredChunk>> chunks;
-  for (const auto& tensor : core_.tensors) {
-    for (StoredChunk& chunk : tensor->chunks) {
-      if (chunk.frozen) chunks.emplace_back(tensor, &chunk);
+  for (const auto& tensor : tensors()) {
+    for (const auto& chunk : tensor->chunks) {
+      if (chunk->frozen) chunks.push_back(chunk);
     }
   }
   Release(chunks);
+  before_relocation_.reset();
+}
+
+const Tensors& SnapshotManager::tensors() const {
+  core_.AssumeLocked();
+  return before_relocation_ ? *before_relocation_ : core_.tensors;
+}
+
+void SnapshotManager::KeepTensors() {
+  core_.AssumeLocked();
+  if (!before_relocation_ &&
+      AnyChunk(core_.tensors, [](const StoredChunk& chunk) { return chunk.frozen; })) {
+    before_relocation_ = core_.tensors;
+  }
 }
 
 void SnapshotManager::End() {
@@ -122,7 +136,7 @@ void SnapshotManager::NoteUsed(uint64_t number) {
 
 absl::Status SnapshotManager::CheckOperatorMayFreeze(uint64_t number) const {
   const bool own = operators_.open && operators_.number == number;
-  if (!own && AnyChunk(core_.tensors, [](const StoredChunk& chunk) { return chunk.frozen; })) {
+  if (!own && AnyChunk(tensors(), [](const StoredChunk& chunk) { return chunk.frozen; })) {
     return OutOfOrder("another save of the job is under way");
   }
   if (core_.machine.record()->progress().loading()) {
@@ -148,13 +162,14 @@ absl::Status SnapshotManager::FreezeForOperator(const v1::FreezeRequest& request
   }
   FARSTEP_RETURN_IF_ERROR(CheckOperatorMayFreeze(number));
   Close(operators_);
+  before_relocation_.reset();
   NoteUsed(number);
   operators_ = Begin(request);
   operators_.version = core_.machine.version();
   operators_.record = core_.machine.record();
   for (int id = 0; id < operators_.record->progress().tensor_steps_size(); ++id) {
     if (IsUnsaved(core_.tensors[id]->spec)) continue;
-    for (StoredChunk& chunk : core_.tensors[id]->chunks) chunk.frozen = true;
+    for (const auto& chunk : core_.tensors[id]->chunks) chunk->frozen = true;
   }
   return absl::OkStatus();
 }
@@ -172,7 +187,7 @@ absl::Status SnapshotManager::Freeze(const v1::FreezeRequest& request, v1::Freez
     if (!request.describe()) return absl::OkStatus();
     *reply.mutable_record() = *operators_.record;
     for (int id = 0; id < reply.record().progress().tensor_steps_size(); ++id) {
-      *reply.add_tensors() = core_.tensors[id]->spec;
+      *reply.add_tensors() = tensors()[id]->spec;
     }
     return absl::OkStatus();
   }
@@ -184,7 +199,7 @@ absl::Status SnapshotManager::Freeze(const v1::FreezeRequest& request, v1::Freez
   // Only the leader is known to have flushed its pushes.
   if (core_.machine.ranks() == 1) core_.uncommitted.Accept();
   for (const auto& tensor : core_.tensors) {
-    for (StoredChunk& chunk : tensor->chunks) chunk.frozen = true;
+    for (const auto& chunk : tensor->chunks) chunk->frozen = true;
   }
   return absl::OkStatus();
 }
@@ -211,7 +226,7 @@ absl::Status SnapshotManager::Thaw(const v1::ThawRequest& request, v1::ThawReply
   // A repeat, from a save that had thawed all of its chunks before an operator froze them.
   if (!HasMarks(request.stamp())) return absl::OkStatus();
   FARSTEP_ASSIGN_OR_RETURN(const Frame frame,
-                           Frame::Resolve(v1::FIELD_STATE, request.pieces(), core_.tensors));
+                           Frame::Resolve(v1::FIELD_STATE, request.pieces(), tensors()));
   std::vector<std::shared_ptr<StoredChunk>> chunks;
   for (const Frame::Entry& entry : frame.entries()) chunks.emplace_back(entry.tensor, entry.chunk);
   Release(chunks);

@@ -41,6 +41,10 @@ class SnapshotManager {
   // As the core's, for a call that frozen chunks may hold up. It ends an operator's snapshot rather
   // than run out of time.
   absl::Status Await(const Call& call, const Ready& ready, const Awaited& awaited);
+  // The job's tensors, with the chunks that they had when they were frozen.
+  const Tensors& tensors() const;
+  // Precedes a relocation.
+  void KeepTensors();
   // Thaws every chunk.
   void End();
   // Also forgets the trainers' number, since a new epoch counts from the start.
@@ -83,6 +87,7 @@ class SnapshotManager {
   UpdateScheduler& updates_;
   Snapshot trainers_ ABSL_GUARDED_BY(core_.mutex);
   Snapshot operators_ ABSL_GUARDED_BY(core_.mutex);
+  std::optional<Tensors> before_relocation_ ABSL_GUARDED_BY(core_.mutex);
   // The operators' latest numbers. A late Freeze must not give one of them to another version.
   std::deque<uint64_t> used_ ABSL_GUARDED_BY(core_.mutex);
 };

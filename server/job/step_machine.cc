@@ -56,6 +56,13 @@ absl::Status StepMachine::CheckAttempt(const v1::Stamp& stamp) const {
   return absl::OkStatus();
 }
 
+void StepMachine::Join(uint64_t attempt, uint64_t version, const v1::Record& record) {
+  record_ = std::make_shared<v1::Record>(record);
+  record_attempt_ = attempt - 1;
+  version_ = version;
+  Open(attempt);
+}
+
 absl::StatusOr<Delivery> StepMachine::Fence(const v1::Epoch& epoch, int ranks) {
   if (Key(epoch) < Key(epoch_)) return Fenced(epoch, epoch_);
   if (Key(epoch) == Key(epoch_)) return Delivery::kRepeat;

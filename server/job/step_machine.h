@@ -1,6 +1,7 @@
 #ifndef FARSTEP_SERVER_JOB_STEP_MACHINE_H_
 #define FARSTEP_SERVER_JOB_STEP_MACHINE_H_
 
+#include <algorithm>
 #include <cstdint>
 #include <memory>
 #include <set>
@@ -26,6 +27,11 @@ class StepMachine {
   StepMachine(v1::Epoch epoch, int ranks);
 
   absl::Status CheckEpoch(const v1::Stamp& stamp) const { return CheckEpochIs(epoch_, stamp); }
+  // The stamp must also be of the open attempt, which this epoch has begun.
+  absl::Status CheckAttempt(const v1::Stamp& stamp) const;
+
+  // For a new machine of a server that joins a job in the given attempt, which follows a commit.
+  void Join(uint64_t attempt, uint64_t version, const v1::Record& record);
 
   // Moves to a newer epoch. The attempt stays, sealed or not, for that epoch to settle.
   absl::StatusOr<Delivery> Fence(const v1::Epoch& epoch, int ranks);
@@ -51,6 +57,7 @@ class StepMachine {
   int ranks() const { return static_cast<int>(frames_.size()); }
   uint64_t attempt() const { return attempt_; }
   bool sealed() const { return sealed_; }
+  bool IsSealed(uint32_t tensor) const { return std::ranges::binary_search(sealed_tensors_, tensor); }
   uint64_t version() const { return version_; }
   // The last commit. Empty at version 0.
   const std::shared_ptr<const v1::Record>& record() const { return record_; }
@@ -63,7 +70,6 @@ class StepMachine {
     std::set<uint64_t> ahead;
   };
 
-  absl::Status CheckAttempt(const v1::Stamp& stamp) const;
   absl::Status CheckRecord(const v1::Record& record, int tensors) const;
   void Open(uint64_t attempt);
 

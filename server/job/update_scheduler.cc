@@ -18,13 +18,14 @@ void UpdateScheduler::Start() {
   std::vector<Update> updates;
   const v1::Record& record = *core_.machine.record();
   const auto start = [&](int id, const UpdateStep& step) ABSL_NO_THREAD_SAFETY_ANALYSIS {
-    for (StoredChunk& chunk : core_.tensors[id]->chunks) {
-      chunk.updating = true;
-      chunk.expected.reset();
-      if (chunk.frozen) {
-        chunk.deferred = step;
+    for (const auto& chunk : core_.tensors[id]->chunks) {
+      chunk->updating = true;
+      chunk->backup = !core_.Serves(*core_.tensors[id], *chunk);
+      chunk->expected.reset();
+      if (chunk->frozen) {
+        chunk->deferred = step;
       } else {
-        updates.push_back({{core_.tensors[id], &chunk}, step});
+        updates.push_back({chunk, step});
       }
     }
   };
@@ -46,6 +47,8 @@ void UpdateScheduler::Start() {
       start(id, {.options = options, .average_only = true});
     }
   }
+  // No pull waits for a backup.
+  std::ranges::stable_partition(updates, [](const Update& update) { return !update.chunk->backup; });
   Queue(updates);
 }
 
@@ -89,7 +92,8 @@ UpdateScheduler::Work UpdateScheduler::Plan(const Update& update) {
   const bool ready = prepared && prepared->SameAs(update.step);
   if (prepared) (ready ? core_.stats.predicted : core_.stats.mispredicted) += chunk.data.size();
   // Two passes over a spilled page would read it twice, and the disk is slower than either.
-  work.publish = ready || (chunk.data.layout().early_weights() && !chunk.Spilled());
+  work.publish =
+      ready || (chunk.data.layout().early_weights() && !chunk.Spilled() && !chunk.backup);
   work.prepare = work.publish && !ready;
   work.update = !work.publish;
   if (work.publish) ++unpublished_;

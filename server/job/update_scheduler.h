@@ -34,7 +34,7 @@ class UpdateScheduler {
 
   // A chunk's share of a commit.
   struct Update {
-    std::shared_ptr<StoredChunk> chunk;  // Keeps its tensor alive.
+    std::shared_ptr<StoredChunk> chunk;
     UpdateStep step;
   };
 

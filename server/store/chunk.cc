@@ -209,6 +209,27 @@ std::optional<double> Chunk::SumOfSquares(GradientVersion oldest) const {
   return sum_of_squares_;
 }
 
+ByteSpans Chunk::StoredGradient() const {
+  if (content_ != Content::kSum) return {{slot_, static_cast<size_t>(size_ * SizeOf(dtype_))}};
+  ByteSpans halves;
+  ForEachHalf(0, size_, [&](const float* sum, int64_t, int64_t length) {
+    halves.push_back(std::as_bytes(std::span(sum, length)));
+  });
+  return halves;
+}
+
+void Chunk::CopyGradient(GradientVersion gradient_version, bool sum, PartReader& reader) {
+  if (sum) {
+    ForEachHalf(0, size_,
+                [&](float* half, int64_t, int64_t length) { reader.CopyTo(half, 4 * length); });
+  } else {
+    reader.CopyTo(slot_, size_ * SizeOf(dtype_));
+  }
+  content_ = sum ? Content::kSum : Content::kGradient;
+  gradient_version_ = gradient_version;
+  received_ = size_;
+}
+
 void Chunk::UpdateRange(const UpdateStep& step, const Pass& pass, int64_t offset,
                         int64_t length) const {
   const kernels::RuleStep options = step.ForKernel(*layout_);

@@ -61,6 +61,7 @@ class Chunk {
   void PlaceSlot(std::byte* slot);
 
   bool CanSum() const { return dtype_ == Dtype::kFp32 || extension_ != nullptr; }
+  std::byte* extension() const { return reinterpret_cast<std::byte*>(extension_); }
   void Extend(std::byte* extension) { extension_ = reinterpret_cast<float*>(extension); }
 
   // False if pieces that are not to be summed would come to more than the chunk.
@@ -78,6 +79,11 @@ class Chunk {
   void EndFill(GradientVersion gradient_version);
   // Absent if the gradient is older than `oldest`, or its pieces do not come to whole chunks.
   std::optional<double> SumOfSquares(GradientVersion oldest) const;
+
+  // A complete gradient as it is held: in the chunk's dtype, or a sum in fp32.
+  ByteSpans StoredGradient() const;
+  // Consumes another copy's, which is a `sum` or not. A sum needs CanSum.
+  void CopyGradient(GradientVersion gradient_version, bool sum, PartReader& reader);
 
   // If the target fits, the next Update writes the weights there and not in the slot.
   void OfferWeights(std::shared_ptr<WeightTargets> targets, size_t index);

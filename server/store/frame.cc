@@ -285,9 +285,11 @@ absl::Status Frame::Deliver(v1::PullReply& reply, const Call& call) const {
   FARSTEP_ASSIGN_OR_RETURN(auto computed, ReadPaged());
   if (field_ == v1::FIELD_STATE) {
     const Entry& last = entries_.back();
-    const StoredChunk* end = &last.tensor->chunks.back();
-    for (int i = 1; i <= kChunksAhead && i <= end - last.chunk; ++i)
-      ReadAhead(last.chunk[i], Access::kRead);
+    const auto& chunks = last.tensor->chunks;
+    auto next = std::ranges::upper_bound(chunks, last.chunk->index, {}, &StoredChunk::index);
+    for (int i = 0; i < kChunksAhead && next != chunks.end(); ++i) {
+      ReadAhead(**next++, Access::kRead);
+    }
   }
 
   const bool deltas =

@@ -4,7 +4,6 @@
 #define FARSTEP_SERVER_STORE_STORE_H_
 
 #include <cstdint>
-#include <deque>
 #include <memory>
 #include <optional>
 #include <span>
@@ -26,6 +25,19 @@ struct Storage {
   Tier* tier;  // Null without a disk.
 };
 
+// What readers get of a chunk.
+struct PublishedCopies {
+  PublishedCopies(const Chunk& chunk, std::shared_ptr<MemoryBudget::Block> block, std::byte* start);
+
+  static int64_t Bytes(const Chunk& chunk);
+  PublishedChunk& Of(bool averaged) { return averaged ? *average : weights; }
+
+  std::shared_ptr<MemoryBudget::Block> block;
+  std::span<std::byte> memory;
+  PublishedChunk weights;
+  std::optional<PublishedChunk> average;
+};
+
 // A chunk on this server, and who is using it. The job's mutex guards the marks, and the first
 // three guard `data`: it may be touched without the mutex by whoever holds one.
 struct StoredChunk {
@@ -44,6 +56,11 @@ struct StoredChunk {
   int node;
   std::shared_ptr<MemoryBudget::Block> block;  // In which `data` lies.
   std::shared_ptr<Page> page;                  // Its state, unless that lies there too.
+  std::shared_ptr<MemoryBudget::Block> extension;
+  // Null unless the job publishes. The job's mutex guards it, but not while a version has it.
+  std::unique_ptr<PublishedCopies> published;
+  std::shared_ptr<void> release;  // See ReleaseWhenUnused.
+  bool backup = false;            // At the last commit, its weights were another server's to send.
   int readers = 0;
   bool writing = false;
   bool updating = false;  // From the commit until the update has run.
@@ -66,37 +83,23 @@ struct StoredChunk {
   bool hurried = false;  // A call waits for that, and a task has been queued for it.
 };
 
-// What readers get of a tensor. Both lists are in the order of its chunks.
-struct PublishedTensor {
-  std::shared_ptr<MemoryBudget::Block> memory;
-  std::deque<PublishedChunk> weights;
-  std::deque<PublishedChunk> average;  // Empty if it has none.
-};
-
+// A tensor's chunks never change. When one comes or goes, another StoredTensor takes its place, and
+// shares the rest.
 struct StoredTensor {
   // Null if that chunk is not on this server.
-  StoredChunk* Find(uint32_t index);
-  // For one of its own chunks.
-  PublishedChunk& Published(const StoredChunk& chunk, bool average) const {
-    return (average ? published->average : published->weights)[&chunk - chunks.data()];
-  }
+  StoredChunk* Find(uint32_t index) const;
 
   v1::Tensor spec;
   size_t id = 0;
   int64_t elements = 0;
   uint64_t rounding_key = 0;
-  std::vector<StoredChunk> chunks;  // By index.
+  std::vector<std::shared_ptr<StoredChunk>> chunks;  // By index.
   // Shared with the tensors that were admitted at the same time.
   std::shared_ptr<MemoryBudget::Block> memory;
-  std::shared_ptr<MemoryBudget::Block> extension;
-  // Null unless the job publishes. The job's mutex guards it, but not while a version has the
-  // tensor.
-  std::unique_ptr<PublishedTensor> published;
 };
 
-inline bool NeedsCopies(const StoredTensor& tensor) {
-  return IsPublished(tensor.spec) && tensor.published == nullptr;
-}
+// Whether some of its chunks lack the memory to be published.
+bool NeedsCopies(const StoredTensor& tensor);
 
 // Shared, since a tensor may be dropped while a frame or an update is using it.
 using Tensors = std::vector<std::shared_ptr<StoredTensor>>;
@@ -109,22 +112,31 @@ absl::StatusOr<Tensors> AdmitTensors(const v1::RegisterRequest& request, const T
                                      const Tensors& lent, uint32_t server, int servers,
                                      Storage storage, const Workers& workers);
 
+// Tensors like `tensors`, by id, with new chunks for just these pieces. Those without one are null.
+absl::StatusOr<Tensors> AdmitPieces(const google::protobuf::RepeatedPtrField<v1::Piece>& pieces,
+                                    const Tensors& tensors, Storage storage,
+                                    const Workers& workers);
+
+// For a chunk that leaves its tensor. Its blocks take its memory back once nobody has it any more.
+void ReleaseWhenUnused(StoredChunk& chunk);
+
 // Moves the chunks to the front of their blocks, and gives back the rest of those. Nothing else in
 // these blocks may still be in use.
 void Compact(std::vector<StoredChunk*> chunks, int nodes);
 
 bool AnyChunk(const Tensors& tensors, bool (*test)(const StoredChunk&));
 
-// Admits the memory in which the tensors' chunks sum gradients. `Extend` then hands it to them, and
-// needs the job's mutex, with none of them writing.
+// Admits the memory in which the tensors' chunks sum gradients, where they lack it. `Extend` then
+// hands it to them, and needs the job's mutex, with none of them writing.
 absl::StatusOr<std::shared_ptr<MemoryBudget::Block>> AdmitExtensions(const Tensors& tensors,
                                                                      Storage storage, int nodes);
 void Extend(const Tensors& tensors, const std::shared_ptr<MemoryBudget::Block>& block, int nodes);
 
-// Admits the memory of each tensor's published versions.
-absl::StatusOr<std::vector<std::unique_ptr<PublishedTensor>>> AdmitPublished(const Tensors& tensors,
-                                                                             Storage storage,
-                                                                             int nodes);
+// The same for published versions.
+absl::StatusOr<std::shared_ptr<MemoryBudget::Block>> AdmitPublished(const Tensors& tensors,
+                                                                    Storage storage, int nodes);
+void AddPublished(const Tensors& tensors, const std::shared_ptr<MemoryBudget::Block>& block,
+                  int nodes);
 
 // What the tensors take from the budgets.
 struct Footprint {

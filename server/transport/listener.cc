@@ -181,50 +181,71 @@ class Exchange {
     if (!ok) return Fail(Invalid("the call has no request"));
     const bool pulls = method_->output_type()->FindFieldByNumber(kPayloadField) != nullptr;
     port_.admission.Charge(permit_, request_.Length() + (pulls ? kMaxPayloadBytes : 0));
+    request_message_ = New(method_->input_type());
+    reply_message_ = New(method_->output_type());
+    if (WaitsForRanks(*request_message_)) {
+      // Its few bytes would keep a whole read buffer for as long as it lasts.
+      const absl::Status decoded = Decode(ReceivedBytes(request_).parts(), *request_message_).status();
+      request_.Clear();
+      if (!decoded.ok()) return Conclude(decoded);
+      return port_.acceptor.Begin(call_.emplace(MakeCall({})),
+                                  [this](const absl::Status& status) { Conclude(status); });
+    }
     static const auto* const kNoThread =
         new absl::Status(Busy("the system gives it no more threads"));
-    absl::StatusOr<grpc::ByteBuffer> reply = *kNoThread;
+    absl::Status status = *kNoThread;
     port_.pollers.Block([&] {
       try {
-        reply = Answer();
+        status = Answer();
       } catch (const std::exception& error) {
-        reply = Error(absl::StatusCode::kInternal, "the call failed: {}", error.what());
+        status = Error(absl::StatusCode::kInternal, "the call failed: {}", error.what());
       }
     });
     request_.Clear();
-    port_.admission.Charge(permit_, reply.ok() ? reply->Length() : 0);
-    reply.ok() ? Reply(*reply) : Fail(reply.status());
+    Conclude(status);
   }
 
-  absl::StatusOr<grpc::ByteBuffer> Answer() {
-    const std::unique_ptr<Message> request = New(method_->input_type());
-    const std::unique_ptr<Message> reply = New(method_->output_type());
-    std::optional<ReceivedBytes> received(request_);
-    request_.Clear();
-    FARSTEP_ASSIGN_OR_RETURN(ByteSpans payload, Decode(received->parts(), *request));
-    // The few bytes of a Hold would keep a whole read buffer for as long as it lasts.
-    if (payload.empty()) received.reset();
-
-    std::array<grpc::Slice, 2> slices;  // The head and the payload.
+  Call MakeCall(ByteSpans payload) {
     // A copy, because gRPC holds a reply for as long as its reader stalls, and a borrowed slot
     // would then hold up the job, even for the trainer that takes it over.
-    const auto copy_payload = [&](const ByteSpans& parts) {
+    const auto copy_payload = [this](const ByteSpans& parts) {
       PartReader reader(parts);
       grpc_slice slice = grpc_slice_malloc(reader.remaining());
       reader.CopyTo(GRPC_SLICE_START_PTR(slice), reader.remaining());
-      slices[1] = grpc::Slice(slice, grpc::Slice::STEAL_REF);
+      reply_payload_ = grpc::Slice(slice, grpc::Slice::STEAL_REF);
       return absl::OkStatus();
     };
-    FARSTEP_RETURN_IF_ERROR(port_.acceptor.Invoke({.request = *request,
-                                                   .reply = *reply,
-                                                   .payload = std::move(payload),
-                                                   .deliver = copy_payload,
-                                                   .deadline = DeadlineOf(context_),
-                                                   .cancelled = [&] { return cancelled_.load(); },
-                                                   .transport_name = "grpc",
-                                                   .read_only = read_only_}));
-    slices[0] = grpc::Slice(EncodeHead(*reply, static_cast<int64_t>(slices[1].size())));
-    return grpc::ByteBuffer(slices.data(), slices.size());
+    return {.request = *request_message_,
+            .reply = *reply_message_,
+            .payload = std::move(payload),
+            .deliver = copy_payload,
+            .deadline = DeadlineOf(context_),
+            .cancelled = [this] { return cancelled_.load(); },
+            .transport_name = "grpc",
+            .read_only = read_only_};
+  }
+
+  absl::Status Answer() {
+    std::optional<ReceivedBytes> received(request_);
+    request_.Clear();
+    FARSTEP_ASSIGN_OR_RETURN(ByteSpans payload, Decode(received->parts(), *request_message_));
+    if (payload.empty()) received.reset();
+    return port_.acceptor.Invoke(MakeCall(std::move(payload)));
+  }
+
+  void Conclude(const absl::Status& status) {
+    grpc::ByteBuffer reply;
+    if (status.ok()) {
+      const auto payload_bytes = static_cast<int64_t>(reply_payload_.size());
+      const std::array slices = {grpc::Slice(EncodeHead(*reply_message_, payload_bytes)),
+                                 reply_payload_};
+      reply = grpc::ByteBuffer(slices.data(), slices.size());
+    }
+    reply_payload_ = {};
+    request_message_.reset();
+    reply_message_.reset();
+    port_.admission.Charge(permit_, status.ok() ? reply.Length() : 0);
+    status.ok() ? Reply(reply) : Fail(status);
   }
 
   // Reflection is the one stream: it lasts until the client has no more questions.
@@ -280,6 +301,10 @@ class Exchange {
   AdmissionControl::Permit permit_;
   const MethodDescriptor* method_ = nullptr;  // Null for reflection.
   grpc::ByteBuffer request_;
+  std::unique_ptr<Message> request_message_;
+  std::unique_ptr<Message> reply_message_;
+  grpc::Slice reply_payload_;
+  std::optional<Call> call_;  // One that waits without a thread.
 };
 
 class GrpcListener final : public Listener {

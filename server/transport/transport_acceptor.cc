@@ -16,8 +16,19 @@ bool MayBeReadOnly(const google::protobuf::Message& request) {
   if (const auto* pull = dynamic_cast<const v1::PullRequest*>(&request)) {
     return pull->publication() != 0;
   }
+  if (const auto* ping = dynamic_cast<const v1::PingRequest*>(&request)) {
+    return !ping->stamp().has_epoch();
+  }
   return IsAnyOf<v1::DescribeRequest, v1::FollowRequest, v1::LeaseRequest, v1::ConnectRequest,
                  v1::TetherRequest>(request);
+}
+
+absl::Status CheckRights(const Call& call) {
+  if (!call.read_only || MayBeReadOnly(call.request)) return absl::OkStatus();
+  return absl::PermissionDeniedError(
+      "the token is read-only, and good only for published weights and status; for anything "
+      "else, give a copy of the server's --token-file, in $FARSTEP_TOKEN_FILE, --token-file or "
+      "credentials=");
 }
 
 }  // namespace
@@ -51,13 +62,13 @@ absl::Status TransportAcceptor::Connect(const v1::ConnectRequest& request, v1::C
   }
 }
 
+void TransportAcceptor::Begin(const Call& call, Done done) {
+  const absl::Status rights = CheckRights(call);
+  rights.ok() ? endpoint_.Begin(call, std::move(done)) : done(rights);
+}
+
 absl::Status TransportAcceptor::Invoke(const Call& call) {
-  if (call.read_only && !MayBeReadOnly(call.request)) {
-    return absl::PermissionDeniedError(
-        "the token is read-only, and good only for published weights and status; for anything "
-        "else, give a copy of the server's --token-file, in $FARSTEP_TOKEN_FILE, --token-file or "
-        "credentials=");
-  }
+  FARSTEP_RETURN_IF_ERROR(CheckRights(call));
   if (const auto* request = dynamic_cast<const v1::ConnectRequest*>(&call.request)) {
     return Connect(*request, static_cast<v1::ConnectReply&>(call.reply), call.read_only);
   }

@@ -22,6 +22,7 @@ class TransportAcceptor final : public Endpoint {
   absl::Status OpenUcx(bool loopback);
 
   absl::Status Invoke(const Call& call) override;
+  void Begin(const Call& call, Done done) override;
   int Lanes() const override { return endpoint_.Lanes(); }
 
  private:

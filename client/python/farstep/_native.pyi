@@ -126,6 +126,9 @@ class JobOptions:
     pin_memory: bool
     early_weights: bool
     publish_every: int
+    replicas: int
+    spares: list[str]
+    failover: float
     transport: Transport
     deltas: Deltas
     gradients: Gradients

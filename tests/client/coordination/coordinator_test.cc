@@ -28,9 +28,13 @@ class WithoutRankSets final : public Endpoint {
   absl::Status Invoke(const Call& call) override {
     if (const auto* meet = dynamic_cast<const v1::MeetRequest*>(&call.request)) {
       EXPECT_TRUE(meet->among().empty());
+      EXPECT_EQ(meet->role(), v1::ROLE_UNSPECIFIED);
     }
     absl::Status status = server_->Invoke(call);
-    if (auto* reply = dynamic_cast<v1::DescribeReply*>(&call.reply)) reply->clear_rank_sets();
+    if (auto* reply = dynamic_cast<v1::DescribeReply*>(&call.reply)) {
+      reply->clear_rank_sets();
+      reply->clear_replicates();
+    }
     return status;
   }
   int Lanes() const override { return server_->Lanes(); }
