@@ -1,11 +1,9 @@
 """The part of Accelerate's integration that the Trainer's shares: preparing, clipping, stepping."""
 
-import io
 import weakref
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 import accelerate
@@ -23,46 +21,17 @@ from .._compat.accelerate import (
 )
 from .._compat.features import require
 from .._compat.interpreter import set_class
-from .._errors import CheckpointError, UsageError
+from .._errors import UsageError
 from .._optim.optimizer import Optimizer
 from .._optim.scaler import GradScaler
 from .cast import Cast
 from .convert_optimizer import accept
 from .moving_averages import note_averaged_models
 from .run import FP16_SCALE, Run
-from .saved import read_if_present, read_on_first_rank
 from .unmanaged_params import refuse_other_optimizers
 from .weight_caster import broadcast
 
-# Within a checkpoint, the folder with the job's state.
-STATE = "farstep"
-# Whoever tries to load the optimizer's file as a state dict is shown its keys.
-_STAMP = f"the state is in the folder {STATE}/, which Farstep's own Trainer or Accelerator loads"
 _DTYPES = {"no": None, "bf16": torch.bfloat16, "fp16": torch.float16}
-
-
-def write_stamp(path: Path, stamp: str) -> None:
-    """In place of the optimizer's file, without which the Trainer would start afresh in silence."""
-    torch.save({_STAMP: stamp}, path)
-
-
-def read_stamp(path: Path) -> str | None:
-    """None if the file is missing, or holds an optimizer's state."""
-
-    def read_small(file: Path) -> bytes | None:
-        return None if file.stat().st_size > 1 << 16 else file.read_bytes()
-
-    if (data := read_if_present(path, read_small)) is None:
-        return None
-    try:
-        stamp: str | None = torch.load(io.BytesIO(data), weights_only=True).get(_STAMP)
-    except Exception as error:  # A file that is cut short may raise anything.
-        raise CheckpointError(f"{path} is damaged: {error}") from None
-    return stamp
-
-
-def agreed_stamp(path: Path) -> str | None:
-    return read_on_first_rank(lambda: read_stamp(path))
 
 
 class _Norm(Tensor):
