@@ -10,6 +10,7 @@ from torch import nn
 from .._gates import Hook
 from .autograd import in_backward
 from .features import bind
+from .interpreter import is_on_stack
 
 # A generator that yields once. What follows the `yield` runs when the forward has ended.
 Around = Callable[[nn.Module], Iterator[None]]
@@ -42,11 +43,8 @@ class Calls:
 
     def end_interrupted(self) -> None:
         while self._open and (caller := self._open[-1][1]):
-            frame: FrameType | None = sys._getframe()
-            while frame and frame is not caller:
-                frame = frame.f_back
             # Backward may run on a thread of its own, within another thread's forward.
-            if frame or in_backward():
+            if is_on_stack(caller) or in_backward():
                 return
             self._end_innermost()
 

@@ -10,9 +10,8 @@ import weakref
 from pathlib import Path
 from typing import Any
 
-import torch.distributed as dist
-
 from .._errors import UsageError
+from .._job.bootstrap import is_first_rank
 from .._settings import parse_servers
 
 # A JSON object: "options" for the integrations, "background_saves", "pid" of the script's first
@@ -36,10 +35,6 @@ def settings() -> dict[str, Any]:
 
 def amend(**changes: Any) -> None:
     os.environ[VARIABLE] = json.dumps(settings() | changes)
-
-
-def is_first_rank() -> bool:
-    return not dist.is_initialized() or dist.get_rank() == 0
 
 
 def flag_of(option: str) -> str:

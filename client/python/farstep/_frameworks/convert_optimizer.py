@@ -16,10 +16,10 @@ from torch import nn
 from .._compat.interpreter import set_class
 from .._compat.modules import plain_name
 from .._compat.optimizers import hooks_among, mark_for_schedulers
+from .._job.bootstrap import is_first_rank
 from .._optim.optimizer import Optimizer
 from .._optim.rules import SGD, Adagrad, Adam, AdamW, Lion
 from .._tensors.shards import is_dtensor
-from .command import is_first_rank
 from .foreign_state import translate_state
 from .libraries import recipe_of
 from .own_optimizers import give_up_job

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from .. import _native
 from .._errors import Error
+from .._job.bootstrap import is_first_rank
 from .._optim.optimizer import Optimizer
 from .._tensors.param_registry import listed
 from .._tensors.shards import is_dtensor
@@ -34,8 +35,7 @@ def read_masters(earlier: list["Run"], model: nn.Module) -> dict[int, Tensor]:
     Each rank gets its shards. Only the first gets whole tensors, since it broadcasts them.
     """
     rounded = [param for param in model.parameters() if is_rounded(param)]
-    leading = not dist.is_initialized() or dist.get_rank() == 0
-    wanted = [param for param in rounded if leading or is_dtensor(param)]
+    wanted = [param for param in rounded if is_first_rank() or is_dtensor(param)]
     masters: dict[int, Tensor] = {}
     for run in earlier if wanted else ():
         with suppress(Error):  # The job is closed or lost, which leaves the weights.

@@ -17,7 +17,7 @@ from .._deepspeed.file import Source
 from .._deepspeed.optimizer import OptimizerBlock
 from .._deepspeed.schedule import Scheduler, wind_forward
 from .._errors import CheckpointError, UsageError
-from .._job.bootstrap import world
+from .._job.bootstrap import is_first_rank, world
 from .._job.packing import pack, unpack
 from .._loading.pretrained import FilePath
 from .._overlap.overlap import Overlap
@@ -76,7 +76,7 @@ def from_deepspeed_config(
             "the config has no optimizer block, and no rate; pass optimizer=, or auto={'lr': ...}"
         )
     device = _join(ranks)
-    if not dist.is_initialized() or dist.get_rank() == 0:
+    if is_first_rank():
         settings.log()
     if optimizer is None:
         trainable = [param for param in model.parameters() if param.requires_grad]

@@ -9,9 +9,9 @@ from torch.optim.swa_utils import AveragedModel
 
 from .._compat.tensors import version_of
 from .._errors import warn
+from .._job.bootstrap import is_first_rank
 from .._tensors.shards import held_part, is_dtensor
 from .cast import is_rounded
-from .command import is_first_rank
 from .unmanaged_params import unmanaged_params
 
 _SAMPLE = 4096  # Elements of each tensor.

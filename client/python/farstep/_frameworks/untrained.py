@@ -5,12 +5,12 @@ from pathlib import Path
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from safetensors.torch import save_file
 from torch import Tensor, nn
 
 from .._compat.modules import plain_name
 from .._errors import warn
+from .._job.bootstrap import is_first_rank
 from .._loading.pretrained import fill_locally
 from .._loading.sources import open_sources
 from .._loading.transformers import as_in_memory
@@ -25,7 +25,7 @@ def tensors_of(model: nn.Module) -> dict[str, Tensor]:
 
 def gather(tensors: dict[str, Any]) -> dict[str, Tensor]:
     """Collective. Whole and on the CPU for the first rank, and empty for the others."""
-    leading = not dist.is_initialized() or dist.get_rank() == 0
+    leading = is_first_rank()
     values: dict[int, Tensor] = {}
     for key, tensor in {id(tensor): tensor for tensor in tensors.values()}.items():
         streamed = isinstance(tensor, Streamed)  # A view would keep its layer on the device.
@@ -39,7 +39,7 @@ def save_untrained(model: nn.Module, path: Path, trained: set[str]) -> None:
     """Collective. The first rank writes."""
     untrained = {id(t): (name, t) for name, t in tensors_of(model).items() if name not in trained}
     values = gather(dict(untrained.values()))
-    if not dist.is_initialized() or dist.get_rank() == 0:
+    if is_first_rank():
         save_file(values, path)
 
 

@@ -134,6 +134,11 @@ class StoreGroup(RankGroup):
             meeting.delete_key(key)
 
 
+def is_first_rank() -> bool:
+    """Of `world()`."""
+    return not dist.is_initialized() or dist.get_rank() == 0
+
+
 def world(timeout: float | None = None) -> StoreGroup:
     """All ranks, or this process alone. They wait as long as torch.distributed does, by default."""
     if not dist.is_initialized():
