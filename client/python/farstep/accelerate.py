@@ -26,7 +26,7 @@ from ._frameworks.accelerator_base import AcceleratorBase
 from ._frameworks.loader_position import LoaderPosition
 from ._frameworks.run import Run, split_options
 from ._frameworks.saved import check_saved, numbered_folders, saved_names, saved_stamp
-from ._frameworks.stamps import STATE, agreed_stamp, write_stamp
+from ._frameworks.stamps import PLACES_FILE, STATE, agreed_stamp, write_stamp
 from ._frameworks.untrained import load_untrained
 from ._optim.rules import SGD
 from ._settings import count
@@ -34,7 +34,6 @@ from ._settings import count
 __all__ = ["Accelerator"]
 
 _OPTIMIZER_FILE = "optimizer.bin"
-_PLACES_FILE = "data_places_{}.pt"
 
 
 class Accelerator(AcceleratorBase):
@@ -201,7 +200,7 @@ class Accelerator(AcceleratorBase):
         }
         folder.mkdir(parents=True, exist_ok=True)
         places = {} if self._in_turns else self._places | places
-        torch.save(places, folder / _PLACES_FILE.format(self.process_index))
+        torch.save(places, folder / PLACES_FILE.format(self.process_index))
         if self.is_main_process:
             write_stamp(folder / _OPTIMIZER_FILE, run)
         run.save(folder / STATE).wait()
@@ -231,7 +230,7 @@ class Accelerator(AcceleratorBase):
             super().load_state(folder, *args, **kwargs)
         run.load(folder / STATE)
         # A rank that is new takes the first one's places.
-        files = (folder / _PLACES_FILE.format(rank) for rank in (self.process_index, 0))
+        files = (folder / PLACES_FILE.format(rank) for rank in (self.process_index, 0))
         file = next(filter(Path.is_file, files), None)
         places = torch.load(file, weights_only=True) if file else {}
         self._rewind(run.resume_state.step if run.resume_state else 0, places)

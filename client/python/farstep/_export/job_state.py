@@ -16,6 +16,7 @@ from .. import _native
 from .._errors import CheckpointError
 from .._job.rank_state import RankState
 from .._loading.sources import Source
+from .._tensors.state_kind import array_keys
 from .reading import lazy, read_into
 
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
@@ -42,9 +43,9 @@ class SavedTensor:
     chunks: list[Chunk] = field(default_factory=list)
 
     @property
-    def arrays(self) -> list[str]:
+    def arrays(self) -> tuple[str, ...]:
         """PyTorch's keys, in the stored order."""
-        return [array.name.lower() for array in _native.state_arrays(self.rule, self.has_average)]
+        return array_keys(self.rule, self.has_average)
 
     @property
     def moment_names(self) -> list[str]:

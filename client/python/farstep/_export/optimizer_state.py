@@ -11,14 +11,13 @@ from torch import Tensor
 
 from .._compat.stored_state import scaler_state
 from .._errors import CheckpointError
-from .._job.rank_state import RankState
+from .._job.rank_state import LEFT_OUT, MEMBERS, members_checksum
 from .._loading.sources import Source
 from .checkpoint import Checkpoint
 from .job_state import JobState, SavedTensor
 from .reading import lazy
 
-_MEMBERS, _LEFT_OUT = "members checksum", "options left out"  # See `RankState`.
-_NOT_STOCK = (_MEMBERS, _LEFT_OUT, "moments")
+_NOT_STOCK = (MEMBERS, LEFT_OUT, "moments")
 
 
 @dataclass(frozen=True)
@@ -110,9 +109,9 @@ def caveats(saved: Checkpoint, by_name: bool) -> Iterator[str]:
             "so SGD will dampen their first gradient too."
         )
     for index, options in enumerate(groups):
-        if _LEFT_OUT in options:
-            yield f"Group {index} lacks the options {options[_LEFT_OUT]}, which were not saved."
-    if not saved.description.groups and _MEMBERS not in groups[0]:
+        if LEFT_OUT in options:
+            yield f"Group {index} lacks the options {options[LEFT_OUT]}, which were not saved."
+    if not saved.description.groups and MEMBERS not in groups[0]:
         yield (
             "This checkpoint does not list its groups' tensors, so they are taken in their order. "
             "If PyTorch finds groups of other sizes, resume with Farstep, save, and export that."
@@ -132,10 +131,11 @@ def _find_members(job: JobState) -> list[list[str]]:
     """
     groups = job.rank_state.groups
     names = [name for name in job.tensors if name not in job.rank_state.removed]
-    if groups and any(_MEMBERS in group for group in groups):
+    if groups and any(MEMBERS in group for group in groups):
         members = []
         for group in groups:
-            ends = (e for e in range(len(names) + 1) if _checksum(names[:e]) == group.get(_MEMBERS))
+            checksums = (members_checksum(tuple(names[:e])) for e in range(len(names) + 1))
+            ends = (e for e, checksum in enumerate(checksums) if checksum == group.get(MEMBERS))
             if (end := next(ends, None)) is None:
                 break
             members.append(names[:end])
@@ -157,7 +157,3 @@ def _find_members(job: JobState) -> list[list[str]]:
         "resume from it with Farstep and save again, or in a loop of your own save "
         "opt.state_dict(), which PyTorch's optimizers load"
     )
-
-
-def _checksum(names: list[str]) -> object:
-    return RankState.decode(RankState([{"param_names": names}]).encode()).groups[0].get(_MEMBERS)

@@ -11,6 +11,7 @@ from torch import Tensor
 from .._compat.stored_state import MetadataUnpickler
 from .._errors import CheckpointError
 from .._loading.sources import Source
+from .._tensors.boxes import whole_box
 from .._zero.values import Stored
 
 # As safetensors spells them.
@@ -51,7 +52,7 @@ def lazy(key: str, dtype: torch.dtype, shape: Sequence[int], load: Callable[[], 
 
 
 def whole(source: Source) -> Tensor:
-    return source.read(tuple(slice(0, size) for size in source.shape))
+    return source.read(whole_box(source.shape))
 
 
 def dtype_of(source: Source) -> torch.dtype:

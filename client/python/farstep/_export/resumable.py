@@ -7,7 +7,7 @@ from pathlib import Path
 
 import torch
 
-from .._frameworks.stamps import STATE
+from .._frameworks.stamps import PLACES_FILE, STATE
 from .._loading.sources import Source
 from .checkpoint import FSDP, INDEX, OPTIMIZER_FILES, Checkpoint, WeightsFile
 from .hugging_face import read_config, with_dtype
@@ -69,7 +69,7 @@ def write_resumable(saved: Checkpoint, out: Path) -> Iterator[str]:
 def _copy_the_rest(saved: Checkpoint, rewritten: list[WeightsFile], out: Path) -> None:
     folder = saved.path
     left = {folder / STATE, *(folder / name for name in OPTIMIZER_FILES.values())}
-    left |= {*folder.glob("data_places_*.pt"), *(file.path for file in rewritten), out.parent}
+    left |= {*folder.glob(PLACES_FILE.format("*")), *(file.path for file in rewritten), out.parent}
     if folder / INDEX in left:
         shards = json.loads((folder / INDEX).read_bytes())["weight_map"].values()
         left |= {folder / name for name in shards}

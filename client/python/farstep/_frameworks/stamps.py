@@ -18,6 +18,8 @@ from .saved import read_if_present, read_on_first_rank
 
 # Within a checkpoint of the Trainer's or Accelerate's, the folder with the job's state.
 STATE = "farstep"
+# In one of Accelerate's, where a rank's loaders stand.
+PLACES_FILE = "data_places_{}.pt"
 # Stored checkpoints have these keys.
 STAMP = f"the state is in the folder {STATE}/, which Farstep's own Trainer or Accelerator loads"
 LIGHTNING_STAMP = "the state is in the folder beside this file, which FarstepStrategy loads"

@@ -26,9 +26,9 @@ MAX_USER_STATE = 8 << 20
 _HEADING = b"farstep 1\n"
 _NOT_OPTIONS = ("params", "param_names")
 # Beside a group's options: a checksum of its tensors' names.
-_MEMBERS = "members checksum"
+MEMBERS = "members checksum"
 # And the names of those that could not be saved.
-_LEFT_OUT = "options left out"
+LEFT_OUT = "options left out"
 
 
 @dataclass
@@ -66,12 +66,12 @@ class RankState:
 
     def options_of(self, groups: Groups) -> Groups:
         """For each group, the saved one with the same tensors, or else that in the same place."""
-        checksums = [_members(group).get(_MEMBERS) for group in groups]
-        by_members = {s[_MEMBERS]: s for s in reversed(self.groups) if _MEMBERS in s}
+        checksums = [_members(group).get(MEMBERS) for group in groups]
+        by_members = {s[MEMBERS]: s for s in reversed(self.groups) if MEMBERS in s}
         present, found = set(checksums), []
         for index, checksum in enumerate(checksums):
             in_place = self.groups[index] if index < len(self.groups) else {}
-            taken = in_place.get(_MEMBERS, -1) in present
+            taken = in_place.get(MEMBERS, -1) in present
             found.append(by_members.get(checksum, {} if taken else in_place))
         return found
 
@@ -81,9 +81,9 @@ class RankState:
         for index, group in enumerate(groups[first:], first):
             saved = with_own_moments(options[index], group)
             for key, value in saved.items():
-                if key not in (_MEMBERS, _LEFT_OUT):
+                if key not in (MEMBERS, LEFT_OUT):
                     group[key] = _like(group.get(key), value)
-            if lost := set(saved.get(_LEFT_OUT, ())).difference(map(str, group)):
+            if lost := set(saved.get(LEFT_OUT, ())).difference(map(str, group)):
                 warn(
                     f"group {index} had the options {sorted(lost)}, which are not plain data and "
                     "were not saved; set them before resuming, or keep them in user_state"
@@ -120,13 +120,15 @@ def check_user_state(value: object) -> bytes:
 
 
 def _members(group: dict[str, Any]) -> dict[str, int]:
-    names = tuple(group.get("param_names", ()))
-    return {_MEMBERS: _checksum(names)} if names else {}
+    checksum = members_checksum(tuple(group.get("param_names", ())))
+    return {} if checksum is None else {MEMBERS: checksum}
 
 
 @lru_cache(maxsize=4096)  # Every step asks, and groups seldom change.
-def _checksum(names: tuple[object, ...]) -> int:
-    return zlib.crc32("\0".join(sorted(map(str, names))).encode(errors="replace"))
+def members_checksum(names: tuple[object, ...]) -> int | None:
+    """None for a group without names."""
+    joined = "\0".join(sorted(map(str, names)))
+    return zlib.crc32(joined.encode(errors="replace")) if names else None
 
 
 def _options(group: dict[str, Any]) -> dict[str, Any]:
@@ -136,7 +138,7 @@ def _options(group: dict[str, Any]) -> dict[str, Any]:
             try:
                 options |= _plain({key: value})
             except TypeError:
-                options.setdefault(_LEFT_OUT, []).append(str(key))
+                options.setdefault(LEFT_OUT, []).append(str(key))
     return options
 
 

@@ -32,7 +32,7 @@ class StateKind:
     @property
     def arrays(self) -> tuple[str, ...]:
         """Their keys, in the order in which the servers store them."""
-        return _arrays(self.rule, self.average)
+        return array_keys(self.rule, self.average)
 
     @property
     def counts_steps(self) -> bool:
@@ -60,7 +60,7 @@ DEFAULT_KIND = StateKind(Rule.ADAM, Moments.FP32, average=False)
 
 
 @cache
-def _arrays(rule: Rule, average: bool) -> tuple[str, ...]:
+def array_keys(rule: Rule, average: bool) -> tuple[str, ...]:
     return tuple(state.name.lower() for state in state_arrays(rule, average))
 
 
