@@ -65,12 +65,10 @@ def stream_weights(
     - A layer's place is reused once the current CUDA stream is past it. Join any other stream
       before the layer's `forward` returns.
 
-    Every 12 bytes of frozen weights count as one parameter in `farstep status` and in the result of
-    `move()`. A resume reuses the room of those with the same name and size. The room of any others
-    stays taken until the job is removed or restored from a checkpoint.
-
     Frozen weights take their own size on the servers. They are not in checkpoints, so each start or
-    resume sends them again, from the model or from `init_from`.
+    resume sends them again, from the model or from `init_from`. A resume reuses the room of those
+    with the same name and size. The room of any others stays taken until the job is removed or
+    restored from a checkpoint.
 
     Anything that needs all layers at once is an error, such as `create_graph=True`, or
     `AveragedModel` (use `average=`). PyTorch picks other kernels in two cases: `channels_last`
