@@ -1,11 +1,14 @@
 """What every benchmark shares: its result rows and the way it takes a measurement."""
 
+import os
 import statistics
 import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+
+_BUILD = Path(__file__).resolve().parents[1] / "build"
 
 
 @dataclass
@@ -34,8 +37,13 @@ def interleave(cases: dict[str, Callable[[], float]], rounds: int) -> dict[str, 
     return {name: statistics.median(samples) for name, samples in seconds.items()}
 
 
+def built(name: str) -> Path:
+    """A benchmark's library or program, in $FARSTEP_BUILD or else in build/."""
+    return Path(os.environ.get("FARSTEP_BUILD") or _BUILD, "bench", name)
+
+
 @contextmanager
 def disk_folder() -> Iterator[Path]:
     """A scratch folder in build/, since the system's own may be in memory."""
-    with tempfile.TemporaryDirectory(dir=Path(__file__).resolve().parents[1] / "build") as folder:
+    with tempfile.TemporaryDirectory(dir=_BUILD) as folder:
         yield Path(folder)

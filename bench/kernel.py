@@ -9,11 +9,10 @@ from contextlib import contextmanager, suppress
 from functools import partial
 from importlib import import_module, metadata
 from multiprocessing.connection import Connection
-from pathlib import Path
 
 import torch
 
-from harness import Row, interleave
+from harness import Row, built, interleave
 from reflow import ReflowHost
 
 PARAMETERS = 128 << 20
@@ -26,8 +25,7 @@ CODED_RATES = (1e-5, 1e-4)
 
 
 def load_library() -> ctypes.CDLL:
-    build = Path(os.environ.get("FARSTEP_BUILD", Path(__file__).resolve().parents[1] / "build"))
-    library = ctypes.CDLL(str(build / "bench" / "libkernel_bench.so"))
+    library = ctypes.CDLL(str(built("libkernel_bench.so")))
     library.KernelBenchNew.argtypes = [ctypes.c_int64, ctypes.c_int]
     library.KernelBenchNew.restype = ctypes.c_void_p
     library.KernelBenchDelete.argtypes = [ctypes.c_void_p]

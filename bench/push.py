@@ -4,11 +4,9 @@ A push copies each byte three times and sums its square, where plain TCP copies 
 """
 
 import json
-import os
 import subprocess
-from pathlib import Path
 
-from harness import Row
+from harness import Row, built
 from processes import local_server
 
 PARAMETERS = 128 << 20
@@ -17,8 +15,7 @@ TARGET_PERCENT = 70
 
 
 def run() -> list[Row]:
-    build = Path(os.environ.get("FARSTEP_BUILD") or Path(__file__).resolve().parents[1] / "build")
-    program = build / "bench" / "push_bench"
+    program = built("push_bench")
     if not program.exists():
         raise SystemExit(f"{program} is missing; ./dev bench builds it")
     with local_server() as server:

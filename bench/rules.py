@@ -4,10 +4,9 @@ import ctypes
 import os
 import statistics
 from collections import defaultdict
-from pathlib import Path
 from typing import NamedTuple
 
-from harness import Row
+from harness import Row, built
 
 PARAMETERS = 64 << 20
 ROUNDS = 7
@@ -34,8 +33,7 @@ CASES = (
 
 
 def load_library() -> ctypes.CDLL:
-    build = Path(os.environ.get("FARSTEP_BUILD", Path(__file__).resolve().parents[1] / "build"))
-    library = ctypes.CDLL(str(build / "bench" / "librules_bench.so"))
+    library = ctypes.CDLL(str(built("librules_bench.so")))
     library.RulesBenchNew.restype = ctypes.c_void_p
     library.RulesBenchUpdate.restype = library.RulesBenchRoof.restype = ctypes.c_double
     library.RulesBenchForce.restype = ctypes.c_bool
