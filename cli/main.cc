@@ -94,9 +94,10 @@ void AddServeFlags(CLI::App& serve, ServeFlags& flags) {
   AddFile(serve, "--tls-peer-ca", flags.tls_peer_ca,
           "Has signed the other servers, which this one calls for replicas and moves; by default "
           "--tls-client-ca");
-  serve.add_option("--failure-domain", flags.failure_domain,
-                   "Servers with the same one never get both copies of a chunk if there are others; "
-                   "by default this machine")
+  serve
+      .add_option("--failure-domain", flags.failure_domain,
+                  "Servers with the same one never get both copies of a chunk if there are others; "
+                  "by default this machine")
       ->type_name("NAME");
   serve.add_flag("--insecure", flags.insecure,
                  "Admit anyone, even on an address other than loopback");

@@ -293,8 +293,7 @@ void PrintScreen(const std::vector<Surveyed>& servers, const Paces& paces) {
 absl::Status WatchStatus(const ClientFlags& flags, double interval, bool json) {
   // There is nothing to clean up, and a look at a dead server would delay the end.
   for (const int signal : {SIGINT, SIGTERM}) std::signal(signal, [](int) { _exit(0); });
-  FARSTEP_ASSIGN_OR_RETURN(const Connector connect,
-                           client::MakeConnector(flags.credentials));
+  FARSTEP_ASSIGN_OR_RETURN(const Connector connect, client::MakeConnector(flags.credentials));
   for (Paces paces;;) {
     const Clock::time_point next = Clock::now() + Seconds(interval);
     FARSTEP_ASSIGN_OR_RETURN(const std::vector<Surveyed> servers, Distinct(Survey(flags, connect)));

@@ -26,13 +26,11 @@ std::vector<Surveyed> SurveyEntry(const std::string& entry, const Connector& con
 }  // namespace
 
 absl::StatusOr<std::vector<Surveyed>> Survey(const ClientFlags& flags) {
-  FARSTEP_ASSIGN_OR_RETURN(const Connector connect,
-                           client::MakeConnector(flags.credentials));
+  FARSTEP_ASSIGN_OR_RETURN(const Connector connect, client::MakeConnector(flags.credentials));
   return Survey(flags, connect);
 }
 
-absl::StatusOr<std::vector<Surveyed>> Survey(const ClientFlags& flags,
-                                             const Connector& connect) {
+absl::StatusOr<std::vector<Surveyed>> Survey(const ClientFlags& flags, const Connector& connect) {
   const std::vector<std::string> entries = SplitAddresses(flags.servers);
   if (entries.empty()) return Invalid("--servers lists no server");
   for (const std::string& entry : entries) FARSTEP_RETURN_IF_ERROR(ParseServer(entry).status());

@@ -22,8 +22,7 @@ struct Surveyed {
 // that fails does not affect the others.
 absl::StatusOr<std::vector<Surveyed>> Survey(const ClientFlags& flags);
 // With credentials that have been read already.
-absl::StatusOr<std::vector<Surveyed>> Survey(const ClientFlags& flags,
-                                             const Connector& connect);
+absl::StatusOr<std::vector<Surveyed>> Survey(const ClientFlags& flags, const Connector& connect);
 
 }  // namespace farstep::cli
 

@@ -321,9 +321,7 @@ class JobImpl final : public CoordinatedJob {
   const std::vector<std::string>& resumed_states() const override { return resumed_states_; }
   const std::string& restored_from() const override { return restored_from_; }
 
-  std::vector<std::string> servers() const override {
-    return context_.server_group->Addresses();
-  }
+  std::vector<std::string> servers() const override { return context_.server_group->Addresses(); }
 
   std::vector<TensorSpec> tensors() const override {
     std::vector<TensorSpec> specs;
@@ -350,7 +348,8 @@ class JobImpl final : public CoordinatedJob {
     v1::JoinInfo join_info;
     if (context_.options.rank == 0) {
       absl::Status status = CompleteOptions();
-      absl::StatusOr<Opened> opened = status.ok() ? OpenAsLeader(context_.options, context_.networked) : status;
+      absl::StatusOr<Opened> opened =
+          status.ok() ? OpenAsLeader(context_.options, context_.networked) : status;
       if (opened.ok()) {
         job_state = std::move(opened->job_state);
         join_info = opened->server_group->join_info();

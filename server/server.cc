@@ -160,11 +160,11 @@ const std::map<const google::protobuf::Descriptor*, Server::Handler>& Server::Ha
                                                                  route(&Publisher::Follow),
                                                                  route(&Publisher::Lease),
                                                                  route(&Server::Switch),
- route(&Job::Fetch),
- route(&Server::Ping),
- route(&Job::CatchUp),
- route(&Job::PullSums),
- route(&Server::Drain)};
+                                                                 route(&Job::Fetch),
+                                                                 route(&Server::Ping),
+                                                                 route(&Job::CatchUp),
+                                                                 route(&Job::PullSums),
+                                                                 route(&Server::Drain)};
   return *kHandlers;
 }
 
@@ -304,9 +304,9 @@ absl::Status Server::Create(const v1::CreateRequest& request, v1::CreateReply&, 
   FARSTEP_RETURN_IF_ERROR(CheckCreateRequest(request));
   const uint64_t id = request.stamp().job();
   const auto make = [&](const std::shared_ptr<Job>& predecessor) {
-    return std::make_shared<Job>(request, predecessor, Storage{memory_, tier()}, *workers_,
-                                 data_dir_, options_.connect,
-                                 [this, id](const absl::Status& reason) { DropLostJob(id, reason); });
+    return std::make_shared<Job>(
+        request, predecessor, Storage{memory_, tier()}, *workers_, data_dir_, options_.connect,
+        [this, id](const absl::Status& reason) { DropLostJob(id, reason); });
   };
   std::shared_ptr<Job> job;
   if (request.has_join()) {
@@ -343,7 +343,8 @@ absl::Status Server::Ping(const v1::PingRequest& request, v1::PingReply& reply, 
     ForgetJob(request.stamp().job(), status);
   }
   job->End(status);
-  LogInfo("job {}: freed: it has gone on without this server", Quoted(job->create_request().name()));
+  LogInfo("job {}: freed: it has gone on without this server",
+          Quoted(job->create_request().name()));
   return status;
 }
 

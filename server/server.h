@@ -75,7 +75,8 @@ class Server final : public Endpoint {
   absl::Status Ping(const v1::PingRequest& request, v1::PingReply& reply, const Call& call);
   absl::Status Drain(const v1::DrainRequest& request, v1::DrainReply& reply, const Call&);
 
-  // Whether the request is new. Sets the job that it succeeds, or the outdated one that it replaces.
+  // Whether the request is new. Sets the job that it succeeds, or the outdated one that it
+  // replaces.
   absl::StatusOr<bool> CheckRoomFor(const v1::CreateRequest& request, std::shared_ptr<Job>& earlier)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   absl::Status CheckServing(const v1::Stamp& stamp) const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);

@@ -49,6 +49,19 @@ foreach(call flock fsync ftruncate mkdir pread pwrite renameat unlinkat)
 endforeach()
 add_subdirectory(fuzz)
 
+# It replaces the C library's threads, which a sanitizer must do itself.
+if(NOT FARSTEP_SANITIZE)
+  add_executable(simulation_test simulation/network.cc simulation/replicas_test.cc
+    simulation/schedule.cc simulation/scheduler.cc simulation/training.cc)
+  target_link_libraries(simulation_test
+    PRIVATE farstep_server farstep_client GTest::gmock GTest::gtest_main)
+  compile_by_folder(simulation_test)
+  set_source_files_properties(simulation/scheduler.cc PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
+  add_test(NAME simulation COMMAND simulation_test)
+  set_tests_properties(simulation PROPERTIES LABELS slow COST 100)
+  add_dependencies(farstep_tests simulation_test)
+endif()
+
 # A sanitized library cannot be loaded by a program that was built without the sanitizer.
 if(NOT FARSTEP_SANITIZE)
   add_test(NAME installed_example COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/package/installed_example.sh

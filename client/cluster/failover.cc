@@ -66,7 +66,8 @@ absl::Status CallFirstAndStandbys(const ServerClients& clients,
     if (servers.empty()) return GivenUp();
     const std::array due = {servers[0], servers[servers.size() > 1 ? 1 : 0],
                             StandbyAmong(clients, servers)};
-    const auto* next = std::ranges::find_if(due, [&](int server) { return !called.contains(server); });
+    const auto* next =
+        std::ranges::find_if(due, [&](int server) { return !called.contains(server); });
     if (next == due.end()) return absl::OkStatus();
     FARSTEP_RETURN_IF_ERROR(UnlessGivenUp(call(*next)));
     called.insert(*next);
@@ -78,7 +79,8 @@ std::vector<int> StateKeepers(const ServerClients& clients, const ServerSet& lea
   const auto stays = [&](int server) { return server >= std::ssize(leaving) || !leaving[server]; };
   const auto staying = std::ranges::stable_partition(servers, stays).begin() - servers.begin();
   if (servers.size() < 2) return servers;
-  return {servers[0], StandbyAmong(clients, std::span(servers).first(std::max<size_t>(staying, 2)))};
+  return {servers[0],
+          StandbyAmong(clients, std::span(servers).first(std::max<size_t>(staying, 2)))};
 }
 
 }  // namespace farstep::client

@@ -29,7 +29,9 @@ double SecondsSince(Clock::time_point start) {
 
 ServerClient::ServerClient(std::string address, std::shared_ptr<Endpoint> endpoint,
                            std::string hosted_by)
-    : address_(std::move(address)), hosted_by_(std::move(hosted_by)), endpoint_(std::move(endpoint)) {}
+    : address_(std::move(address)),
+      hosted_by_(std::move(hosted_by)),
+      endpoint_(std::move(endpoint)) {}
 
 std::string ServerClient::Name() const {
   return "server " + address_ + (hosted_by_.empty() ? "" : " (hosted by " + hosted_by_ + ")");

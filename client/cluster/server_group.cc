@@ -118,7 +118,8 @@ int ServerGroup::MeasureFramesUnderWay() {
   OnEach(Live(), measure, /*interruptible=*/false).IgnoreError();
   // The links share this host's card, so their round trips do not add up.
   int frames = std::ranges::max(in_transit);
-  for (const int server : Live()) frames += std::min(client(server).endpoint().Lanes(), kMostCopies);
+  for (const int server : Live())
+    frames += std::min(client(server).endpoint().Lanes(), kMostCopies);
   return std::min(frames, CallThreads());
 }
 
@@ -148,8 +149,8 @@ void ServerGroup::Address(const Descriptions& descriptions, uint64_t job, uint64
     join_info_.add_servers(client(server).address());
     join_info_.add_incarnations(descriptions[server].incarnation());
   }
-  join_info_.set_roles(std::ranges::all_of(
-      Live(), [&](int server) { return descriptions[server].replicates(); }));
+  join_info_.set_roles(
+      std::ranges::all_of(Live(), [&](int server) { return descriptions[server].replicates(); }));
 }
 
 v1::CreateRequest ServerGroup::CreateRequest() const {

@@ -131,7 +131,8 @@ class ServerGroup {
   absl::Status Lead(const v1::View& view, Pairs pairs, std::optional<checkpoint::ViewLog> log);
   // Rank 0's. Waits until the servers have the next view.
   absl::Status ChangeView(absl::FunctionRef<void(v1::View&)> change);
-  // Adds the servers that have joined the job, as far as the monitor knows. No transfer is under way.
+  // Adds the servers that have joined the job, as far as the monitor knows. No transfer is under
+  // way.
   absl::Status AddNewMembers(bool hold = true);
 
   // Keeps the job alive on every server, until Leave. May be repeated.
@@ -155,10 +156,10 @@ class ServerGroup {
                     Clock::duration timeout, const Adjust<Request>& adjust, const Batch& batch) {
     if constexpr (requires { request.stamp(); }) *request.mutable_stamp() = Stamp(server);
     if (adjust) adjust(server, request);
-    absl::Status status = client(server).Invoke({.request = request,
-                                                 .reply = reply,
-                                                 .deadline = Clock::now() + timeout,
-                                                 .cancelled = [&] { return batch.failed(); }});
+    absl::Status status = client(server).Invoke(
+        {.request = request, .reply = reply, .deadline = Clock::now() + timeout, .cancelled = [&] {
+           return batch.failed();
+         }});
     if (!status.ok()) reply.Clear();
     return UnlessGivenUp(std::move(status));
   }

@@ -175,7 +175,8 @@ void ServerMonitor::Heard(int server, const v1::PingRequest& request, const absl
   }
   if (absl::IsAborted(status)) fenced_ = At("server " + own.client->address(), status);
   // One that has only just joined may still have an earlier member's end to tell.
-  const bool stale = ReasonOf(status) == v1::REASON_GIVEN_UP && decider_ != nullptr && own.view == 0;
+  const bool stale =
+      ReasonOf(status) == v1::REASON_GIVEN_UP && decider_ != nullptr && own.view == 0;
   if (IsLossOfJob(status) && !stale) own.failure = MessageOf(status);
   if (!status.ok()) return;
   own.awaited = false;
@@ -229,7 +230,8 @@ void ServerMonitor::PingForOverdueCalls() {
     Server& own = servers_[server];
     if (!IsLive(server)) continue;
     own.overdue = own.client->Overdue() ? own.overdue + 1 : 0;
-    if (own.blamed >= kTicksToFailover || !own.failure.empty()) own.client->Worsen(Standing::kSilent);
+    if (own.blamed >= kTicksToFailover || !own.failure.empty())
+      own.client->Worsen(Standing::kSilent);
     troubled |= own.overdue >= kLateTicks || own.awaited;
     // Seldom, since all ranks may be waiting at one server for a slow one.
     if (own.awaited || own.overdue % (kTicksToFailover / 2) == kLateTicks) Ping(server);

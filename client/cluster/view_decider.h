@@ -11,13 +11,16 @@
 
 namespace farstep::client {
 
-// Rank 0's authority over a job's views. It makes the next one only if every chunk keeps a copy, and
-// records it before anybody else may hear of it. Thread-safe.
+// Rank 0's authority over a job's views. It makes the next one only if every chunk keeps a copy,
+// and records it before anybody else may hear of it. Thread-safe.
 class ViewDecider {
  public:
   // `view` has been recorded in the log, if there is one.
   ViewDecider(v1::View view, Pairs pairs, std::optional<checkpoint::ViewLog> log)
-      : view_(std::move(view)), log_(std::move(log)), live_(LiveIn(view_)), pairs_(std::move(pairs)) {}
+      : view_(std::move(view)),
+        log_(std::move(log)),
+        live_(LiveIn(view_)),
+        pairs_(std::move(pairs)) {}
 
   // ABORTED if another trainer has recorded a view. Any failure changes nothing.
   absl::StatusOr<v1::View> Decide(absl::FunctionRef<void(v1::View&)> change);

@@ -66,8 +66,9 @@ std::vector<StateCopier::Task> ChunkStager::Tasks() {
   std::vector<std::shared_ptr<Open>> batches;
   std::map<std::pair<int, int>, std::shared_ptr<Open>> open;
   for (const ReplicaPlanner::Copy& copy : copies_) {
-    const auto most = static_cast<int64_t>(
-        effort_ * static_cast<double>(std::max(kLeastBatchBytes, totals[copy.target] / kMostBatches)));
+    const auto most =
+        static_cast<int64_t>(effort_ * static_cast<double>(std::max(
+                                           kLeastBatchBytes, totals[copy.target] / kMostBatches)));
     std::shared_ptr<Open>& batch = open[{copy.source, copy.target}];
     if (!batch || batch->bytes >= most || std::ssize(batch->copies) == kMaxPiecesPerFrame) {
       batch = batches.emplace_back(std::make_shared<Open>());
@@ -96,8 +97,7 @@ void ChunkStager::Fetch(std::span<const ReplicaPlanner::Copy> copies, const Batc
   request.set_stage(true);
   for (const ReplicaPlanner::Copy& copy : copies) *request.add_pieces() = PieceOf(ids_[copy.chunk]);
   v1::FetchReply reply;
-  const absl::Status status =
-      copier_.Send(target, std::move(request), reply, batch);
+  const absl::Status status = copier_.Send(target, std::move(request), reply, batch);
   const MutexLock lock(mutex_);
   result_.failure.Update(status);
   if (!status.ok()) return;

@@ -98,7 +98,8 @@ absl::StatusOr<v1::Decision> Coordinator::Propose(v1::MeetRequest meeting,
   FARSTEP_RETURN_IF_ERROR(told.status());
   v1::Decision decision;
   if (!told->notes().empty() && decision.ParseFromString(told->notes(0))) return decision;
-  return Invalid("rank {} sent a malformed decision", meeting.among().empty() ? 0 : meeting.among(0));
+  return Invalid("rank {} sent a malformed decision",
+                 meeting.among().empty() ? 0 : meeting.among(0));
 }
 
 absl::StatusOr<v1::Decision> Coordinator::Exchange(const v1::Proposal& proposal, const Rule& rule,

@@ -89,7 +89,8 @@ void Heartbeat::Finish(const absl::Status& result) {
   v1::Beat beat;
   *beat.mutable_result() = ToWire(result);
   // After a failure a server without a standby may be the cause, and would only delay the error.
-  const bool patient = result.ok() || topic_.clients[0]->standing() != ServerClient::Standing::kAlone;
+  const bool patient =
+      result.ok() || topic_.clients[0]->standing() != ServerClient::Standing::kAlone;
   const auto timeout = patient ? timeout_ : std::min<Clock::duration>(timeout_, kBriefly);
   topic_.Post(beat.SerializeAsString(), timeout).IgnoreError();
 }

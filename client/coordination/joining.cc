@@ -44,7 +44,8 @@ absl::Status CheckTheyReachEachOther(ServerGroup& servers, const std::vector<int
     *request.mutable_source() = servers.Stamp(next);
   };
   absl::Status status =
-      servers.SendTo<v1::FetchReply>(ring, v1::FetchRequest(), servers.timeout(), ask_next).status();
+      servers.SendTo<v1::FetchReply>(ring, v1::FetchRequest(), servers.timeout(), ask_next)
+          .status();
   if (ReasonOf(status) != v1::REASON_NO_PEER) return status;
   return At("with replicas=2 the servers must reach each other at the addresses that you list",
             status);
@@ -71,8 +72,9 @@ absl::Status CheckReplicaServers(ServerGroup& servers, const Descriptions& descr
                    servers.client(0).address());
   }
   for (int server = 0; server < servers.size(); ++server) {
-    FARSTEP_RETURN_IF_ERROR(CheckCanReplicate(servers.client(server).address(), descriptions[server],
-                                              servers.client(0).address(), descriptions[0]));
+    FARSTEP_RETURN_IF_ERROR(CheckCanReplicate(servers.client(server).address(),
+                                              descriptions[server], servers.client(0).address(),
+                                              descriptions[0]));
   }
   return absl::OkStatus();
 }
@@ -124,7 +126,8 @@ absl::Status LeadWith(ServerGroup& servers, v1::View view, Pairs pairs,
 absl::Status AddMember(ServerGroup& servers, const Catalog& catalog, const v1::Progress& progress,
                        const std::string& address, const v1::DescribeReply& description) {
   if (servers.size() == kMaxServers) {
-    return Invalid("a job can have had {} servers in all; restore it from a checkpoint", kMaxServers);
+    return Invalid("a job can have had {} servers in all; restore it from a checkpoint",
+                   kMaxServers);
   }
   FARSTEP_ASSIGN_OR_RETURN(const Descriptions members, servers.Describe());
   const int first = servers.Live().at(0);

@@ -17,8 +17,8 @@ absl::Status CheckReplicaServers(ServerGroup& servers, const Descriptions& descr
 // For a job that has no view yet, and so one copy of each of these tensors.
 absl::Status BeginReplicas(ServerGroup& servers, const v1::JobState& job_state);
 
-// Makes the view the first of the server group's epoch. `log` has been read, if there is one. Unless
-// it is `needed`, the job does without a log that cannot be written.
+// Makes the view the first of the server group's epoch. `log` has been read, if there is one.
+// Unless it is `needed`, the job does without a log that cannot be written.
 absl::Status LeadWith(ServerGroup& servers, v1::View view, Pairs pairs,
                       std::optional<checkpoint::ViewLog> log, bool needed);
 

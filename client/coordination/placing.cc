@@ -103,12 +103,13 @@ absl::Status Place(v1::TensorList& added, const Catalog& catalog, ServerGroup& s
                                  FormatBytes(slots));
   }
   if (needed > free) {
-    return Error(absl::StatusCode::kResourceExhausted,
-                 "the state of {} parameters needs {}{}, but the servers have {} free ({}); use more "
-                 "servers or larger ones (`farstep serve --memory`), a disk (`--spill-dir`, "
-                 "`--spill`), or end other jobs",
-                 parameters, FormatExactly(needed), copies > 1 ? " with replicas=2" : "", FormatExactly(free),
-                 absl::StrJoin(shares, ", "));
+    return Error(
+        absl::StatusCode::kResourceExhausted,
+        "the state of {} parameters needs {}{}, but the servers have {} free ({}); use more "
+        "servers or larger ones (`farstep serve --memory`), a disk (`--spill-dir`, "
+        "`--spill`), or end other jobs",
+        parameters, FormatExactly(needed), copies > 1 ? " with replicas=2" : "",
+        FormatExactly(free), absl::StrJoin(shares, ", "));
   }
 
   if (server_group.decider() != nullptr) {

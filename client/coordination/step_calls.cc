@@ -40,7 +40,8 @@ class SealReader {
       for (const v1::Piece& piece : replies_[server].unforwarded()) {
         const ChunkId id = ChunkIdOf(piece);
         // Its tensor may have been dropped since.
-        if (std::cmp_less(id.tensor, catalog.size()) && id.chunk < catalog[id.tensor].chunks.size() &&
+        if (std::cmp_less(id.tensor, catalog.size()) &&
+            id.chunk < catalog[id.tensor].chunks.size() &&
             PairOf(catalog[id.tensor].spec, id.chunk).primary == server) {
           unforwarded.insert(id);
         }
@@ -76,16 +77,17 @@ class SealReader {
 
  private:
   absl::Status Diverged(ChunkId id, Pair pair, const char* what) {
-    const std::string where = Shortened(fmt::format(
-        "servers {} and {} differ in the {} of chunk {} of tensor {}",
-        servers_.client(pair.primary).address(), servers_.client(pair.backup).address(), what,
-        id.chunk, Quoted(catalog_[id.tensor].spec.name())));
+    const std::string where = Shortened(
+        fmt::format("servers {} and {} differ in the {} of chunk {} of tensor {}",
+                    servers_.client(pair.primary).address(), servers_.client(pair.backup).address(),
+                    what, id.chunk, Quoted(catalog_[id.tensor].spec.name())));
     FARSTEP_RETURN_IF_ERROR(
         servers_.ChangeView([&](v1::View& view) { view.set_divergence(where); }));
-    return Error(absl::StatusCode::kDataLoss,
-                 "{}, so one of them is wrong; check their memory and their builds, then resume the "
-                 "job from a checkpoint",
-                 where);
+    return Error(
+        absl::StatusCode::kDataLoss,
+        "{}, so one of them is wrong; check their memory and their builds, then resume the "
+        "job from a checkpoint",
+        where);
   }
 
   ServerGroup& servers_;
@@ -125,7 +127,9 @@ absl::StatusOr<Sealed> SealAll(ServerGroup& servers, const Catalog& catalog,
 
   SealReader reader(servers, catalog, std::move(replies));
   const auto sums = [](const v1::SealReply& reply) -> const auto& { return reply.sums(); };
-  const auto checksums = [](const v1::SealReply& reply) -> const auto& { return reply.checksums(); };
+  const auto checksums = [](const v1::SealReply& reply) -> const auto& {
+    return reply.checksums();
+  };
   Sealed sealed{.unforwarded = reader.unforwarded};
   // In chunk order, so that the norm does not depend on the placement.
   std::vector<int> cursors(servers.size());

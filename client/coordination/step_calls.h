@@ -13,7 +13,7 @@
 namespace farstep::client {
 
 struct Sealed {
-  std::vector<double> squares;  // The sum of them, for each of the draft's tensors.
+  std::vector<double> squares;    // The sum of them, for each of the draft's tensors.
   std::set<ChunkId> unforwarded;  // As in v1::SealReply.
 };
 

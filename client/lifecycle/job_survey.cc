@@ -21,8 +21,9 @@ absl::Status JobSurvey::Ask(std::vector<std::string> addresses, Clock::duration 
   std::erase_if(addresses,
                 [&](const std::string& address) { return !asked_.insert(address).second; });
   ServerGroup servers(options_, addresses);
-  FARSTEP_ASSIGN_OR_RETURN(auto replies, servers.AskEach<v1::DescribeReply>(
-                                             v1::DescribeRequest(), std::min(patience, servers.timeout())));
+  FARSTEP_ASSIGN_OR_RETURN(
+      auto replies, servers.AskEach<v1::DescribeReply>(v1::DescribeRequest(),
+                                                       std::min(patience, servers.timeout())));
   for (size_t server = 0; server < replies.size(); ++server) {
     const absl::Status& status = replies[server].status();
     if (absl::IsUnavailable(status) || absl::IsDeadlineExceeded(status)) {

@@ -58,10 +58,12 @@ absl::StatusOr<v1::Report> LeaderTasks::Rearrange(
     return Run("move the job", [&]() -> absl::StatusOr<v1::Report> {
       const uint64_t attempt = context_.server_group->attempt;
       const absl::StatusOr<int64_t> moved = work();
-      if (absl::IsCancelled(moved.status()) || context_.leader->InMidCommit()) return moved.status();
+      if (absl::IsCancelled(moved.status()) || context_.leader->InMidCommit())
+        return moved.status();
       v1::Report report;
       report.set_moved(moved.value_or(0));
-      if (!moved.ok()) *report.mutable_refusal() = ToWire(At("the job has not moved", moved.status()));
+      if (!moved.ok())
+        *report.mutable_refusal() = ToWire(At("the job has not moved", moved.status()));
       if (context_.server_group->attempt != attempt || moved.ok()) {
         *report.mutable_job_state() = context_.job_state();
         // Every rank would get them all, and none needs them.
@@ -140,7 +142,8 @@ absl::Status LeaderTasks::Grant(const v1::OperatorRequest& operator_request) {
   const std::vector servers(operator_request.move_to().begin(), operator_request.move_to().end());
   if (!context_.leader) return Move(servers).status();
   const auto asked = static_cast<int>(operator_request.server());
-  Topic topic{{context_.server_group->clients()[asked]}, {context_.server_group->Stamp(asked)},
+  Topic topic{{context_.server_group->clients()[asked]},
+              {context_.server_group->Stamp(asked)},
               kOperatorTopic};
   FARSTEP_RETURN_IF_ERROR(UnlessGivenUp(topic.Post("", context_.server_group->timeout())));
   topic.name = operator_request.topic();

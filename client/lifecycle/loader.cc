@@ -204,7 +204,7 @@ absl::Status Restore(RankContext& context, const std::string& path) {
   for (const v1::Tensor& tensor : tensors.tensors())
     FARSTEP_RETURN_IF_ERROR(context.catalog.Add(tensor));
   return context.Rewrite(ProgressOf(saved.manifest, context.options.loss_scale),
-                 saved.manifest.rank_states());
+                         saved.manifest.rank_states());
 }
 
 }  // namespace
@@ -250,7 +250,7 @@ absl::StatusOr<v1::Report> Load(RankContext& context, const std::string& folder,
     report.set_folder(saved.folder.path());
     report.set_saver_state(saved.manifest.saver_state());
     return context.Rewrite(ProgressOf(saved.manifest, context.options.loss_scale),
-                   saved.manifest.rank_states());
+                           saved.manifest.rank_states());
   }();
   if (!status.ok() && !absl::IsUnknown(status) && !absl::IsInvalidArgument(status)) return status;
   if (context.server_group->attempt != attempt) *report.mutable_job_state() = context.job_state();

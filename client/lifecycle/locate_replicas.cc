@@ -13,7 +13,8 @@ namespace {
 // Whether no step can have been taken without the present members.
 bool IsProven(const FoundReplicas& found) { return found.census.Newest() || found.vouched; }
 
-absl::StatusOr<FoundReplicas> Assess(const JobOptions& options, const JobSurvey& survey, uint64_t job) {
+absl::StatusOr<FoundReplicas> Assess(const JobOptions& options, const JobSurvey& survey,
+                                     uint64_t job) {
   FoundReplicas found;
   const std::string known = survey.CensusOf(job).view.folder();
   const std::string own = options.checkpoints.folder.empty()
@@ -51,14 +52,15 @@ absl::StatusOr<FoundReplicas> Assess(const JobOptions& options, const JobSurvey&
 
 absl::Status Unproven(const JobOptions& options, const ReplicaCensus& census) {
   const std::string present = absl::StrJoin(AddressesOf(census.view, census.present), ",");
-  return Error(absl::StatusCode::kUnavailable,
-               "job {} is at step {} on {}, but may have gone further on {}, which does not answer or "
-               "no longer has it. Bring that back, or, if you know that no trainer is using it and "
-               "accept this step, run `farstep job confirm {} --servers {}` and resume again. With "
-               "checkpoint=, Farstep can tell by itself",
-               Quoted(options.name), census.step, Printable(present),
-               Printable(absl::StrJoin(AddressesOf(census.view, census.missing), ",")),
-               Quoted(options.name), Printable(present));
+  return Error(
+      absl::StatusCode::kUnavailable,
+      "job {} is at step {} on {}, but may have gone further on {}, which does not answer or "
+      "no longer has it. Bring that back, or, if you know that no trainer is using it and "
+      "accept this step, run `farstep job confirm {} --servers {}` and resume again. With "
+      "checkpoint=, Farstep can tell by itself",
+      Quoted(options.name), census.step, Printable(present),
+      Printable(absl::StrJoin(AddressesOf(census.view, census.missing), ",")), Quoted(options.name),
+      Printable(present));
 }
 
 struct Look {

@@ -74,8 +74,9 @@ v1::TensorList Replace(const Catalog& catalog, uint64_t job, const std::vector<i
 }
 
 // Returns the number of parameters copied.
-absl::StatusOr<int64_t> Copy(RankContext& context, ServerGroup& next, const Descriptions& descriptions,
-                             const std::vector<int>& stayers, const v1::TensorList& tensors) {
+absl::StatusOr<int64_t> Copy(RankContext& context, ServerGroup& next,
+                             const Descriptions& descriptions, const std::vector<int>& stayers,
+                             const v1::TensorList& tensors) {
   // For each pair of servers, as if its chunks lay in a file.
   std::map<std::pair<int, int>, v1::Shard> routes;
   int64_t parameters = 0;
@@ -113,7 +114,8 @@ absl::StatusOr<int64_t> Copy(RankContext& context, ServerGroup& next, const Desc
   for (const auto& [ends, route] : routes) {
     FARSTEP_ASSIGN_OR_RETURN(const std::vector<checkpoint::Run> runs, checkpoint::RunsOf(route));
     for (size_t turn = 0; turn < runs.size(); ++turn) {
-      by_turn.insert({turn, {ends.second, std::bind_front(copy, ends.first, ends.second, runs[turn])}});
+      by_turn.insert(
+          {turn, {ends.second, std::bind_front(copy, ends.first, ends.second, runs[turn])}});
     }
   }
   std::vector<StateCopier::Task> tasks;
@@ -147,7 +149,8 @@ absl::Status Fill(RankContext& context, const std::vector<int>& stayers,
     FARSTEP_RETURN_IF_ERROR(CheckServersPublish(next, descriptions));
     FARSTEP_RETURN_IF_ERROR(AdmitVersions(next));
   }
-  FARSTEP_ASSIGN_OR_RETURN(const int64_t moved, Copy(context, next, descriptions, stayers, tensors));
+  FARSTEP_ASSIGN_OR_RETURN(const int64_t moved,
+                           Copy(context, next, descriptions, stayers, tensors));
   v1::JobState& job_state = *successor.report.mutable_job_state() = context.job_state();
   FARSTEP_RETURN_IF_ERROR(
       builder.Rewrite(job_state.progress(), job_state.rank_states(), publication).status());

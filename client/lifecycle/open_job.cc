@@ -176,7 +176,8 @@ absl::StatusOr<Opened> OpenOn(Located located, const std::string& newest_checkpo
   const JobOptions& options = located.server_group->options();
   auto& [server_group, descriptions, undecided] = located;
   FARSTEP_RETURN_IF_ERROR(CheckServersServeOptions(*server_group, descriptions));
-  if (options.replicas > 1) FARSTEP_RETURN_IF_ERROR(CheckReplicaServers(*server_group, descriptions));
+  if (options.replicas > 1)
+    FARSTEP_RETURN_IF_ERROR(CheckReplicaServers(*server_group, descriptions));
   FARSTEP_ASSIGN_OR_RETURN(const Sighting sighting, LookFor(*server_group, descriptions));
   const bool restorable = !newest_checkpoint.empty();
   if (options.resume == Resume::kNo && sighting.job != 0) {
@@ -233,7 +234,9 @@ absl::StatusOr<Opened> OpenOn(Located located, const std::string& newest_checkpo
 
 absl::StatusOr<Opened> OpenOnce(JobOptions& options, bool networked,
                                 const std::string& newest_checkpoint) {
-  const auto resume_replicas = [&] { return ResumeReplicas(options, networked, newest_checkpoint); };
+  const auto resume_replicas = [&] {
+    return ResumeReplicas(options, networked, newest_checkpoint);
+  };
   const bool resuming = options.resume != Resume::kNo;
   if (resuming && options.replicas > 1) {
     FARSTEP_ASSIGN_OR_RETURN(std::optional<Opened> resumed, resume_replicas());

@@ -16,7 +16,8 @@ struct Opened {
   v1::JobState job_state;
 };
 
-// `networked` is as in RankContext. The options' servers may become those that their names stand for.
+// `networked` is as in RankContext. The options' servers may become those that their names stand
+// for.
 absl::StatusOr<Opened> OpenAsLeader(JobOptions& options, bool networked);
 
 }  // namespace farstep::client

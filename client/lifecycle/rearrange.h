@@ -1,8 +1,8 @@
 // What the leader does to change the servers of a job with replicas while the ranks wait. It uses
 // the Rebuilder, with commits that take no step. No rank has pushed a gradient.
 //
-// The two parts are separate tasks, so that the other ranks know the new servers before the old ones
-// go. A refusal leaves the job whole, perhaps on servers of both sets.
+// The two parts are separate tasks, so that the other ranks know the new servers before the old
+// ones go. A refusal leaves the job whole, perhaps on servers of both sets.
 
 #ifndef FARSTEP_CLIENT_LIFECYCLE_REARRANGE_H_
 #define FARSTEP_CLIENT_LIFECYCLE_REARRANGE_H_
@@ -14,8 +14,8 @@
 
 namespace farstep::client {
 
-// Adds those of the servers that the job lacks, and has the others leave. Without any, it adds those
-// that it would in the background.
+// Adds those of the servers that the job lacks, and has the others leave. Without any, it adds
+// those that it would in the background.
 absl::Status AddServers(RankContext& context, const std::vector<std::string>& servers);
 
 // Makes the copies that are due, and returns the number of parameters in them. `size` is the number

@@ -29,7 +29,8 @@ absl::Status CheckUsable(ServerGroup& server_group, const std::vector<v1::Attach
     return CannotResume(server_group, "{}; {}", Printable(where), kAdvice);
   }
   if (newest.record().states_elsewhere()) {
-    return CannotResume(server_group, "the servers that had its ranks' states are gone; {}", kAdvice);
+    return CannotResume(server_group, "the servers that had its ranks' states are gone; {}",
+                        kAdvice);
   }
   for (int server = 0; server < server_group.size(); ++server) {
     // On a server that was behind, they belong to the commit that has just been replayed.
@@ -60,8 +61,10 @@ Pairs PairsOf(const std::vector<v1::AttachReply>& replies) {
 
 absl::StatusOr<v1::JobState> Reconcile(ServerGroup& server_group,
                                        const std::vector<v1::AttachReply>& replies) {
-  const v1::AttachReply& newest = *std::ranges::max_element(replies, {}, [](const v1::AttachReply& reply) {
- return std::pair(reply.version(), !reply.record().states_elsewhere()); });
+  const v1::AttachReply& newest =
+      *std::ranges::max_element(replies, {}, [](const v1::AttachReply& reply) {
+        return std::pair(reply.version(), !reply.record().states_elsewhere());
+      });
   bool replay = false;
   for (const int server : server_group.Live()) {
     const v1::AttachReply& reply = replies[server];

@@ -7,8 +7,8 @@
 
 namespace farstep::client {
 
-// Brings servers that a new epoch has attached to, with these replies, to one version and to a fresh
-// attempt. DATA_LOSS if what they hold is not the state after some commit.
+// Brings servers that a new epoch has attached to, with these replies, to one version and to a
+// fresh attempt. DATA_LOSS if what they hold is not the state after some commit.
 absl::StatusOr<v1::JobState> Reconcile(ServerGroup& server_group,
                                        const std::vector<v1::AttachReply>& replies);
 

@@ -54,10 +54,12 @@ absl::StatusOr<std::optional<Opened>> TakeOverPresent(const JobOptions& options,
 
   // Until it was fenced, the last trainer could go on changing the job's servers.
   Pairs pairs = PairsOf(*replies);
-  const bool alone = HaveEveryChunk(census.missing, census.pairs) || HaveEveryChunk(census.missing, pairs);
+  const bool alone =
+      HaveEveryChunk(census.missing, census.pairs) || HaveEveryChunk(census.missing, pairs);
   if (!HaveEveryChunk(census.present, pairs) ||
       (alone && !found.vouched && !options.confirm_lone_copy) ||
-      std::ranges::any_of(*replies, [&](const auto& own) { return IsNewer(own.view(), census.view); })) {
+      std::ranges::any_of(*replies,
+                          [&](const auto& own) { return IsNewer(own.view(), census.view); })) {
     return Error(absl::StatusCode::kNotFound, "the servers of job {} keep changing",
                  Quoted(options.name));
   }
@@ -101,9 +103,10 @@ absl::StatusOr<std::optional<Opened>> ResumeReplicas(const JobOptions& options, 
     return taken;
   }
   if (!taken.ok()) LogWarning("{}", MessageOf(taken.status()));
-  FARSTEP_RETURN_IF_ERROR(ServerGroup(options, found->shares)
-                              .Broadcast<v1::RemoveReply>(v1::RemoveRequest(), Seconds(options.timeout))
-                              .status());
+  FARSTEP_RETURN_IF_ERROR(
+      ServerGroup(options, found->shares)
+          .Broadcast<v1::RemoveReply>(v1::RemoveRequest(), Seconds(options.timeout))
+          .status());
   return std::nullopt;
 }
 

@@ -124,7 +124,8 @@ std::shared_ptr<Batch> Saver::Lead(std::shared_ptr<Work> work) {
 Transfer Saver::Save(const std::string& folder, const std::string& state) {
   ServerGroup& server_group = *context_.server_group;
   if (std::exchange(version_, server_group.version) != server_group.version) repeats_.clear();
-  const Topic topic = Topic::OfJob(server_group,
+  const Topic topic = Topic::OfJob(
+      server_group,
       fmt::format("save {:x} {} {:x} {}", server_group.join_info().epoch().id(), version_,
                   checkpoint::Checksum(checkpoint::AsBytes(folder)), ++repeats_[folder]));
   if (context_.leader) {

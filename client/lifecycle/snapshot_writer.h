@@ -15,7 +15,8 @@ namespace farstep::client {
 // this process does. Not thread-safe.
 class SnapshotWriter {
  public:
-  // Gives the chunks of each pair of servers shards of their own, with the tensors in `order` first.
+  // Gives the chunks of each pair of servers shards of their own, with the tensors in `order`
+  // first.
   void AddTensors(const Catalog& catalog, std::vector<uint32_t> order);
   absl::Status Write(const StateCopier& copier, checkpoint::Folder folder);
 

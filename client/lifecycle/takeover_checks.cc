@@ -30,7 +30,8 @@ absl::Status LacksEarlyWeights(const std::string& name) {
       Quoted(name));
 }
 
-absl::Status CheckNotOvertaken(const std::string& name, uint64_t job, int64_t step, const std::string& newest) {
+absl::Status CheckNotOvertaken(const std::string& name, uint64_t job, int64_t step,
+                               const std::string& newest) {
   if (step == 0 || checkpoint::StepOf(newest) <= step) {
     return absl::OkStatus();
   }
@@ -59,8 +60,7 @@ absl::Status CheckNoRival(const JobOptions& options, const std::set<uint64_t>& o
     // own.
     if (!replies.ok()) break;
     for (const v1::JobSummary& job : replies->front().jobs()) {
-      if (!job.keep() || job.name() != options.name || job.arriving() ||
-own.contains(job.id())) {
+      if (!job.keep() || job.name() != options.name || job.arriving() || own.contains(job.id())) {
         continue;
       }
       return Error(absl::StatusCode::kAlreadyExists,

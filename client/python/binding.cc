@@ -18,6 +18,7 @@
 #include "client/python/writer.h"
 #include "common/protocol/unsaved.h"
 #include "farstep/job.h"
+#include "kernels/cpu/moments.h"
 #include "server/host/host.h"
 
 namespace farstep::python {
@@ -322,6 +323,7 @@ NB_MODULE(_native, module) {
   // A job is left alive on purpose in a forked child, and by a daemon thread at exit.
   nb::set_leak_warnings(false);
   module.attr("CHUNK") = farstep::kChunkElements;
+  module.attr("INT8_BLOCK") = farstep::kernels::kInt8Block;
   module.attr("UNSAVED_PREFIX") = farstep::kUnsavedPrefix;
   module.attr("CUDA") = farstep::client::BuiltWithCuda();
   module.def("available_memory", [] { return farstep::server::AvailableMemory(); });

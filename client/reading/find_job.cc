@@ -76,7 +76,9 @@ absl::StatusOr<v1::JoinInfo> FindJob(const JobOptions& options,
       const ReplicaCensus census = survey.CensusOf(job);
       const std::vector<std::string> missing = AddressesOf(census.view, census.missing);
       leads.insert(missing.begin(), missing.end());
-      const auto asked = [&](const std::string& address) { return survey.asked().contains(address); };
+      const auto asked = [&](const std::string& address) {
+        return survey.asked().contains(address);
+      };
       // A copy that may have been given up on is never read.
       if (census.Whole() && census.Newest() && std::ranges::all_of(missing, asked)) {
         whole.push_back(census.Home());

@@ -121,8 +121,7 @@ absl::StatusOr<std::optional<v1::Publication>> JobFollower::Newest() {
   // Servers differ while a commit is on its way, and for longer only if its trainer has died.
   const Clock::time_point latest = Clock::now() + kBriefly;
   for (Clock::duration pause = std::chrono::microseconds(200);; pause *= 2) {
-    FARSTEP_ASSIGN_OR_RETURN(
-        const std::vector<v1::FollowReply> replies, FollowAll(request));
+    FARSTEP_ASSIGN_OR_RETURN(const std::vector<v1::FollowReply> replies, FollowAll(request));
     first_servers_newest_ = NewestIn(replies[0]);
     const bool agreed = std::cmp_equal(std::ranges::count(replies, first_servers_newest_, NewestIn),
                                        replies.size());

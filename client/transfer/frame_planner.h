@@ -50,7 +50,8 @@ struct PlannedFrame {
 };
 
 // Checks the buffers and marks their streams. Each pair of servers has frames of its own, in the
-// buffers' order. A frame holds the host's memory or one stream's. `frame_bytes` is by server, for the host's.
+// buffers' order. A frame holds the host's memory or one stream's. `frame_bytes` is by server, for
+// the host's.
 absl::StatusOr<std::vector<PlannedFrame>> Plan(v1::Field field, std::span<const Buffer> buffers,
                                                Catalog& catalog, Gpus& gpus,
                                                const std::vector<int64_t>& frame_bytes,

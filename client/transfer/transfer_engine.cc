@@ -68,7 +68,8 @@ std::shared_ptr<Batch> TransferEngine::Queue(std::vector<PlannedFrame> frames, L
   for (PlannedFrame& frame : frames) {
     const int server = FirstOf(frame.servers);
     const bool forwarded = &pool == &server_group_.pushes() && server != frame.servers.backup;
-    const int lanes = server_group_.client(server).LanesWanted() + (forwarded ? kLanesToForward : 0);
+    const int lanes =
+        server_group_.client(server).LanesWanted() + (forwarded ? kLanesToForward : 0);
     auto task = [batch, work, frame = std::move(frame), stamp = server_group_.Stamp(server),
                  timeout = server_group_.timeout()]() mutable {
       batch->Run([&] {
@@ -154,8 +155,8 @@ TransferEngine::Receiving TransferEngine::ReceivingOf(v1::Field field, bool guar
   }
   const Deltas deltas = server_group_.options().deltas;
   return {Content::kWeights, guard,
-          deltas == Deltas::kOn ||
-              (deltas == Deltas::kAuto && server_group_.client(FirstOf(servers)).SlowerThanCoder())};
+          deltas == Deltas::kOn || (deltas == Deltas::kAuto &&
+                                    server_group_.client(FirstOf(servers)).SlowerThanCoder())};
 }
 
 Transfer TransferEngine::PullPublished(const v1::PullRequest& common,
@@ -224,7 +225,8 @@ absl::Status TransferEngine::SendToPair(Pair servers, v1::PushRequest& request, 
   };
   const int first = FirstOf(servers);
   request.set_sequence(sequences_[first]++);
-  if (first == servers.backup || server_group_.client(servers.backup).given_up()) return send(first);
+  if (first == servers.backup || server_group_.client(servers.backup).given_up())
+    return send(first);
   request.mutable_forward()->set_server(servers.backup);
   request.mutable_forward()->set_sequence(sequences_[servers.backup]++);
   if (absl::Status status = send(first); !IsGivenUp(status)) return status;
@@ -320,9 +322,9 @@ absl::Status TransferEngine::Receive(v1::PullRequest& request, const PlannedFram
                   {.request = request, .reply = reply, .deliver = deliver, .cancelled = ended},
                   batch);
   };
-  FARSTEP_RETURN_IF_ERROR(CallFirstAvailable(
-      server_group_.clients(), std::array{frame.servers.primary, frame.servers.backup}, cancelled,
-      pull));
+  FARSTEP_RETURN_IF_ERROR(
+      CallFirstAvailable(server_group_.clients(),
+                         std::array{frame.servers.primary, frame.servers.backup}, cancelled, pull));
   if (IsModelField(request.field())) pulled_ += receiver.bytes();
   return receiver.status();
 }

@@ -14,10 +14,10 @@ std::string CallerOf(const google::protobuf::Message& request) {
   const auto* snapshot = request.GetDescriptor()->FindFieldByName("snapshot");
   const bool saving = snapshot != nullptr && request.GetReflection()->HasField(request, snapshot);
   const auto* push = dynamic_cast<const v1::PushRequest*>(&request);
-  const char* kind = saving                                      ? ", save"
-                     : push != nullptr && push->forwarded()      ? ", forwarded"
+  const char* kind = saving                                       ? ", save"
+                     : push != nullptr && push->forwarded()       ? ", forwarded"
                      : typeid(request) == typeid(v1::PingRequest) ? ", ping"
-                                                                 : "";
+                                                                  : "";
   return fmt::format("job {:016x}, epoch {:016x}{}", stamp->job(), stamp->epoch().id(), kind);
 }
 

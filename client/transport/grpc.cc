@@ -157,7 +157,8 @@ class OpenCalls {
     for (Clock::time_point look = Clock::now();;) {
       void* tag = nullptr;
       bool ok = false;
-      const auto event = queue_.AsyncNext(&tag, &ok, std::chrono::system_clock::now() + kPollInterval);
+      const auto event =
+          queue_.AsyncNext(&tag, &ok, std::chrono::system_clock::now() + kPollInterval);
       if (event == grpc::CompletionQueue::SHUTDOWN) return;
       if (event == grpc::CompletionQueue::GOT_EVENT) Finish(tag);
       if (Clock::now() < look) continue;

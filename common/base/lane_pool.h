@@ -19,9 +19,9 @@ inline int CallThreads() {
   return kThreads;
 }
 
-// Queues that share one set of threads. Each one's tasks start in order, and only a few run at once,
-// so a queue that stalls leaves threads for the others. The destructor finishes what is queued.
-// Thread-safe.
+// Queues that share one set of threads. Each one's tasks start in order, and only a few run at
+// once, so a queue that stalls leaves threads for the others. The destructor finishes what is
+// queued. Thread-safe.
 class LanePool {
  public:
   LanePool() : threads_(CallThreads()) {}

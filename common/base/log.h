@@ -11,8 +11,9 @@
 
 namespace farstep {
 
-// A notice is information that a trainer shows even while it silences its embedded server.
-enum class Severity : uint8_t { kInfo, kNotice, kWarning };
+// A notice is information that a trainer shows even while it silences its embedded server. No
+// line has the last.
+enum class Severity : uint8_t { kInfo, kNotice, kWarning, kSilent };
 
 void Log(Severity severity, const std::string& line);
 void SetLeastSeverity(Severity severity);

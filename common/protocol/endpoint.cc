@@ -3,9 +3,8 @@
 #include <thread>
 
 #include "common/base/resources.h"
-#include "farstep/v1/optimizer.pb.h"
-
 #include "common/base/status.h"
+#include "farstep/v1/optimizer.pb.h"
 
 namespace farstep {
 

@@ -53,7 +53,8 @@ bool HaveEveryChunk(const ServerSet& servers, const Pairs& pairs) {
     return server >= 0 && server < std::ssize(servers) && servers[server];
   };
   return std::count(servers.begin(), servers.end(), true) > 0 &&
-         std::ranges::all_of(pairs, [&](Pair pair) { return has(pair.primary) || has(pair.backup); });
+         std::ranges::all_of(pairs,
+                             [&](Pair pair) { return has(pair.primary) || has(pair.backup); });
 }
 
 absl::Status CheckView(const v1::View& view) {
@@ -93,7 +94,8 @@ std::vector<std::string> AddressesOf(const v1::View& view, const ServerSet& serv
 }
 
 absl::Status GivenUp() {
-  return WithReason(absl::NotFoundError("the job has given up on this server"), v1::REASON_GIVEN_UP);
+  return WithReason(absl::NotFoundError("the job has given up on this server"),
+                    v1::REASON_GIVEN_UP);
 }
 
 }  // namespace farstep

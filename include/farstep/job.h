@@ -315,8 +315,8 @@ class Job {
   virtual absl::Status Close(bool remove) = 0;
 
   virtual Progress progress() const = 0;
-  // Counts the commits, restores and loads that this rank knows of. Without replicas, a move sets it
-  // to 1.
+  // Counts the commits, restores and loads that this rank knows of. Without replicas, a move sets
+  // it to 1.
   virtual uint64_t version() const = 0;
   virtual double loss_scale() const = 0;
   virtual Traffic traffic() const = 0;

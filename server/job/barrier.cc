@@ -82,7 +82,8 @@ absl::StatusOr<bool> Barrier::Arrive(const v1::MeetRequest& request) {
   if (!sets_.contains(set)) FARSTEP_RETURN_IF_ERROR(AddSet(set));
   Rounds& rounds = sets_.at(set);
   if (request.role() != v1::ROLE_UNSPECIFIED) {
-    if (!v1::Role_IsValid(request.role()) || (request.role() == v1::ROLE_PROPOSE) == (*place == 0)) {
+    if (!v1::Role_IsValid(request.role()) ||
+        (request.role() == v1::ROLE_PROPOSE) == (*place == 0)) {
       return Invalid("the first of a meeting's ranks gathers and decides, and the others propose");
     }
     if (request.role() == v1::ROLE_DECIDE) return Decide(request, rounds);

@@ -86,11 +86,11 @@ bool Forwarder::Answers(const v1::View& view, int server, Clock::duration patien
   request.mutable_stamp()->set_incarnation(view.members(server).incarnation());
   request.set_known_view(view.number());
   v1::PingReply reply;
-  const absl::Status status =
-      peers_.Invoke(view.members(server).address(), {.request = request,
-                                                     .reply = reply,
-                                                     .deadline = Clock::now() + patience,
-                                                     .cancelled = [&] { return Dropped(server); }});
+  const absl::Status status = peers_.Invoke(
+      view.members(server).address(),
+      {.request = request, .reply = reply, .deadline = Clock::now() + patience, .cancelled = [&] {
+         return Dropped(server);
+       }});
   return !absl::IsDeadlineExceeded(status);
 }
 

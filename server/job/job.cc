@@ -22,7 +22,8 @@ constexpr int kMostCopiers = 16;
 }  // namespace
 
 Job::Job(v1::CreateRequest request, std::weak_ptr<Job> predecessor, Storage storage,
-         Workers& workers, const DataDir& data_dir, const absl::StatusOr<Connector>& connect, Lost lost)
+         Workers& workers, const DataDir& data_dir, const absl::StatusOr<Connector>& connect,
+         Lost lost)
     : create_request_(std::move(request)),
       predecessor_(std::move(predecessor)),
       storage_(storage),
@@ -136,9 +137,8 @@ absl::Status Job::Register(const v1::RegisterRequest& request, v1::RegisterReply
     }
     tensors.assign(core_.tensors.begin(), core_.tensors.begin() + request.first());
   }
-  const absl::StatusOr<Tensors> added =
-      AdmitTensors(request, tensors, Borrow(), create_request_.server(),
-                   servers, storage_, workers_);
+  const absl::StatusOr<Tensors> added = AdmitTensors(
+      request, tensors, Borrow(), create_request_.server(), servers, storage_, workers_);
   if (!added.ok()) {
     LogWarning("job {}: refused: {}", Quoted(create_request_.name()), MessageOf(added.status()));
     return added.status();

@@ -24,9 +24,9 @@ absl::Status Job::Join(const v1::Join& join) {
   }
   v1::RegisterRequest registration;
   *registration.mutable_tensors() = join.tensors();
-  FARSTEP_ASSIGN_OR_RETURN(Tensors tensors,
-                           AdmitTensors(registration, {}, {}, core_.server,
-                                        join.view().members_size(), storage_, workers_));
+  FARSTEP_ASSIGN_OR_RETURN(
+      Tensors tensors, AdmitTensors(registration, {}, {}, core_.server, join.view().members_size(),
+                                    storage_, workers_));
   if (AnyChunk(tensors, [](const StoredChunk&) { return true; })) {
     return Invalid("a server has no chunk when it joins");
   }

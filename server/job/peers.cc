@@ -26,10 +26,11 @@ absl::Status Peers::Reach(const std::string& address, uint64_t incarnation, cons
     if (reached_.contains(incarnation)) return absl::OkStatus();
   }
   v1::DescribeReply reply;
-  absl::Status status = Invoke(address, {.request = v1::DescribeRequest(),
-                                         .reply = reply,
-                                         .deadline = std::min(call.deadline, Clock::now() + kTimeToReach),
-                                         .cancelled = call.cancelled});
+  absl::Status status =
+      Invoke(address, {.request = v1::DescribeRequest(),
+                       .reply = reply,
+                       .deadline = std::min(call.deadline, Clock::now() + kTimeToReach),
+                       .cancelled = call.cancelled});
   if (absl::IsCancelled(status) || ReasonOf(status) == v1::REASON_NO_PEER) return status;
   if (!status.ok()) return NoPeer(address, MessageOf(status));
   if (reply.incarnation() != incarnation) {

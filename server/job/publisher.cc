@@ -148,7 +148,8 @@ absl::Status Publisher::CopyFrame(const Copying& copying, const v1::PullRequest&
   const auto store = [&](const ByteSpans& parts) {
     for (int i = 0; i < request.pieces_size(); ++i) {
       const StoredTensor& tensor = *(*copying.tensors)[request.pieces(i).tensor()];
-      tensor.Find(request.pieces(i).chunk())->published->Of(average)
+      tensor.Find(request.pieces(i).chunk())
+          ->published->Of(average)
           .Store(copying.copy, EditionOf(copying.id, average), EditionOf(copying.base, average),
                  parts[i]);
     }
@@ -272,9 +273,8 @@ absl::Status Publisher::Pull(const v1::PullRequest& request, v1::PullReply& repl
     if (!IsPublished(spec)) return Invalid("tensor {} is not published", Quoted(spec.name()));
     const bool average = request.field() == v1::FIELD_AVERAGE_WEIGHT && spec.average();
     const uint64_t edition = EditionOf(request.publication(), average);
-    const std::optional<int64_t> delta_bytes =
-        entry.chunk->published->Of(average)
-            .Read(edition, entry.wire->delta() ? entry.wire->held() : 0, entry.piece, payload);
+    const std::optional<int64_t> delta_bytes = entry.chunk->published->Of(average).Read(
+        edition, entry.wire->delta() ? entry.wire->held() : 0, entry.piece, payload);
     if (!delta_bytes) {
       const MutexLock lock(mutex_);
       return LostLease();

@@ -57,7 +57,9 @@ class StepMachine {
   int ranks() const { return static_cast<int>(frames_.size()); }
   uint64_t attempt() const { return attempt_; }
   bool sealed() const { return sealed_; }
-  bool IsSealed(uint32_t tensor) const { return std::ranges::binary_search(sealed_tensors_, tensor); }
+  bool IsSealed(uint32_t tensor) const {
+    return std::ranges::binary_search(sealed_tensors_, tensor);
+  }
   uint64_t version() const { return version_; }
   // The last commit. Empty at version 0.
   const std::shared_ptr<const v1::Record>& record() const { return record_; }

@@ -48,7 +48,8 @@ void UpdateScheduler::Start() {
     }
   }
   // No pull waits for a backup.
-  std::ranges::stable_partition(updates, [](const Update& update) { return !update.chunk->backup; });
+  std::ranges::stable_partition(updates,
+                                [](const Update& update) { return !update.chunk->backup; });
   Queue(updates);
 }
 

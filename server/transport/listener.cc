@@ -185,7 +185,8 @@ class Exchange {
     reply_message_ = New(method_->output_type());
     if (WaitsForRanks(*request_message_)) {
       // Its few bytes would keep a whole read buffer for as long as it lasts.
-      const absl::Status decoded = Decode(ReceivedBytes(request_).parts(), *request_message_).status();
+      const absl::Status decoded =
+          Decode(ReceivedBytes(request_).parts(), *request_message_).status();
       request_.Clear();
       if (!decoded.ok()) return Conclude(decoded);
       return port_.acceptor.Begin(call_.emplace(MakeCall({})),

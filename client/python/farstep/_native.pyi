@@ -5,6 +5,7 @@ from collections.abc import Callable, Generator, Sequence
 from typing import TypeAlias
 
 CHUNK: int
+INT8_BLOCK: int
 UNSAVED_PREFIX: str  # Checkpoints leave out the tensors whose names begin with it.
 CUDA: bool  # Whether the CUDA path was built.
 

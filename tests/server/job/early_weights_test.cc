@@ -140,6 +140,7 @@ class SmallJob {
   Workers workers_{1};
   MemoryBudget memory_{16 << 20, workers_};
   const DataDir data_dir_{nullptr};
+  const absl::StatusOr<Connector> no_peers_;
   v1::Stamp stamp_ = FromText<v1::Stamp>("job: 7 epoch { number: 1 }");
   int frames_ = 0;
   int version_ = 0;
@@ -150,7 +151,7 @@ class SmallJob {
  public:
   const std::shared_ptr<Job> job = std::make_shared<Job>(
       FromText<v1::CreateRequest>("stamp { job: 7 epoch { number: 1 } } ranks: 1 servers: 'a:1'"),
-      std::weak_ptr<Job>(), Storage{memory_, nullptr}, workers_, data_dir_,
+      std::weak_ptr<Job>(), Storage{memory_, nullptr}, workers_, data_dir_, no_peers_,
       [](const absl::Status&) {});
   int steps = 0;
   v1::PullReply last_pull;

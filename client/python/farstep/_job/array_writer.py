@@ -7,14 +7,11 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from .._native import Moments
+from .._native import INT8_BLOCK, Moments
 from .._tensors.managed_param import ManagedParam
 from .._tensors.state_kind import ARRAYS
 from .job_handle import JobHandle
 from .rank_group import RankGroup
-
-# int8 moments are encoded this many at a time, and a write of fewer encodes the others anew.
-_BLOCK = 256
 
 
 def filled(tensor: ManagedParam, value: float) -> Tensor:
@@ -50,4 +47,5 @@ def _cuts_a_block(tensor: ManagedParam) -> bool:
     offset, run, stride, count = tensor.whole.region
     to_the_end = count == 1 and offset + run == math.prod(tensor.shape)
     edges = (offset, 0 if to_the_end else run, stride if count > 1 else 0)
-    return any(edge % _BLOCK for edge in edges)
+    # A write of part of a block encodes the rest of it anew.
+    return any(edge % INT8_BLOCK for edge in edges)
