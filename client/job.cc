@@ -56,7 +56,7 @@ class JobImpl final : public CoordinatedJob {
     if (!context_.leader || !taken_over) return absl::OkStatus();
     FARSTEP_RETURN_IF_ERROR(context_.leader->Trim());
     if (context_.options.publish_every == 0) return absl::OkStatus();
-    return PublishNow(*context_.server_group, PublishIf::kNoneOffered);
+    return PublishNow(*context_.server_group, /*only_first=*/true);
   }
 
   absl::StatusOr<std::vector<int>> Add(const std::vector<TensorSpec>& tensors) override {

@@ -112,13 +112,13 @@ absl::Status ChunkStager::Stage() {
   return absl::OkStatus();
 }
 
-absl::StatusOr<ChunkStager::Result> ChunkStager::CatchUp() {
+absl::StatusOr<ChunkStager::Result> ChunkStager::CatchUp(bool publishing) {
   sealed_ = true;
   FARSTEP_RETURN_IF_ERROR(AwaitStaged());
   const MutexLock lock(mutex_);
   if (staged_.empty()) return std::move(result_);
   v1::CatchUpRequest request;
-  request.set_publishing(servers_.options().publish_every > 0);
+  request.set_publishing(publishing);
   FARSTEP_ASSIGN_OR_RETURN(const auto answers,
                            servers_.AskEach<v1::CatchUpReply>(request, copier_.timeout()));
   for (const auto& [target, chunks] : staged_) {

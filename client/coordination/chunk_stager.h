@@ -36,7 +36,7 @@ class ChunkStager {
   // Lets it go on for as long as it would beside a slow step.
   absl::Status AwaitStaged() { return batch_->Wait(); }
   // Follows the seal. Each server still copies a first batch, so short steps make headway too.
-  absl::StatusOr<Result> CatchUp();
+  absl::StatusOr<Result> CatchUp(bool publishing);
 
  private:
   absl::Status Stage();

@@ -84,8 +84,10 @@ absl::StatusOr<v1::Decision> Leader::Step(std::span<const v1::Proposal> proposal
   }
   // After a restore the trainer may yet load weights of its own, which only a step adopts.
   restored_ |= proposals[0].step().has_restore();
-  if (publish_every() > 0 && !record.tensors().empty() &&
-      (std::exchange(restored_, false) || record.progress().step() % publish_every() == 0)) {
+  const bool due =
+      publish_every() > 0 && !record.tensors().empty() &&
+      (std::exchange(restored_, false) || record.progress().step() % publish_every() == 0);
+  if (due || Republishes(record.progress())) {
     *record.mutable_publication() = NextPublication(server_group_);
   }
   *decided.request.mutable_record() = std::move(record);
@@ -114,7 +116,7 @@ absl::StatusOr<v1::Decision> Leader::Rewrite(const v1::Progress& progress, const
   FARSTEP_RETURN_IF_ERROR(Seal({}, record).status());
   Decided& decided = undelivered_.emplace();
   *decided.request.mutable_record() = std::move(record);
-  if (publication != 0 || (publish_every() > 0 && !progress.loading())) {
+  if (publication != 0 || (publish_every() > 0 && !progress.loading()) || Republishes(progress)) {
     *decided.request.mutable_record()->mutable_publication() =
         NextPublication(server_group_, publication);
   }

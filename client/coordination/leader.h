@@ -59,6 +59,9 @@ class Leader {
 
  private:
   int64_t publish_every() const { return server_group_.options().publish_every; }
+  bool Republishes(const v1::Progress& progress) const {
+    return rebuilder_ && rebuilder_->republishing() && !progress.loading();
+  }
 
   absl::StatusOr<v1::Decision> AddTensors(std::span<const v1::Proposal> proposals);
   absl::Status Register(const v1::TensorList& added);

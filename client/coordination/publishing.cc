@@ -55,18 +55,14 @@ v1::Publication NextPublication(ServerGroup& servers, uint64_t id) {
   return publication;
 }
 
-absl::Status PublishNow(ServerGroup& servers, PublishIf condition) {
+absl::Status PublishNow(ServerGroup& servers, bool only_first) {
   FARSTEP_ASSIGN_OR_RETURN(
       const Descriptions descriptions,
       servers.Broadcast<v1::DescribeReply>(v1::DescribeRequest(), servers.timeout()));
   FARSTEP_RETURN_IF_ERROR(CheckServersPublish(servers, descriptions));
-  const Offer offer = OfferOf(servers, descriptions);
-  if (condition == PublishIf::kAnyOffered && !offer.any) return absl::OkStatus();
   FARSTEP_RETURN_IF_ERROR(AdmitVersions(servers));
-  if ((condition == PublishIf::kNoneOffered && offer.any) ||
-      (condition == PublishIf::kNotOffered && offer.current != 0)) {
-    return absl::OkStatus();
-  }
+  const Offer offer = OfferOf(servers, descriptions);
+  if (offer.current != 0 || (only_first && offer.any)) return absl::OkStatus();
   v1::PublishRequest request;
   request.set_version(servers.version);
   *request.mutable_publication() = NextPublication(servers);

@@ -25,11 +25,9 @@ absl::Status AdmitVersions(ServerGroup& servers);
 // With a new id, unless one is given.
 v1::Publication NextPublication(ServerGroup& servers, uint64_t id = 0);
 
-// The first is about the present weights, and the others about all versions.
-enum class PublishIf : uint8_t { kNotOffered, kNoneOffered, kAnyOffered };
-
-// Publishes the job's present weights. No rank has a push under way.
-absl::Status PublishNow(ServerGroup& servers, PublishIf condition = PublishIf::kNotOffered);
+// Publishes the job's present weights, unless they are on offer. No rank has a push under way.
+// `only_first` does nothing if any version is.
+absl::Status PublishNow(ServerGroup& servers, bool only_first = false);
 
 }  // namespace farstep::client
 

@@ -47,6 +47,7 @@ bool Rebuilder::HoldsChunks(int server) const {
 void Rebuilder::Committed(const v1::Progress& progress) {
   const bool grown = !progress_ || progress_->tensor_steps_size() != progress.tensor_steps_size();
   progress_ = progress;
+  republishing_ = false;
   if (std::exchange(relocating_, false) || grown) {
     pairs_.clear();
     for (const Catalog::Entry& entry : catalog_) AddPairs(entry.spec, pairs_);
@@ -112,10 +113,15 @@ absl::Status Rebuilder::RetireServers(const Situation& now) {
     }
   }
   if (retiring.empty()) return absl::OkStatus();
-  // The versions that readers have stay where their chunks were.
-  if (!progress_->loading()) {
-    const absl::Status published = PublishNow(servers_, PublishIf::kAnyOffered);
-    if (!absl::IsResourceExhausted(published)) FARSTEP_RETURN_IF_ERROR(published);
+  // A published version stays where its chunks were, so readers first get another.
+  if (republished_for_ != retiring && !progress_->loading()) {
+    republished_for_ = retiring;
+    FARSTEP_ASSIGN_OR_RETURN(const Descriptions descriptions, servers_.Describe());
+    if (OfferOf(servers_, descriptions).any) {
+      FARSTEP_RETURN_IF_ERROR(AdmitVersions(servers_));
+      republishing_ = true;
+      return absl::OkStatus();
+    }
   }
   FARSTEP_RETURN_IF_ERROR(servers_.ChangeView([&](v1::View& view) {
     for (const int server : retiring) {
@@ -132,11 +138,13 @@ absl::Status Rebuilder::RetireServers(const Situation& now) {
 
 absl::Status Rebuilder::ChangeMembers() {
   const Situation now = Now();
+  if (republishing_) republished_for_.clear();  // That attempt was not committed.
+  republishing_ = false;
   absl::Status status;
   if (progress_ && progress_->tensor_steps_size() == catalog_.size()) {
     status = RetireServers(now);
     for (const Recruiter::Candidate& candidate : recruiter_.Take()) {
-      if (!status.ok() || !destination_.empty()) break;
+      if (!status.ok() || republishing_ || !destination_.empty()) break;
       status = At("server " + candidate.address + " has not joined the job", Add(candidate));
       if (absl::IsInvalidArgument(status)) recruiter_.Refuse(candidate.description.incarnation());
     }
@@ -152,7 +160,8 @@ absl::Status Rebuilder::ChangeMembers() {
 absl::Status Rebuilder::AddRelocations(const std::set<ChunkId>& unforwarded, v1::Record& draft) {
   std::map<ChunkId, Pair> relocations;
   if (stager_) {
-    absl::StatusOr<ChunkStager::Result> result = stager_->CatchUp();
+    absl::StatusOr<ChunkStager::Result> result =
+        stager_->CatchUp(republishing_ || servers_.options().publish_every > 0);
     stager_.reset();
     if (EndsTheStep(result.status())) return result.status();
     if (!result.ok()) result = ChunkStager::Result{.failure = result.status()};

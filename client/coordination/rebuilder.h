@@ -31,8 +31,9 @@ class Rebuilder {
   // For an attempt that is discarded instead.
   void Cancel() { stager_.reset(); }
 
-  // As of the last seal.
+  // These two are as of the last seal. The second says that its commit must publish the weights.
   const ServerSet& leaving() const { return leaving_; }
+  bool republishing() const { return republishing_; }
 
   // The rest are for a caller that makes commits of its own until the work is done.
   // Adds the servers that can be had now, or else these.
@@ -73,6 +74,8 @@ class Rebuilder {
   bool relocating_ = true;                // The next commit changes those.
   std::set<uint64_t> destination_;
   ServerSet leaving_;
+  std::vector<int> republished_for_;  // Those that were about to leave.
+  bool republishing_ = false;
   std::set<int> newcomers_;
   std::optional<Situation> planned_in_;  // Of the last plan.
   bool nothing_to_copy_ = false;         // By that plan.

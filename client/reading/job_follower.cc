@@ -96,8 +96,11 @@ absl::StatusOr<std::vector<v1::FollowReply>> JobFollower::FollowAll(
   const auto timeout = std::min<Clock::duration>(servers_->timeout(), kConnectTimeout);
   for (;;) {
     FARSTEP_ASSIGN_OR_RETURN(auto replies, servers_->Broadcast<v1::FollowReply>(request, timeout));
-    if (servers_->monitor() == nullptr) return replies;
     const auto ahead = std::ranges::max_element(replies, {}, &v1::FollowReply::view);
+    if (servers_->monitor() == nullptr) {
+      if (ahead->view() == 0) return replies;
+      return absl::NotFoundError("the job has gained replicas");
+    }
     if (ahead->view() <= servers_->join_info().view().number()) {
       // Those without a view have been given up on.
       std::erase_if(replies, [](const v1::FollowReply& reply) { return reply.view() == 0; });

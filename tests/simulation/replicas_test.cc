@@ -5,6 +5,8 @@
 #include <gmock/gmock.h>
 #include <gtest/gtest.h>
 
+#include <csignal>
+#include <cstdio>
 #include <cstdlib>
 #include <string>
 
@@ -18,6 +20,13 @@ namespace {
 int FromEnvironment(const char* name, int otherwise) {
   const char* value = std::getenv(name);  // NOLINT(concurrency-mt-unsafe): nothing sets it.
   return value == nullptr ? otherwise : std::stoi(value);
+}
+
+int running_seed = 0;
+
+void NameSeed(int signal) {
+  std::fprintf(stderr, "CRASHED: seed %d\n", running_seed);  // NOLINT(bugprone-signal-handler)
+  std::signal(signal, SIG_DFL);
 }
 
 class SimulationTest : public testing::Test {
@@ -40,8 +49,9 @@ TEST_F(SimulationTest, EveryScheduleEndsAsARunWithoutFaultsDoes) {
   const int first = FromEnvironment("FARSTEP_FIRST_SCHEDULE", 1);
   const int count = FromEnvironment("FARSTEP_SCHEDULES", 500);
   if (count == 1) SetLeastSeverity(Severity::kInfo);
-  for (int seed = first; seed < first + count; ++seed) {
-    const absl::Status status = RunSchedule(seed, counts);
+  for (const int signal : {SIGSEGV, SIGABRT}) std::signal(signal, NameSeed);
+  for (running_seed = first; running_seed < first + count; ++running_seed) {
+    const absl::Status status = RunSchedule(running_seed, counts);
     EXPECT_TRUE(status.ok()) << status;
   }
   for (const auto& [event, times] : counts) fmt::print("{:9} {}\n", times, event);

@@ -78,8 +78,9 @@ absl::StatusOr<std::string> ReadState(Job& job) {
 
 absl::Status TakeStep(Job& job, const JobOptions& options, const Script& script, int done,
                       Rows& weights) {
-  Rows gradients = GradientsAt(weights, done, options.rank, job.loss_scale());
+  // On every rank, since a slow one may have pulled it already.
   if (script.edits && done % 3 == 1) Put(weights, done % kUnordered, 0, 0.5);
+  Rows gradients = GradientsAt(weights, done, options.rank, job.loss_scale());
   const StepOptions step{.groups = {{.lr = 0.1}},
                          .max_grad_norm = script.ranks < 3 && done % 4 == 3 ? 1.0 : 0.0,
                          .state = fmt::format("{} {}", done + 1, options.rank)};
@@ -175,7 +176,7 @@ absl::Status Trainers::RunRank(const JobOptions& options) {
       if (!job->settled()) return moved;
     }
     FARSTEP_RETURN_IF_ERROR(job->Pull(BuffersOf(weights), /*guard=*/false).Wait());
-    history_.weights[job->progress().step] = Compared(weights);
+    if (options.rank == 0) history_.weights[job->progress().step] = Compared(weights);
   }
   FARSTEP_ASSIGN_OR_RETURN(const std::string state, ReadState(*job));
   history_.Check(history_.state.empty() || history_.state == state, "the ranks read other states");
