@@ -17,7 +17,7 @@ from processes import OWN_DEVICES
 # These make links of their own, in a network namespace that ends with them.
 NETWORKED = (
     *("overlap", "accumulation", "many_servers", "slow_link", "plan", "streaming"),
-    *("smaller_pushes", "readers"),
+    *("smaller_pushes", "readers", "control_plane"),
 )
 BENCHMARKS = (
     *("rules", "smaller_state"),

@@ -120,9 +120,10 @@ absl::StatusOr<bool> Barrier::Collect(const v1::MeetRequest& request, v1::MeetRe
       reply.add_notes(rounds.decision);
       return true;
     }
-    // It may have gathered on another server.
-    FARSTEP_RETURN_IF_ERROR(CheckPresent(set.empty() ? 0 : set[0]));
-    if (AwaitsDecision(request)) return false;
+    if (AwaitsDecision(request)) {
+      FARSTEP_RETURN_IF_ERROR(CheckPresent(set.empty() ? 0 : set[0]));
+      return false;
+    }
   }
   if (request.round() == rounds.round) {
     for (const auto& [rank, reason] : left_) {

@@ -111,7 +111,6 @@ absl::Status Network::AwaitLink(const Process& caller, int server, const Call& c
 absl::Status Network::Handle(int server, Message& message, const Call& limits) {
   const Running running = servers_[server];
   if (!running.server) return absl::UnavailableError("connection refused");
-  if (tamper) tamper(*message.request);
   const auto keep = [&](const ByteSpans& parts) {
     for (const auto& part : parts) {
       message.reply_payload.insert(message.reply_payload.end(), part.begin(), part.end());

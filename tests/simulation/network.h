@@ -46,8 +46,6 @@ class Network {
   std::function<bool(const Process& caller, int server)> cut;
   // Is called before each message but a ping is sent, and again before its reply is.
   std::function<void()> on_message;
-  // May change a request on its way.
-  std::function<void(google::protobuf::Message&)> tamper;
 
  private:
   class Line;

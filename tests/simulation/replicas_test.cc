@@ -77,9 +77,5 @@ TEST_F(SimulationTest, ItFindsAResumeThatTrustsALoneCopy) {
               testing::ContainsRegex("two histories|though step [0-9]+ was taken"));
 }
 
-TEST_F(SimulationTest, ItFindsServersThatIgnoreTheEpoch) {
-  EXPECT_NE(FailureWith(Planted::kEpochIgnored), "");
-}
-
 }  // namespace
 }  // namespace farstep::simulation

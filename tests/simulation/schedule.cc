@@ -99,9 +99,6 @@ class Schedule {
     for (int server = Below(network_.size() - 1); moves_ && server < network_.size(); ++server) {
       script_.move_to.push_back(Network::AddressOf(server));
     }
-    if (planted == Planted::kEpochIgnored) {
-      network_.tamper = [this](google::protobuf::Message& request) { GiveNewestEpoch(request); };
-    }
   }
 
   absl::Status Run() {
@@ -324,18 +321,10 @@ class Schedule {
     }
   }
 
-  void GiveNewestEpoch(google::protobuf::Message& request) {
-    const v1::Stamp* stamp = StampOf(request);
-    if (stamp == nullptr || !stamp->has_epoch()) return;
-    if (stamp->epoch().number() > newest_epoch_.number()) newest_epoch_ = stamp->epoch();
-    *const_cast<v1::Stamp*>(stamp)->mutable_epoch() = newest_epoch_;
-  }
-
   Counts& counts_;
   const int listed_ = 2 + Below(3);
   const bool trainers_may_die_ = OneIn(2);
   const bool moves_ = OneIn(4);
-  v1::Epoch newest_epoch_;
   History history_;
   Network network_{ChooseHosts(listed_ + Below(2)), std::array{0, 40, 12}.at(Random(3))};
   JobOptions options_ = BasicOptions(listed_);

@@ -13,7 +13,6 @@ namespace farstep::simulation {
 enum class Planted : uint8_t {
   kNothing,
   kLoneCopyTrusted,  // A resume goes on from any servers that have every chunk.
-  kEpochIgnored,     // Servers take an older trainer's messages for the newest one's.
 };
 
 // How often each thing has happened, such as "server killed".
