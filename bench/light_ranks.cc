@@ -21,6 +21,9 @@
 namespace farstep {
 namespace {
 
+// With 73 processes on a few cores, a server may wait seconds for one while the ranks connect.
+constexpr double kFailover = 30;
+
 struct Model {
   int state_bytes = 0;
   int tensors = 0;
@@ -30,7 +33,8 @@ struct Model {
 absl::Status RunRank(const JobOptions& options, const Model& model) {
   FARSTEP_ASSIGN_OR_RETURN(const std::unique_ptr<Job> job, Job::Open(options));
   std::vector<TensorSpec> specs(model.tensors);
-  for (int id = 0; id < model.tensors; ++id) specs[id] = {fmt::format("t{}", id), {1}, Dtype::kFp32};
+  for (int id = 0; id < model.tensors; ++id)
+    specs[id] = {fmt::format("t{}", id), {1}, Dtype::kFp32};
   FARSTEP_ASSIGN_OR_RETURN(const std::vector<int> ids, job->Add(specs));
   float gradient = 1;
   std::vector<Buffer> gradients;
@@ -58,7 +62,8 @@ absl::Status RunRanks(const std::vector<std::string>& arguments) {
   JobOptions options{.servers = {arguments.begin() + 7, arguments.end()},
                      .ranks = std::stoi(arguments.at(2)),
                      .transport = Transport::kGrpc,
-                     .replicas = std::stoi(arguments.at(3))};
+                     .replicas = std::stoi(arguments.at(3)),
+                     .failover = kFailover};
   std::string join_info;
   if (first == 0) {
     options.broadcast = [](const std::string& bytes) {

@@ -15,6 +15,12 @@
 
 namespace farstep::checkpoint {
 
+uint64_t ChecksumOfAll(const google::protobuf::RepeatedPtrField<std::string>& strings) {
+  std::vector<uint64_t> checksums;
+  for (const std::string& each : strings) checksums.push_back(Checksum(AsBytes(each)));
+  return Checksum(std::as_bytes(std::span(checksums))) | 1;
+}
+
 int64_t BytesOf(const v1::Range& range) { return LayoutOf(range).Bytes(range.size()); }
 
 void SetLayout(const StateLayout& layout, v1::Range& range) {

@@ -16,6 +16,8 @@
 namespace farstep::checkpoint {
 
 uint64_t Checksum(Bytes bytes);
+// Of the checksums of a list of strings. Never zero.
+uint64_t ChecksumOfAll(const google::protobuf::RepeatedPtrField<std::string>& strings);
 
 // Its layout has been checked, as RunsOf does.
 int64_t BytesOf(const v1::Range& range);

@@ -1,5 +1,10 @@
 #include "client/coordination/coordinator.h"
 
+#include <google/protobuf/io/coded_stream.h>
+#include <google/protobuf/io/zero_copy_stream_impl_lite.h>
+
+#include <algorithm>
+#include <optional>
 #include <utility>
 #include <vector>
 
@@ -10,6 +15,44 @@
 
 namespace farstep::client {
 namespace {
+
+// Equal messages give equal bytes, even with maps.
+std::string Canonical(const v1::Proposal& proposal) {
+  std::string bytes;
+  google::protobuf::io::StringOutputStream stream(&bytes);
+  google::protobuf::io::CodedOutputStream coded(&stream);
+  coded.SetSerializationDeterministic(true);
+  proposal.SerializeToCodedStream(&coded);
+  coded.Trim();
+  return bytes;
+}
+
+// Most ranks of a step list the same tensors and groups, and a repeat adds nothing to the decision.
+// So the first rank gets those only once.
+void Enclose(v1::Proposal own, v1::MeetRequest& meeting) {
+  if (own.has_step()) {
+    v1::StepProposal& step = *own.mutable_step();
+    v1::Proposal shared;
+    shared.mutable_step()->mutable_groups()->Swap(step.mutable_groups());
+    shared.mutable_step()->mutable_tensors()->Swap(step.mutable_tensors());
+    shared.mutable_step()->mutable_tensor_groups()->Swap(step.mutable_tensor_groups());
+    shared.mutable_step()->mutable_generations()->swap(*step.mutable_generations());
+    meeting.set_shared(Canonical(shared));
+    meeting.mutable_state()->swap(*step.mutable_state());
+  }
+  meeting.set_note(own.SerializeAsString());
+}
+
+std::optional<v1::Proposal> ProposalAt(int place, v1::MeetReply& heard) {
+  v1::Proposal proposal;
+  if (!proposal.ParseFromString(heard.notes(place))) return std::nullopt;
+  if (!proposal.has_step() || place >= std::min(heard.shared_size(), heard.states_size())) {
+    return proposal;
+  }
+  if (!proposal.MergeFromString(heard.shared(place))) return std::nullopt;
+  proposal.mutable_step()->mutable_state()->swap(*heard.mutable_states(place));
+  return proposal;
+}
 
 size_t RankAt(const Coordinator::RankSet& among, size_t place) {
   return among.empty() ? place : among[place];
@@ -62,8 +105,12 @@ absl::StatusOr<v1::MeetReply> Coordinator::Meet(v1::MeetRequest request, Clock::
   return reply;
 }
 
-absl::StatusOr<v1::MeetReply> Coordinator::Gather(v1::MeetRequest meeting) {
-  if (HasRoles()) meeting.set_role(v1::ROLE_GATHER);
+absl::StatusOr<v1::MeetReply> Coordinator::Gather(v1::MeetRequest meeting,
+                                                  const v1::Proposal& proposal) {
+  if (HasRoles()) {
+    meeting.set_role(v1::ROLE_GATHER);
+    meeting.set_state(proposal.step().state());
+  }
   return Meet(std::move(meeting), server_group_.timeout());
 }
 
@@ -84,8 +131,12 @@ absl::Status Coordinator::Announce(v1::MeetRequest meeting, const v1::Decision& 
 
 absl::StatusOr<v1::Decision> Coordinator::Propose(v1::MeetRequest meeting,
                                                   const v1::Proposal& proposal) {
-  meeting.set_note(proposal.SerializeAsString());
-  if (HasRoles()) meeting.set_role(v1::ROLE_PROPOSE);
+  if (HasRoles()) {
+    meeting.set_role(v1::ROLE_PROPOSE);
+    Enclose(proposal, meeting);
+  } else {
+    meeting.set_note(proposal.SerializeAsString());
+  }
   absl::StatusOr<v1::MeetReply> told = Meet(meeting, server_group_.timeout());
   if (HasRoles() ? DetailOf(told.status()).undecided() : told.ok()) {
     if (!HasRoles()) {
@@ -115,12 +166,12 @@ absl::StatusOr<v1::Decision> Coordinator::Exchange(const v1::Proposal& proposal,
   const v1::MeetRequest meeting = NextMeeting(set);
   if (std::cmp_not_equal(options.rank, RankAt(set, 0))) return Propose(meeting, proposal);
 
-  FARSTEP_ASSIGN_OR_RETURN(const v1::MeetReply heard, Gather(meeting));
+  FARSTEP_ASSIGN_OR_RETURN(v1::MeetReply heard, Gather(meeting, proposal));
   std::vector<v1::Proposal> proposals = {proposal};
   for (int place = 1; place < heard.notes_size(); ++place) {
-    if (!proposals.emplace_back().ParseFromString(heard.notes(place))) {
-      return Invalid("rank {} sent a malformed proposal", RankAt(set, place));
-    }
+    std::optional<v1::Proposal> theirs = ProposalAt(place, heard);
+    if (!theirs) return Invalid("rank {} sent a malformed proposal", RankAt(set, place));
+    proposals.push_back(*std::move(theirs));
   }
   FARSTEP_ASSIGN_OR_RETURN(v1::Decision decision, rule(proposals));
   FARSTEP_RETURN_IF_ERROR(Announce(meeting, decision));

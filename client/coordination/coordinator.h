@@ -22,7 +22,8 @@ class Coordinator {
  public:
   // Ascending, with this rank among them. Empty: all ranks.
   using RankSet = std::vector<uint32_t>;
-  // These two are given the proposals in the order of the ranks.
+  // These two are given the proposals in the order of the ranks. A step's tensors and groups may be
+  // left out of one if an earlier one has the same.
   using Rule = std::function<absl::StatusOr<v1::Decision>(std::span<const v1::Proposal>)>;
   using NoteRule = std::function<absl::StatusOr<std::string>(const std::vector<std::string>&)>;
 
@@ -42,7 +43,7 @@ class Coordinator {
 
  private:
   // These two are the first rank's. The notes are by place, and its own is empty.
-  absl::StatusOr<v1::MeetReply> Gather(v1::MeetRequest meeting);
+  absl::StatusOr<v1::MeetReply> Gather(v1::MeetRequest meeting, const v1::Proposal& proposal);
   absl::Status Announce(v1::MeetRequest meeting, const v1::Decision& decision);
   absl::StatusOr<v1::Decision> Propose(v1::MeetRequest meeting, const v1::Proposal& proposal);
 

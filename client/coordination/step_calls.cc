@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "absl/cleanup/cleanup.h"
+#include "checkpoint/shard.h"
 #include "client/base/proto_convert.h"
 
 namespace farstep::client {
@@ -12,6 +13,8 @@ namespace {
 
 // Every chunk's state is compared at least once in so many commits.
 constexpr int64_t kCommitsPerSweep = 1024;
+// Fewer take less time to send than the two keepers' calls take one after the other.
+constexpr size_t kFewStateBytes = 64 << 10;
 
 std::vector<ChunkId> ChunksToCompare(const Catalog& catalog, uint64_t version) {
   int64_t chunks = 0;
@@ -163,18 +166,29 @@ absl::StatusOr<std::vector<v1::CommitReply>> CommitAll(ServerGroup& servers,
     }
     return !some.empty();
   };
+  v1::Record& record = *request.mutable_record();
+  google::protobuf::RepeatedPtrField<std::string> states;
+  states.Swap(record.mutable_rank_states());
+  const absl::Cleanup restore = [&] {
+    if (!states.empty()) states.Swap(record.mutable_rank_states());
+    record.clear_states_elsewhere();
+  };
+  // The server where the ranks have met need not be sent what they have brought it.
+  const std::vector<int> keepers = StateKeepers(servers.clients(), leaving);
+  if (servers.options().ranks > 1 && servers.join_info().roles() && !keepers.empty() &&
+      states.SpaceUsedExcludingSelfLong() > kFewStateBytes) {
+    request.set_states_xxh3(checkpoint::ChecksumOfAll(states));
+    const absl::Status status = commit({keepers[0]}).status();
+    request.clear_states_xxh3();
+    if (!absl::IsFailedPrecondition(status)) FARSTEP_RETURN_IF_ERROR(status);
+  }
+  states.Swap(record.mutable_rank_states());
   // Again if one of them is given up on meanwhile.
   for (bool sent = true; sent;) {
     FARSTEP_ASSIGN_OR_RETURN(sent, commit(StateKeepers(servers.clients(), leaving)));
   }
-  v1::Record& record = *request.mutable_record();
-  google::protobuf::RepeatedPtrField<std::string> states;
-  const auto swap_states = [&] {
-    states.Swap(record.mutable_rank_states());
-    record.set_states_elsewhere(!states.empty());
-  };
-  swap_states();
-  const absl::Cleanup restore = swap_states;
+  states.Swap(record.mutable_rank_states());
+  record.set_states_elsewhere(!states.empty());
   FARSTEP_RETURN_IF_ERROR(commit(servers.Live()).status());
   return replies;
 }

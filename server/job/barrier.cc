@@ -2,6 +2,8 @@
 
 #include <algorithm>
 #include <functional>
+#include <string_view>
+#include <unordered_set>
 #include <utility>
 
 #include "absl/strings/str_join.h"
@@ -12,7 +14,7 @@ namespace farstep::server {
 namespace {
 
 // The first rank gets all of a round's notes in one reply.
-constexpr int64_t kMaxRoundBytes = kMaxMessageBytes - 8 * kMaxRanks;
+constexpr int64_t kMaxRoundBytes = kMaxMessageBytes - 16 * kMaxRanks;
 // What one set can come to, with its current round and the one before. More sets get no more.
 constexpr int64_t kMaxHeldBytes = 2 * kMaxRoundBytes;
 
@@ -93,13 +95,14 @@ absl::StatusOr<bool> Barrier::Arrive(const v1::MeetRequest& request) {
     return OutOfOrder("meeting {} cannot begin before meeting {} ends", request.round(),
                       rounds.round);
   }
-  std::optional<std::string>& note = rounds.current[*place];
+  std::optional<Note>& note = rounds.current[*place];
   if (request.round() < rounds.round || note) return false;
-  const int64_t bytes = std::ssize(request.note());
+  const int64_t bytes =
+      std::ssize(request.note()) + std::ssize(request.shared()) + std::ssize(request.state());
   if (rounds.bytes + bytes > kMaxRoundBytes || held_bytes_ + bytes > kMaxHeldBytes) {
     return Invalid("the ranks' notes come to more than {} bytes", kMaxRoundBytes);
   }
-  note = request.note();
+  note = {request.note(), request.shared(), request.state()};
   rounds.bytes += bytes;
   held_bytes_ += bytes;
   if (++rounds.arrived < rounds.current.size()) return false;
@@ -136,8 +139,20 @@ absl::StatusOr<bool> Barrier::Collect(const v1::MeetRequest& request, v1::MeetRe
     return OutOfOrder("meeting {} is over", request.round());
   }
   const size_t notes = PlaceIn(set, request.rank()) == size_t{0} ? rounds.previous.size() : 1;
-  for (size_t place = 0; place < notes; ++place) reply.add_notes(*rounds.previous[place]);
+  for (size_t place = 0; place < notes; ++place) reply.add_notes(rounds.previous[place]->own);
+  if (request.role() != v1::ROLE_GATHER) return true;
+  std::unordered_set<std::string_view> seen;
+  for (const std::optional<Note>& note : rounds.previous) {
+    reply.add_shared(seen.insert(note->shared).second ? note->shared : "");
+    reply.add_states(note->state);
+  }
   return true;
+}
+
+std::vector<std::string> Barrier::States() const {
+  std::vector<std::string> states;
+  for (const std::optional<Note>& note : sets_.at({}).previous) states.push_back(note->state);
+  return states;
 }
 
 bool Barrier::AwaitsDecision(const v1::MeetRequest& request) const {

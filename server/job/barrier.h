@@ -32,6 +32,9 @@ class Barrier {
   // Whether all have come to a proposer's round, so that it waits only for the decision.
   bool AwaitsDecision(const v1::MeetRequest& request) const;
 
+  // Of the last round to which all ranks have come, until it is decided.
+  std::vector<std::string> States() const;
+
   void Leave(uint32_t rank, const std::string& reason) { left_.emplace(rank, reason); }
   bool HasLeft(uint32_t rank) const { return left_.contains(rank); }
   // Fails, with the rank's reason, if it has left.
@@ -39,8 +42,13 @@ class Barrier {
   bool EveryoneLeft() const { return left_.size() == ranks_; }
 
  private:
-  using RankSet = std::vector<uint32_t>;                  // Empty: all ranks.
-  using Notes = std::vector<std::optional<std::string>>;  // In the order of the set.
+  using RankSet = std::vector<uint32_t>;  // Empty: all ranks.
+  struct Note {
+    std::string own;
+    std::string shared;
+    std::string state;
+  };
+  using Notes = std::vector<std::optional<Note>>;  // In the order of the set.
 
   struct Rounds {
     uint64_t round = 0;

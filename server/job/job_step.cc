@@ -4,6 +4,7 @@
 #include <iterator>
 #include <utility>
 
+#include "checkpoint/shard.h"
 #include "common/base/status.h"
 #include "common/protocol/group_options.h"
 #include "common/protocol/limits.h"
@@ -229,7 +230,17 @@ absl::Status Job::SealGradients(const v1::SealRequest& request, v1::SealReply& r
   return absl::OkStatus();
 }
 
-absl::Status Job::Commit(const v1::CommitRequest& request, v1::CommitReply& reply, const Call&) {
+absl::Status Job::Commit(const v1::CommitRequest& request, v1::CommitReply& reply,
+                         const Call& call) {
+  if (request.states_xxh3() != 0) {
+    v1::CommitRequest whole = request;
+    whole.clear_states_xxh3();
+    auto& states = *whole.mutable_record()->mutable_rank_states();
+    for (std::string& state : membership_.States()) states.Add(std::move(state));
+    if (checkpoint::ChecksumOfAll(states) == request.states_xxh3())
+      return Commit(whole, reply, call);
+    return OutOfOrder("the ranks have not brought these states to this server");
+  }
   Tensors replaced;  // These two after the lock, since unmapping takes long.
   StagedChunks unused;
   const MutexLock lock(core_.mutex);

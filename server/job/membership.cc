@@ -163,6 +163,11 @@ std::string Membership::Read(const std::string& topic) const {
   return topics_.Read(topic);
 }
 
+std::vector<std::string> Membership::States() const {
+  const MutexLock lock(mutex_);
+  return barrier_.States();
+}
+
 int Membership::holders() const {
   const MutexLock lock(mutex_);
   return holders_;

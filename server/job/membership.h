@@ -32,6 +32,8 @@ class Membership {
   absl::Status Post(const v1::PostRequest& request);
 
   std::string Read(const std::string& topic) const;
+  // As Barrier::States.
+  std::vector<std::string> States() const;
   int holders() const;
   bool EveryoneLeft() const;
   // Whether nobody has held the job for `grace`.

@@ -58,7 +58,7 @@ absl::Status AdmissionControl::Refuse(const Permit& permit, const std::string& w
 
 absl::StatusOr<bool> AdmissionControl::Enter(Permit& permit, const std::string& connection,
                                              const std::string& caller,
-                                             std::function<void()> invite) {
+                                             std::function<void()> invite, int64_t expected) {
   const MutexLock lock(mutex_);
   if (permit.withdrawn_) return absl::CancelledError("the call was cancelled");
   permit.entered_ = true;
@@ -76,7 +76,7 @@ absl::StatusOr<bool> AdmissionControl::Enter(Permit& permit, const std::string& 
   }
   // A queue means that there is no room, so this passes nobody.
   if (HasFrame(own.load)) {
-    Set(permit, {.calls = 1, .bytes = kMaxPayloadBytes});
+    Set(permit, {.calls = 1, .bytes = expected});
     return true;
   }
   if (!invite) {

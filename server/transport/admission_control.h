@@ -1,7 +1,7 @@
-// A call counts as a whole frame until its request has arrived, and a pull until its reply is made.
-// So the bytes in flight can pass their limit, and only gRPC's receive buffers bound them. A reply
-// that is stuck in a socket keeps its share even past its deadline. Calls over shared memory take
-// no share, since their buffers are the trainer's memory.
+// Most calls count as a whole frame until their request has arrived, and a pull until its reply is
+// made. So the bytes in flight can pass their limit, and only gRPC's receive buffers bound them. A
+// reply that is stuck in a socket keeps its share even past its deadline. Calls over shared memory
+// take no share, since their buffers are the trainer's memory.
 
 #ifndef FARSTEP_SERVER_TRANSPORT_ADMISSION_CONTROL_H_
 #define FARSTEP_SERVER_TRANSPORT_ADMISSION_CONTROL_H_
@@ -43,11 +43,13 @@ class AdmissionControl {
 
   explicit AdmissionControl(const TrafficLimits& limits) : limits_(limits) {}
 
-  // True if the call is admitted, and charged a frame, since its size is not yet known. If bytes
-  // are short and there is an `invite`, it waits and the result is false: some thread runs `invite`
-  // on admitting it, perhaps before this returns. Otherwise the error names the limit.
+  // True if the call is admitted, and charged the `expected` bytes, since its size is not yet
+  // known. If bytes are short and there is an `invite`, it waits and the result is false: some
+  // thread runs `invite` on admitting it, perhaps before this returns. Otherwise the error names
+  // the limit.
   absl::StatusOr<bool> Enter(Permit& permit, const std::string& connection,
-                             const std::string& caller, std::function<void()> invite = nullptr);
+                             const std::string& caller, std::function<void()> invite = nullptr,
+                             int64_t expected = kMaxPayloadBytes);
   // Replaces an admitted call's charge. The bytes exist already, so this may pass the limit.
   void Charge(Permit& permit, int64_t bytes);
   // The call will not wait, now or later. True if it was waiting, and so will not be invited.

@@ -37,6 +37,9 @@ constexpr const char* kServing = "\x08\x01";  // A HealthCheckResponse.
 constexpr int kPayloadField = 15;
 // Calls that can arrive at once without a turn in gRPC's backlog.
 constexpr int kExpectedCalls = 16;
+// What a call that waits for the ranks counts as until it has been read. All ranks send one at
+// once.
+constexpr int64_t kNoteBytes = 32 << 10;
 constexpr int kPingTimeoutMs = 3'600'000;
 
 const google::protobuf::ServiceDescriptor& Service() {
@@ -166,7 +169,10 @@ class Exchange {
     if (Metadata(context_, kAskKey)) {
       invite = [this] { stream_.SendInitialMetadata(Then(&Exchange::Read)); };
     }
-    const absl::StatusOr<bool> admitted = port_.admission.Enter(permit_, peer, caller, invite);
+    if (method_ != nullptr) request_message_ = New(method_->input_type());
+    const bool brief = method_ != nullptr && WaitsForRanks(*request_message_);
+    const absl::StatusOr<bool> admitted =
+        port_.admission.Enter(permit_, peer, caller, invite, brief ? kNoteBytes : kMaxPayloadBytes);
     if (!admitted.ok()) return Fail(admitted.status());
     if (*admitted) invite ? invite() : Read(true);
   }
@@ -181,7 +187,6 @@ class Exchange {
     if (!ok) return Fail(Invalid("the call has no request"));
     const bool pulls = method_->output_type()->FindFieldByNumber(kPayloadField) != nullptr;
     port_.admission.Charge(permit_, request_.Length() + (pulls ? kMaxPayloadBytes : 0));
-    request_message_ = New(method_->input_type());
     reply_message_ = New(method_->output_type());
     if (WaitsForRanks(*request_message_)) {
       // Its few bytes would keep a whole read buffer for as long as it lasts.

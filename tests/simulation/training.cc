@@ -66,6 +66,11 @@ Rows GradientsAt(const Rows& weights, int done, int rank, double loss_scale) {
   return gradients;
 }
 
+// Large ones take another way to their servers.
+std::string StateAfter(int step, int rank) {
+  return fmt::format("{} {}", step, rank) + std::string(step % 4 == 0 ? 40'000 : 0, '.');
+}
+
 absl::StatusOr<std::string> ReadState(Job& job) {
   std::string state = fmt::format("{} {} ", job.progress().step, job.loss_scale());
   for (const State array : {State::kMaster, State::kExpAvg, State::kExpAvgSq}) {
@@ -83,7 +88,7 @@ absl::Status TakeStep(Job& job, const JobOptions& options, const Script& script,
   Rows gradients = GradientsAt(weights, done, options.rank, job.loss_scale());
   const StepOptions step{.groups = {{.lr = 0.1}},
                          .max_grad_norm = script.ranks < 3 && done % 4 == 3 ? 1.0 : 0.0,
-                         .state = fmt::format("{} {}", done + 1, options.rank)};
+                         .state = StateAfter(done + 1, options.rank)};
   std::vector<Update> updates;
   updates.reserve(kTensors);
   for (int tensor = 0; tensor < kTensors; ++tensor) updates.push_back({tensor});
@@ -154,7 +159,7 @@ absl::Status Trainers::RunRank(const JobOptions& options) {
   history_.Check(
       done >= taken_before,
       fmt::format("resumed after step {}, though step {} was taken", done, taken_before));
-  history_.Check(done == 0 || states.at(options.rank) == fmt::format("{} {}", done, options.rank),
+  history_.Check(done == 0 || states.at(options.rank) == StateAfter(done, options.rank),
                  "a rank got another state back");
   if (done > 0) FARSTEP_RETURN_IF_ERROR(job->Pull(BuffersOf(weights), /*guard=*/false).Wait());
 
