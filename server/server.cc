@@ -262,7 +262,8 @@ absl::Status Server::Describe(const v1::DescribeRequest&, v1::DescribeReply& rep
   // After the jobs, so that one that moves meanwhile is seen twice rather than not at all.
   const MutexLock lock(mutex_);
   for (const v1::Move& move : departures_) *reply.add_departures() = move;
-  return absl::OkStatus();
+  // It would otherwise pass for an empty one that can take a job.
+  return stopped_ ? Stopping() : absl::OkStatus();
 }
 
 absl::StatusOr<bool> Server::CheckRoomFor(const v1::CreateRequest& request,

@@ -19,9 +19,9 @@ function(add_folder_test folder)
 endfunction()
 
 add_folder_test(common
-  base/bytes_test.cc net/address_test.cc protocol/decision_test.cc protocol/error_detail_test.cc
-  protocol/layout_test.cc protocol/placement_test.cc protocol/state_layout_test.cc
-  protocol/weight_targets_test.cc protocol/wire_test.cc)
+  base/bytes_test.cc base/lane_pool_test.cc net/address_test.cc protocol/decision_test.cc protocol/error_detail_test.cc
+  protocol/layout_test.cc protocol/placement_test.cc protocol/replica_planner_test.cc
+  protocol/state_layout_test.cc protocol/weight_targets_test.cc protocol/wire_test.cc)
 add_folder_test(server
   host/host_test.cc host/memory_budget_test.cc host/workers_test.cc job/barrier_test.cc
   job/early_weights_test.cc
@@ -30,7 +30,7 @@ add_folder_test(server
   transport/listener_test.cc transport/transports_test.cc)
 add_folder_test(client
   coordination/coordinator_test.cc coordination/ranks_test.cc faults_test.cc job_test.cc
-  early_weights_test.cc layouts_test.cc reader_test.cc
+  early_weights_test.cc layouts_test.cc reader_test.cc replicas_test.cc
   lifecycle/checkpoints_test.cc lifecycle/moves_test.cc lifecycle/operator_save_test.cc
   schedules_test.cc transfer/deltas_test.cc transfer/quantized_test.cc
   transport/received_error_test.cc)
@@ -43,7 +43,7 @@ add_slow_client_test(ucx *Ucx*)
 add_slow_client_test(schedules SchedulesTest.*)
 add_slow_client_test(grpc_and_shm *Grpc*:*Shm*-*Ucx*)
 set_tests_properties(client PROPERTIES ENVIRONMENT GTEST_FILTER=-*Ucx*:SchedulesTest.*:*Grpc*:*Shm*)
-add_folder_test(checkpoint crashes_test.cc files_test.cc manifest_test.cc)
+add_folder_test(checkpoint crashes_test.cc files_test.cc manifest_test.cc view_log_test.cc)
 foreach(call flock fsync ftruncate mkdir pread pwrite renameat unlinkat)
   target_link_options(checkpoint_test PRIVATE LINKER:--wrap=${call})
 endforeach()

@@ -83,7 +83,7 @@ class SealReader {
     const std::string where = Shortened(
         fmt::format("servers {} and {} differ in the {} of chunk {} of tensor {}",
                     servers_.client(pair.primary).address(), servers_.client(pair.backup).address(),
-                    what, id.chunk, Quoted(catalog_[id.tensor].spec.name())));
+                    what, id.chunk, catalog_[id.tensor].spec.name()));
     FARSTEP_RETURN_IF_ERROR(
         servers_.ChangeView([&](v1::View& view) { view.set_divergence(where); }));
     return Error(

@@ -9,6 +9,7 @@
 #include <utility>
 
 #include "client/base/proto_convert.h"
+#include "client/transport/transport_selector.h"
 #include "common/base/log.h"
 #include "common/base/random.h"
 #include "common/base/status.h"
@@ -84,6 +85,8 @@ class Cluster::Node final : public Endpoint {
     std::exchange(server_, std::make_shared<server::Server>(options_))->Stop();
   }
 
+  void Kill() { Current()->Stop(); }
+
   std::shared_ptr<server::Server> Current() {
     const MutexLock lock(mutex_);
     return server_;
@@ -121,15 +124,27 @@ Cluster::Cluster(Wire transport, int servers, int64_t memory, const std::string&
   }
 }
 
-Cluster::Cluster(Wire transport, const std::vector<server::ServerOptions>& servers)
+Cluster::Cluster(Wire transport, const std::vector<server::ServerOptions>& servers, bool linked)
     : transport_(transport) {
   SetLeastSeverity(Severity::kWarning);
-  for (const server::ServerOptions& options : servers) {
+  // A server that owned another could not end.
+  const Connector borrow = [this](const std::string& address) {
+    return std::shared_ptr<Endpoint>(std::shared_ptr<void>(),
+                                     std::ranges::find(nodes_, address, &Node::address)->get());
+  };
+  for (server::ServerOptions options : servers) {
+    if (linked) {
+      options.connect = transport == Wire::kInProcess
+                            ? borrow
+                            : client::MakeConnector({}, Transport::kAuto).value();
+    }
     nodes_.push_back(std::make_shared<Node>(transport, static_cast<int>(nodes_.size()), options));
   }
 }
 
-Cluster::~Cluster() = default;
+Cluster::~Cluster() {
+  for (const auto& node : nodes_) node->Kill();
+}
 
 JobOptions Cluster::Options(const std::string& name, Resume resume) const {
   JobOptions options{.name = name,
@@ -156,6 +171,8 @@ int Cluster::Fired() const {
   return fired;
 }
 
+void Cluster::Kill(int server) { nodes_[server]->Kill(); }
+
 void Cluster::Restart(int server) { nodes_[server]->Restart(); }
 
 Holdings Cluster::Inspect(int server) const {
@@ -167,6 +184,7 @@ Holdings Cluster::Inspect(int server) const {
     holdings.step = std::max(holdings.step, job.step());
     holdings.parameters += job.parameters();
     holdings.spilled += job.spilled();
+    holdings.unreplicated += job.unreplicated_bytes();
   }
   return holdings;
 }

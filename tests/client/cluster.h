@@ -45,6 +45,7 @@ struct Holdings {
   int64_t parameters = 0;
   int64_t memory = 0;
   int64_t spilled = 0;
+  int64_t unreplicated = 0;  // As in v1::JobSummary.
 };
 
 // A folder that goes with the test.
@@ -65,8 +66,8 @@ class Cluster {
  public:
   Cluster(Wire transport, int servers, int64_t memory = 256 << 20,
           const std::string& data_dir = "");
-  // Each server's options are its own.
-  Cluster(Wire transport, const std::vector<server::ServerOptions>& servers);
+  // Each server's options are its own. Only `linked` servers can call each other.
+  Cluster(Wire transport, const std::vector<server::ServerOptions>& servers, bool linked = false);
   ~Cluster();
 
   // With deltas on.
@@ -77,6 +78,8 @@ class Cluster {
   void Inject(int server, const std::string& method, Fault fault, int times = 1);
   // The calls that faults have hit so far.
   int Fired() const;
+  // Refuses every call until the server is restarted.
+  void Kill(int server);
   // Puts an empty server at the same address.
   void Restart(int server);
 

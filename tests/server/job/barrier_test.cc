@@ -31,6 +31,48 @@ absl::StatusOr<Notes> Heard(const Barrier& barrier, uint32_t rank, uint64_t roun
   return Notes(reply.notes().begin(), reply.notes().end());
 }
 
+v1::MeetRequest As(v1::Role role, uint32_t rank, uint64_t round, const std::string& note = "") {
+  v1::MeetRequest request = Request(rank, round, note);
+  request.set_role(role);
+  return request;
+}
+
+TEST(BarrierTest, AProposerHearsTheDecisionInOneCallAndTheFirstRankEachSharedPartOnce) {
+  Barrier barrier(3);
+  v1::MeetReply reply;
+  for (const uint32_t rank : {1, 2}) {
+    v1::MeetRequest proposal = As(v1::ROLE_PROPOSE, rank, 0, "own");
+    proposal.set_shared("same");
+    proposal.set_state(std::to_string(rank));
+    EXPECT_FALSE(barrier.Arrive(proposal).value());
+  }
+  EXPECT_TRUE(barrier.Arrive(As(v1::ROLE_GATHER, 0, 0)).value());
+  EXPECT_FALSE(barrier.Collect(As(v1::ROLE_PROPOSE, 1, 0), reply).value());
+  EXPECT_EQ(NameRanks(barrier.Missing(As(v1::ROLE_PROPOSE, 1, 0))), "rank 0");
+  ASSERT_TRUE(barrier.Collect(As(v1::ROLE_GATHER, 0, 0), reply).value());
+  EXPECT_EQ(Notes(reply.shared().begin(), reply.shared().end()), (Notes{"", "same", ""}));
+  EXPECT_EQ(barrier.States(), (Notes{"", "1", "2"}));
+
+  EXPECT_TRUE(barrier.Arrive(As(v1::ROLE_DECIDE, 0, 0, "go")).value());
+  barrier.Leave(0, "it is done");
+  reply.Clear();
+  ASSERT_TRUE(barrier.Collect(As(v1::ROLE_PROPOSE, 1, 0), reply).value());
+  EXPECT_EQ(reply.notes(0), "go");
+}
+
+TEST(BarrierTest, AStandbyJoinsInAtAnyRoundAndALateDecisionChangesNothing) {
+  Barrier barrier(2);
+  ASSERT_OK(barrier.Arrive(As(v1::ROLE_DECIDE, 0, 7, "seventh")));
+  EXPECT_FALSE(barrier.Arrive(As(v1::ROLE_DECIDE, 0, 6, "sixth")).value());
+  v1::MeetReply reply;
+  ASSERT_OK(barrier.Arrive(As(v1::ROLE_PROPOSE, 1, 7)));
+  ASSERT_TRUE(barrier.Collect(As(v1::ROLE_PROPOSE, 1, 7), reply).value());
+  EXPECT_EQ(reply.notes(0), "seventh");
+  ASSERT_OK(barrier.Arrive(As(v1::ROLE_PROPOSE, 1, 9)));
+  EXPECT_TRUE(barrier.Arrive(As(v1::ROLE_GATHER, 0, 9)).value());
+  EXPECT_FAILS(barrier.Arrive(As(v1::ROLE_DECIDE, 1, 9)), kInvalidArgument, "the others propose");
+}
+
 TEST(BarrierTest, OnceAllHaveComeTheLeaderHearsAllAndTheOthersHearTheLeader) {
   Barrier barrier(3);
   ASSERT_OK(barrier.Arrive(Request(2, 0, "c")));
