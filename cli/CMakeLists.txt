@@ -4,9 +4,10 @@ pkg_check_modules(microhttpd REQUIRED IMPORTED_TARGET libmicrohttpd>=0.9.71)
 pkg_check_modules(prometheus REQUIRED IMPORTED_TARGET prometheus-cpp-core)
 
 add_executable(farstep_cli
-  activations.cc advice.cc base_model.cc bench.cc checkpoint.cc estimate.cc export.cc flags.cc
-  framework_checkpoint.cc job.cc job_export.cc main.cc metrics.cc metrics_endpoint.cc model_size.cc
-  plan.cc plan_flags.cc python.cc serve.cc settings.cc status.cc survey.cc
+  activations.cc advice.cc base_model.cc bench.cc checkpoint.cc drain.cc estimate.cc export.cc
+  flags.cc framework_checkpoint.cc job.cc job_export.cc job_move.cc job_save.cc job_shares.cc main.cc
+  metrics.cc metrics_endpoint.cc model_size.cc plan.cc plan_flags.cc python.cc redundancy.cc serve.cc
+  settings.cc status.cc survey.cc takeover.cc
   doctor/access.cc doctor/devices.cc doctor/host.cc doctor/report.cc doctor/server.cc)
 set_target_properties(farstep_cli PROPERTIES
   OUTPUT_NAME farstep RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)

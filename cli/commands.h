@@ -49,6 +49,16 @@ absl::Status ShowStatus(const ClientFlags& flags, bool json);
 // Until it is interrupted. A server that does not answer is shown, and is no error.
 absl::Status WatchStatus(const ClientFlags& flags, double interval, bool json);
 absl::Status RemoveJob(const ClientFlags& flags, const std::string& name);
+absl::Status ConfirmJob(const ClientFlags& flags, const std::string& name);
+
+struct DrainFlags {
+  std::string to;
+  bool degrade = false;
+  bool undo = false;
+  double wait = 600;
+};
+// `flags.servers` is the one server.
+absl::Status Drain(const ClientFlags& flags, const DrainFlags& drain);
 
 // `model` is a count or a path, and takes the place of the scenario's.
 absl::Status ShowPlan(const std::string& model, Scenario scenario, bool json);

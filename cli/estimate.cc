@@ -50,7 +50,7 @@ constexpr std::array kMostSpeedUp = {1.0, 1.25, 1.0};
 int64_t DivideUp(int64_t total, int64_t parts) { return (total + parts - 1) / parts; }
 
 // The nodes that push each gradient and pull each weight.
-int Replicas(const Scenario& scenario) { return scenario.sharded ? 1 : scenario.nodes; }
+int PushingNodes(const Scenario& scenario) { return scenario.sharded ? 1 : scenario.nodes; }
 // How often a step with overlap pushes each gradient.
 int Pushes(const Scenario& scenario) {
   return scenario.accumulate_on == Accumulation::kServers ? scenario.micro_batches : 1;
@@ -85,7 +85,7 @@ int64_t PublishedBytes(const Scenario& scenario) {
 
 absl::StatusOr<Estimate::Servers> SizeServers(const Scenario& scenario, int64_t trainable) {
   Estimate::Servers servers;
-  const bool summed = Replicas(scenario) > 1 || Pushes(scenario) > 1;
+  const bool summed = PushingNodes(scenario) > 1 || Pushes(scenario) > 1;
   const StateLayout layout = scenario.layout();
   const int64_t page = layout.Bytes(kChunkElements);
   // A sum takes as much room as the slot of an fp32 tensor.
@@ -93,7 +93,8 @@ absl::StatusOr<Estimate::Servers> SizeServers(const Scenario& scenario, int64_t 
       layout.SlotBytes(kChunkElements, scenario.fp32 || summed ? Dtype::kFp32 : Dtype::kBf16) +
       (scenario.early_weights ? kChunkElements * scenario.element_bytes() : 0) +
       PublishedBytes(scenario);
-  servers.bytes_per_parameter = static_cast<double>(page + slots) / kChunkElements;
+  servers.bytes_per_parameter =
+      static_cast<double>(scenario.replicas * (page + slots)) / kChunkElements;
   int64_t memory = server::BudgetWithin(scenario.server_memory);
   const int64_t pool = scenario.server_spill > 0 ? SpillPoolBytes(memory, page) : 0;
   memory -= pool;
@@ -119,21 +120,25 @@ absl::StatusOr<Estimate::Servers> SizeServers(const Scenario& scenario, int64_t 
     return Invalid("a job may train at most {} parameters, not {}", kMaxChunks * kChunkElements,
                    trainable);
   }
-  if (chunks_each < 1 || DivideUp(chunks, chunks_each) > kMaxServers) {
+  const int64_t held = chunks * scenario.replicas;
+  if (chunks_each < 1 || DivideUp(held, chunks_each) > kMaxServers) {
     return Invalid("{} of state does not fit on {} servers of {}; raise --server-memory",
-                   FormatBytes(chunks * chunk_bytes), kMaxServers,
+                   FormatBytes(held * chunk_bytes), kMaxServers,
                    FormatBytes(scenario.server_memory));
   }
-  servers.for_memory = static_cast<int>(DivideUp(chunks, chunks_each));
-  servers.for_links = static_cast<int>(std::min<double>(
-      std::ceil(scenario.nodes * scenario.link / scenario.server_link.value_or(scenario.link)),
-      kMaxServers));
+  servers.for_memory = std::max(static_cast<int>(DivideUp(held, chunks_each)), scenario.replicas);
+  servers.for_links = static_cast<int>(
+      std::min<double>(std::ceil(scenario.replicas * scenario.nodes * scenario.link /
+                                 scenario.server_link.value_or(scenario.link)),
+                       kMaxServers));
   servers.count = scenario.servers.value_or(servers.for_memory);
-  servers.state = DivideUp(chunks, servers.count) * chunk_bytes;
+  servers.state = DivideUp(held, servers.count) * chunk_bytes;
   if (disk > 0) servers.spilled = std::max<int64_t>(servers.state - memory, 0);
   servers.frozen = std::llround(frozen_share * static_cast<double>(servers.spilled));
   servers.copies = std::llround(copy * static_cast<double>(servers.spilled) / page);
-  const int64_t frames = kFrames * scenario.ranks_per_node() * scenario.nodes;
+  // A server forwards to each of the others as a rank would push.
+  const int peers = scenario.replicas > 1 ? servers.count - 1 : 0;
+  const int64_t frames = kFrames * (scenario.ranks_per_node() * scenario.nodes + peers);
   // Beyond its share of the traffic, a job's calls wait.
   servers.resident = servers.state - servers.spilled + pool + kServerProcess +
                      std::min(frames, kMaxBytesInFlight / 4);
@@ -173,13 +178,20 @@ Estimate::Step TimeStep(const Scenario& scenario, int64_t trainable,
   const double trainer_links = scenario.nodes * scenario.link;
   const double server_links = servers * scenario.server_link.value_or(scenario.link);
   Estimate::Step step;
-  const double rate = kPayloadShare * std::min(trainer_links, server_links) / Replicas(scenario);
-  const double dense = static_cast<double>(trainable * scenario.element_bytes()) / rate;
-  step.push = static_cast<double>(GradientBytes(scenario, trainable)) / rate;
+  const auto over = [&](double links, int64_t bytes) {
+    return static_cast<double>(bytes) / (kPayloadShare * links / PushingNodes(scenario));
+  };
+  const int64_t dense_bytes = trainable * scenario.element_bytes();
+  const int64_t gradient_bytes = GradientBytes(scenario, trainable);
+  const double dense = over(std::min(trainer_links, server_links), dense_bytes);
+  // A gradient enters a server once for each copy.
+  const double push_links = server_links / scenario.replicas;
+  step.push = over(std::min(trainer_links, push_links), gradient_bytes);
   step.pull = dense / (scenario.fp32 ? 1 : scenario.delta_ratio);
   const double disk =
       static_cast<double>(2 * (sizes.spilled - sizes.frozen) + sizes.copies) / scenario.disk_rate;
-  const double update_rate = servers * scenario.update_rate / UpdateCost(scenario.layout());
+  const double update_rate =
+      servers * scenario.update_rate / UpdateCost(scenario.layout()) / scenario.replicas;
   step.update = std::max(static_cast<double>(trainable) / update_rate, disk);
   // Spilled state is updated in one pass.
   const bool early = scenario.early_weights && sizes.spilled == 0;
@@ -199,7 +211,8 @@ Estimate::Step TimeStep(const Scenario& scenario, int64_t trainable,
   // On average over the passes: in the first micro-batch, trained weights are still in their slots.
   const double copies_read = static_cast<double>(sizes.copies) * (1 - 1.0 / Pushes(scenario));
   const double stream_disk = fetched * scenario.nodes *
-                             (static_cast<double>(sizes.frozen) + copies_read) / scenario.disk_rate;
+                             (static_cast<double>(sizes.frozen) + copies_read) / scenario.replicas /
+                             scenario.disk_rate;
   step.stream = std::max(stream_disk, fetched * weights * scenario.nodes /
                                           (kPayloadShare * std::min(trainer_links, server_links)));
 
@@ -221,7 +234,9 @@ Estimate::Step TimeStep(const Scenario& scenario, int64_t trainable,
   step.total.overlap = std::max(
       others + pipelined(backward, step.push) + pipelined(forward, refresh), state_written);
   // A dense pull travels beside the next push, and both have to wait for the update.
-  const double both = dense - step.push + step.push / kDuplexShare;
+  // It also shares the way out of the servers with the gradients that they forward.
+  const double outward = over(server_links, dense_bytes + (scenario.replicas - 1) * gradient_bytes);
+  const double both = std::max({dense, step.push, outward}) - step.push + step.push / kDuplexShare;
   step.delayed = std::max(others + forward + pipelined(backward, both),
                           state_written + (pushes - 1) * step.push + both);
   // Neither of the other modes goes with streaming.
@@ -229,8 +244,9 @@ Estimate::Step TimeStep(const Scenario& scenario, int64_t trainable,
 
   const double push_wait = pushes * (step.push - backward);
   step.waits_for_pushes = push_wait > step.pull - forward;
-  const Bottleneck links =
-      server_links < trainer_links ? Bottleneck::kServerLinks : Bottleneck::kTrainerLink;
+  const Bottleneck links = (step.waits_for_pushes ? push_links : server_links) < trainer_links
+                               ? Bottleneck::kServerLinks
+                               : Bottleneck::kTrainerLink;
   if (step.stream > computed - kBackwardShare * computed) {
     step.bottleneck = step.stream == stream_disk ? Bottleneck::kDisk : links;
   } else if (step.push > backward || refresh > forward) {
@@ -256,8 +272,14 @@ absl::StatusOr<Estimate> EstimateWithPlace(const Scenario& scenario) {
   if (const int ranks = scenario.nodes * scenario.ranks_per_node(); ranks > kMaxRanks) {
     return Invalid("--nodes and --gpus come to {} ranks, and a job may have {}", ranks, kMaxRanks);
   }
+  if (scenario.servers.value_or(scenario.replicas) < scenario.replicas) {
+    return Invalid("--replicas {0} needs at least {0} servers; raise --server-count",
+                   scenario.replicas);
+  }
   FARSTEP_ASSIGN_OR_RETURN(estimate.servers, SizeServers(scenario, estimate.trainable));
   estimate.gradient_bytes = GradientBytes(scenario, estimate.trainable);
+  estimate.forwarded_bytes =
+      estimate.gradient_bytes * (scenario.replicas - 1) * PushingNodes(scenario) * Pushes(scenario);
   estimate.checkpoint_bytes = scenario.layout().Bytes(estimate.trainable);
   estimate.step = TimeStep(scenario, estimate.trainable, estimate.servers);
   const bool keeps_up =

@@ -70,6 +70,7 @@ struct Scenario {
   std::optional<int> servers;  // Default: the fewest that hold the state.
   bool early_weights = false;
   bool publish = false;
+  int replicas = 1;
 
   StateLayout layout() const { return StateLayout(rule, moments, average); }
   int64_t element_bytes() const { return fp32 ? 4 : 2; }
@@ -90,10 +91,10 @@ struct Estimate {
   struct Servers {
     int count = 0;
     int for_memory = 0;
-    int for_links = 0;  // Beyond this many, the trainers' links are the narrower ones.
-    double bytes_per_parameter = 0;
-    int64_t state = 0;     // On each: what --memory and --spill must admit.
-    int64_t spilled = 0;   // The part of that on disk.
+    int for_links = 0;               // Beyond this many, the trainers' links are the narrower ones.
+    double bytes_per_parameter = 0;  // Of all copies.
+    int64_t state = 0;               // On each: what --memory and --spill must admit.
+    int64_t spilled = 0;             // The part of that on disk.
     int64_t frozen = 0;    // The part of `spilled` that is frozen weights, and never updated.
     int64_t copies = 0;    // On that disk too: the weights of spilled state, for streaming.
     int64_t resident = 0;  // On each: the rest, and the process's own.
@@ -112,7 +113,8 @@ struct Estimate {
   };
 
   int64_t trainable = 0;
-  int64_t gradient_bytes = 0;  // Of one push of the whole gradient.
+  int64_t gradient_bytes = 0;   // Of one push of the whole gradient.
+  int64_t forwarded_bytes = 0;  // From primaries to backups, in a step with overlap.
   int64_t checkpoint_bytes = 0;
   Accumulation accumulate_on = Accumulation::kServers;  // Never kAuto.
   Servers servers;

@@ -24,6 +24,8 @@ struct Invocation {
   // One each: CLI11 fills a command's flags from the environment even if another command runs.
   ClientFlags status;
   ClientFlags remove;
+  ClientFlags confirm;
+  ClientFlags drain_client;
   ClientFlags move_client;
   ClientFlags save_client;
   ClientFlags export_client;
@@ -33,6 +35,7 @@ struct Invocation {
   std::string root = "/";
   bool watch = false;
   double interval = 2;
+  DrainFlags drain;
   MoveFlags move;
   SaveFlags save;
   BenchFlags bench;
@@ -144,11 +147,7 @@ void AddServe(CLI::App& app, Invocation& invocation) {
   });
 }
 
-void AddClientFlags(CLI::App& command, ClientFlags& flags) {
-  command.add_option("--servers", flags.servers, "Servers to ask")
-      ->type_name("HOST:PORT,...")
-      ->envname("FARSTEP_SERVERS")
-      ->capture_default_str();
+void AddConnectionFlags(CLI::App& command, ClientFlags& flags) {
   command.add_option("--timeout", flags.timeout, "Seconds to wait for a server")
       ->check(Between(0.001, 1e7))
       ->capture_default_str();
@@ -161,6 +160,14 @@ void AddClientFlags(CLI::App& command, ClientFlags& flags) {
   AddFile(command, "--tls-cert", files.tls_cert, "This client's certificate, for mutual TLS")
       ->envname("FARSTEP_TLS_CERT");
   AddFile(command, "--tls-key", files.tls_key, "The certificate's key")->envname("FARSTEP_TLS_KEY");
+}
+
+void AddClientFlags(CLI::App& command, ClientFlags& flags) {
+  command.add_option("--servers", flags.servers, "Servers to ask")
+      ->type_name("HOST:PORT,...")
+      ->envname("FARSTEP_SERVERS")
+      ->capture_default_str();
+  AddConnectionFlags(command, flags);
 }
 
 void AddStatus(CLI::App& app, Invocation& invocation) {
@@ -177,6 +184,30 @@ void AddStatus(CLI::App& app, Invocation& invocation) {
                             ? WatchStatus(invocation.status, invocation.interval, invocation.json)
                             : ShowStatus(invocation.status, invocation.json);
   });
+}
+
+void AddDrain(CLI::App& app, Invocation& invocation) {
+  DrainFlags& flags = invocation.drain;
+  CLI::App& drain = *app.add_subcommand("drain", "Empty a server, while its jobs go on elsewhere");
+  drain.footer(
+      "A job with replicas leaves in the course of its steps. Any other pauses while it is moved.\n"
+      "Even if this fails, the server takes no new job until it is restarted, or until --undo.");
+  drain.add_option("server", invocation.drain_client.servers, "The server to empty")
+      ->type_name("HOST:PORT")
+      ->required();
+  CLI::Option* to =
+      drain.add_option("--to", flags.to, "Further servers for its jobs, as trainers reach them")
+          ->type_name("HOST:PORT,...");
+  CLI::Option* degrade = drain.add_flag(
+      "--degrade", flags.degrade, "A job with nowhere else for its second copies goes on with one");
+  drain.add_option("--wait", flags.wait, "Seconds after which to give up")
+      ->check(Between(0.001, 1e7))
+      ->capture_default_str();
+  drain.add_flag("--undo", flags.undo, "Let the server take jobs again")
+      ->excludes(to)
+      ->excludes(degrade);
+  AddConnectionFlags(drain, invocation.drain_client);
+  drain.callback([&] { invocation.result = Drain(invocation.drain_client, flags); });
 }
 
 void AddDoctor(CLI::App& app, Invocation& invocation) {
@@ -249,6 +280,13 @@ void AddJob(CLI::App& app, Invocation& invocation) {
   remove.add_option("name", invocation.job, "The job's name or id")->required();
   AddClientFlags(remove, invocation.remove);
   remove.callback([&] { invocation.result = RemoveJob(invocation.remove, invocation.job); });
+
+  CLI::App& confirm = *job.add_subcommand(
+      "confirm", "Accept a job with replicas as the servers that answer have it");
+  confirm.footer("Steps that it has taken on the others alone are lost.");
+  confirm.add_option("name", invocation.job, "The job's name or id")->required();
+  AddClientFlags(confirm, invocation.confirm);
+  confirm.callback([&] { invocation.result = ConfirmJob(invocation.confirm, invocation.job); });
 
   CLI::App& move = *job.add_subcommand("move", "Put a job on other servers, between two steps");
   move.add_option("name", invocation.job, "The job's name or id")->required();
@@ -360,6 +398,7 @@ int Main(int argc, char** argv) {
   AddDoctor(app, invocation);
   AddBench(app, invocation);
   AddJob(app, invocation);
+  AddDrain(app, invocation);
   AddCheckpoint(app, invocation);
   app.add_subcommand("run", "Run an unchanged training script, with its optimizer on Farstep");
   AcceptWrittenNumbers(app);

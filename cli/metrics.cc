@@ -69,6 +69,17 @@ void AddReaders(const v1::JobSummary& job, const Sampler& add) {
   }
 }
 
+void AddReplicas(const v1::JobSummary& job, const server::JobStats& done, const Sampler& add) {
+  const auto given_up = std::ranges::count(job.view().members(), true, &v1::Member::given_up);
+  add("replicas", "The copies that each chunk should have", job.has_view() ? 2 : 1);
+  add("servers", "Servers that the job counts on", job.servers_size() - given_up);
+  add("servers_given_up_total", "Servers that have failed, or that the job has left", given_up);
+  add("unreplicated_bytes", "State of the whole job that should have two copies, and has one",
+      job.unreplicated_bytes());
+  add("forwarded_bytes_total", "Gradients received from other servers", done.forwarded_bytes);
+  add("fetched_bytes_total", "State copied from other servers", done.fetched_bytes);
+}
+
 void AddJob(const v1::JobSummary& job, const server::JobStats& done,
             std::vector<MetricFamily>& families) {
   // "job" is Prometheus's own label. Unnamed jobs can share a name, so the id is needed too.
@@ -80,7 +91,7 @@ void AddJob(const v1::JobSummary& job, const server::JobStats& done,
   add("age_seconds", "Time since the job came to this server", InSeconds(now - done.created));
   add("memory_bytes", "What the job takes from this server's budget", job.memory());
   add("spilled_bytes", "What the job has on this server's disk", job.spilled());
-  add("parameters", "Parameters on this server", job.parameters());
+  add("parameters", "Parameters on this server, without backups", job.parameters());
   add("ranks", "Ranks of the job's latest launch", job.ranks());
   add("ranks_attached", "Ranks that are connected", job.holders());
   add("step", "The job's step count", job.step());
@@ -90,7 +101,7 @@ void AddJob(const v1::JobSummary& job, const server::JobStats& done,
   add("loss_scale", "The scale of the next backward pass", done.loss_scale);
   add("retries_total", "Pushes and commits that arrived a second time", done.repeats);
   add("takeovers_total", "Launches that have taken the job over", done.takeovers);
-  add("pushed_bytes_total", "Gradients received", done.gradient_bytes);
+  add("pushed_bytes_total", "Gradients received from trainers", done.gradient_bytes);
   add("pulled_bytes_total", "Weights and deltas sent", done.weight_bytes);
   if (job.early_weights()) {
     for (const auto& [outcome, count] :
@@ -105,6 +116,7 @@ void AddJob(const v1::JobSummary& job, const server::JobStats& done,
     add("phase_seconds_total", "Time from the first to the last event of each step's phase",
         InSeconds(timer.total()), {{"phase", phase}});
   }
+  AddReplicas(job, done, add);
   AddReaders(job, add);
   add("failed_saves_total", "Saves that have left no checkpoint", done.failed_saves);
   if (!done.checkpoint) return;
@@ -127,6 +139,8 @@ class Collector final : public prometheus::Collectable {
     add("uptime_seconds", "Time since the server started", InSeconds(Clock::now() - started_));
     add("threads", "Update threads", own.threads());
     add("jobs", "Jobs on this server", own.jobs_size());
+    add("draining", "1 while the server is being drained",
+        own.draining() != v1::DRAINING_NO ? 1 : 0);
     add("memory_budget_bytes", "The budget for all jobs", own.memory_budget());
     add("memory_used_bytes", "What jobs take from the budget", own.memory_used());
     add("memory_free_bytes", "What could be admitted now", own.memory_free());

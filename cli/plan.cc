@@ -114,6 +114,10 @@ void PrintStep(const Scenario& scenario, const Estimate& estimate) {
                FormatBytes(estimate.gradient_bytes),
                FormatBytes(estimate.trainable * scenario.element_bytes()));
   }
+  if (scenario.replicas > 1) {
+    fmt::print("For their replicas, the servers forward {} a step to each other.\n",
+               FormatBytes(estimate.forwarded_bytes));
+  }
   if (scenario.micro_batches > 1 && estimate.accumulate_on == Accumulation::kServers) {
     fmt::print("With overlap, each of the {} micro-batches is pushed.\n", scenario.micro_batches);
     fmt::print("For the Trainer, Accelerate or Lightning, pass their default: {}.\n",
@@ -197,6 +201,11 @@ void PrintOptions(const Scenario& given, const RunAdvice& advice) {
     launch += " --publish-every STEPS";
     plan += " --publish";
   }
+  if (run.replicas > 1) {
+    python += fmt::format(", replicas={}", run.replicas);
+    launch += fmt::format(" --replicas {}", run.replicas);
+    plan += fmt::format(" --replicas {}", run.replicas);
+  }
   if (run.sharded) plan += " --sharded";
   if (run.checkpointing) plan += " --activation-checkpointing";
 
@@ -205,6 +214,11 @@ void PrintOptions(const Scenario& given, const RunAdvice& advice) {
   if (run.device_memory > 0) layout = ", stream the weights";
   fmt::print("Use {}{}{}.\n", Counted(estimate.servers.count, "server"), layout,
              run.checkpointing ? ", and checkpoint the activations" : "");
+  if (run.replicas > 1 && estimate.servers.count == estimate.servers.for_memory) {
+    fmt::print(
+        "With one more, or a spare, the job would regain its second copies after a failure, and a "
+        "server could be drained without --degrade.\n");
+  }
   if (given.early_weights && !run.early_weights) {
     fmt::print(
         "Leave early weights off: here they gain too little, or the servers lack the room.\n");
@@ -299,6 +313,8 @@ nlohmann::ordered_json ToJson(const Scenario& scenario, const Estimate& estimate
           {"moments", NameOf(MomentsOf(scenario))},
           {"average", scenario.average},
           {"publish", scenario.publish},
+          {"replicas", scenario.replicas},
+          {"forwarded_bytes", estimate.forwarded_bytes},
           {"checkpoint_bytes", estimate.checkpoint_bytes},
           {"gradients", NameOf(scenario.gradients)},
           {"gradient_bytes", estimate.gradient_bytes},

@@ -101,6 +101,8 @@ void AddPlan(CLI::App& app, absl::Status& result) {
                 "As with early_weights=True, in steps that clip; others wait less");
   plan.add_flag("--publish", run.publish,
                 "The servers keep two versions for readers, as with publish_every=");
+  add("--replicas", run.replicas, "Servers that have each chunk, as with replicas=", 1, 2)
+      ->capture_default_str();
   add("--server-count", run.servers, "Servers (default: the fewest that hold the state)", 1,
       kMaxServers);
   plan.add_flag("--json", flags->json, "Print JSON");

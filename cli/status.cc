@@ -13,26 +13,37 @@
 
 #include "absl/strings/str_join.h"
 #include "cli/readers.h"
-#include "cli/survey.h"
+#include "cli/redundancy.h"
 #include "cli/table.h"
 #include "common/base/bytes.h"
 
 namespace farstep::cli {
 namespace {
 
-// A server that is listed twice, by whatever names, keeps its first place.
-absl::StatusOr<std::vector<Surveyed>> Distinct(absl::StatusOr<std::vector<Surveyed>> listed) {
-  FARSTEP_RETURN_IF_ERROR(listed.status());
+struct Fleet {
+  // A server that is listed twice, by whatever names, keeps its first place.
+  std::vector<Surveyed> servers;
+  std::vector<SurveyedJob> jobs;  // Those that they have some of.
+};
+
+absl::StatusOr<Fleet> LookAtFleet(const ClientFlags& flags, const Connector& connect) {
+  FARSTEP_ASSIGN_OR_RETURN(std::vector<Surveyed> asked, Survey(flags, connect));
   std::set<std::string> addresses;
   std::set<uint64_t> incarnations;
-  std::vector<Surveyed> servers;
-  for (Surveyed& server : *listed) {
+  Fleet fleet;
+  for (const Surveyed& server : asked) {
     if (!addresses.insert(server.client->address()).second) continue;
     if (server.status.ok() && !incarnations.insert(server.description.incarnation()).second)
       continue;
-    servers.push_back(std::move(server));
+    fleet.servers.push_back(server);
   }
-  return servers;
+  SurveyReplicas(asked, connect, flags.timeout);
+  fleet.jobs = JobsOn(asked);
+  std::erase_if(fleet.jobs, [](const SurveyedJob& job) {
+    return std::ranges::none_of(job.shares, &Share::listed) &&
+           std::ranges::none_of(job.outdated, &Share::listed);
+  });
+  return fleet;
 }
 
 std::vector<std::string> TransportsOf(const v1::DescribeReply& server) {
@@ -66,13 +77,14 @@ void PrintDisks(const std::vector<Surveyed>& servers) {
 void PrintServers(const std::vector<Surveyed>& servers) {
   std::vector<Row> rows = {
       {"SERVER", "VERSION", "KERNEL", "THREADS", "USED", "FREE", "BUDGET", "OFFERS"}};
-  for (const auto& [client, status, server] : servers) {
+  for (const auto& [client, status, server, listed] : servers) {
     if (!status.ok()) {
       rows.push_back(
           {client->address(), absl::IsUnauthenticated(status) ? "refused" : "no answer"});
       continue;
     }
-    rows.push_back({client->address(), Printable(server.version()),
+    const char* mark = server.draining() == v1::DRAINING_NO ? "" : " (draining)";
+    rows.push_back({client->address() + mark, Printable(server.version()),
                     Printable(server.instruction_set()), std::to_string(server.threads()),
                     FormatBytes(server.memory_used()), FormatBytes(server.memory_free()),
                     FormatBytes(server.memory_budget()), absl::StrJoin(TransportsOf(server), ",")});
@@ -84,13 +96,9 @@ void PrintServers(const std::vector<Surveyed>& servers) {
 // How fast each job goes, as far as repeated looks can tell.
 class Paces {
  public:
-  void Observe(const std::vector<Surveyed>& servers) {
+  void Observe(const std::vector<SurveyedJob>& jobs) {
     std::map<uint64_t, int64_t> steps;
-    for (const Surveyed& server : servers) {
-      for (const v1::JobSummary& job : server.description.jobs()) {
-        steps[job.id()] = std::max(steps[job.id()], job.step());
-      }
-    }
+    for (const SurveyedJob& job : jobs) steps[job.summary.id()] = job.summary.step();
     std::erase_if(paces_, [&](const auto& entry) { return !steps.contains(entry.first); });
     const Clock::time_point now = Clock::now();
     for (const auto& [id, step] : steps) {
@@ -122,19 +130,17 @@ class Paces {
   std::map<uint64_t, Pace> paces_;
 };
 
-// By name and id, with a summary from each of the job's servers.
-using Jobs = std::map<std::pair<std::string, uint64_t>, std::vector<v1::JobSummary>>;
-
 std::string CellOf(std::optional<int64_t> number) { return number ? std::to_string(*number) : "-"; }
 
 // A reader calls every server, so the first tells who they are and which leases they have lost.
-void PrintReaders(const Jobs& jobs) {
+void PrintReaders(const std::vector<SurveyedJob>& jobs) {
   std::vector<Row> publishers = {{"PUBLISHED BY", "STEP", "READERS", "READ", "LEASES LOST"}};
   std::vector<Row> readers = {{"READER", "OF JOB", "STEP", "LAG", "LAST CALL"}};
-  for (const auto& [key, shares] : jobs) {
-    const v1::JobSummary& job = *std::ranges::min_element(shares, {}, &v1::JobSummary::server);
+  for (const SurveyedJob& surveyed : jobs) {
+    if (surveyed.shares.empty()) continue;
+    const v1::JobSummary& job = surveyed.shares[0].job;
     int64_t bytes = 0;
-    for (const v1::JobSummary& share : shares) bytes += share.reader_bytes();
+    for (const Share& share : surveyed.shares) bytes += share.job.reader_bytes();
     if (!PublishedStep(job) && job.readers().empty() && bytes == 0) continue;
     publishers.push_back({Printable(job.name()), CellOf(PublishedStep(job)),
                           std::to_string(job.readers_size()), FormatBytes(bytes),
@@ -155,14 +161,27 @@ void PrintReaders(const Jobs& jobs) {
   }
 }
 
-// One row per job, summed over its servers. `paces` may be null.
-void PrintJobs(const std::vector<Surveyed>& servers, const Paces* paces) {
-  Jobs jobs;
-  for (const Surveyed& server : servers) {
-    for (const v1::JobSummary& job : server.description.jobs()) {
-      jobs[{job.name(), job.id()}].push_back(job);
-    }
+void PrintReplicas(const std::vector<SurveyedJob>& jobs) {
+  std::vector<Row> rows = {{"REPLICAS OF", "HEALTH", "WITH ONE COPY", "GIVEN UP ON"}};
+  std::string notes;
+  for (const SurveyedJob& job : jobs) {
+    if (!job.replicated()) continue;
+    const Redundancy found = RedundancyOf(job);
+    const std::string name = Printable(job.summary.name());
+    rows.push_back({name, found.state,
+                    found.bytes_known ? FormatBytes(job.summary.unreplicated_bytes()) : "unknown",
+                    found.given_up.empty() ? "-" : Printable(absl::StrJoin(found.given_up, ","))});
+    for (const std::string& note : found.notes) notes += fmt::format("{}: {}\n", name, note);
   }
+  if (rows.size() == 1) return;
+  fmt::print("\n");
+  PrintTable(rows);
+  if (!notes.empty()) fmt::print("\n{}", notes);
+}
+
+// One row per job, summed over its servers. `paces` may be null.
+void PrintJobs(const Fleet& fleet, const Paces* paces) {
+  const auto& [servers, jobs] = fleet;
   const auto answered = [](const Surveyed& server) { return server.status.ok(); };
   if (std::ranges::none_of(servers, answered)) return;
   fmt::print("\n");
@@ -177,33 +196,35 @@ void PrintJobs(const std::vector<Surveyed>& servers, const Paces* paces) {
     rows.back().insert(rows.back().end(), cells.begin(), cells.end());
   };
   if (paces != nullptr) append({"STEP TIME", "LAST STEP"});
-  for (const auto& [key, shares] : jobs) {
+  for (const SurveyedJob& surveyed : jobs) {
     int64_t parameters = 0;
     int64_t memory = 0;
     int64_t spilled = 0;
     std::set<std::string> transport_names;
     std::set<std::string> layouts;
-    for (const v1::JobSummary& share : shares) {
+    for (const Share& each : surveyed.shares) {
+      const v1::JobSummary& share = each.job;
       parameters += share.parameters();
       memory += share.memory();
       spilled += share.spilled();
       transport_names.insert(share.carriers().begin(), share.carriers().end());
       layouts.merge(LayoutsOf(share));
     }
-    const v1::JobSummary& job = shares[0];
+    const v1::JobSummary& job = surveyed.summary;
     rows.push_back({Printable(job.name()) + (job.keep() ? "" : " (unnamed)") +
                         (job.arriving() ? " (arriving)" : ""),
-                    fmt::format("{:016x}", job.id()), std::to_string(job.step()),
-                    std::to_string(job.tensors()), std::to_string(parameters),
+                    surveyed.id(), std::to_string(job.step()), std::to_string(job.tensors()),
+                    std::to_string(parameters),
                     FormatBytes(memory) + (job.early_weights() ? " with early weights" : "") +
                         (spilled > 0 ? " + " + FormatBytes(spilled) + " on disk" : ""),
-                    std::to_string(shares.size()),
+                    std::to_string(surveyed.shares.size()),
                     fmt::format("{} of {}", job.holders(), job.ranks()),
                     transport_names.empty() ? "-" : Printable(absl::StrJoin(transport_names, ", ")),
                     layouts.empty() ? "-" : Printable(absl::StrJoin(layouts, "; "))});
     if (paces != nullptr) append(paces->Cells(job.id()));
   }
   PrintTable(rows);
+  PrintReplicas(jobs);
   PrintReaders(jobs);
 }
 
@@ -224,15 +245,33 @@ nlohmann::ordered_json ReadersToJson(const v1::JobSummary& job) {
   return readers;
 }
 
-nlohmann::ordered_json ToJson(const Surveyed& surveyed) {
+// Of the job as a whole.
+nlohmann::ordered_json RedundancyToJson(const SurveyedJob& job) {
+  if (!job.replicated()) return nullptr;
+  const Redundancy found = RedundancyOf(job);
+  auto missing = nlohmann::ordered_json::array();
+  for (const SurveyedJob::Missing& member : job.missing) missing.push_back(member.address);
+  const std::optional bytes = job.summary.unreplicated_bytes();
+  return {{"health", found.state},
+          {"unreplicated_bytes", NumberOrNull(found.bytes_known ? bytes : std::nullopt)},
+          {"given_up", found.given_up},
+          {"missing", missing},
+          {"obstacle", job.summary.obstacle()}};
+}
+
+nlohmann::ordered_json ToJson(const Surveyed& surveyed, const std::vector<SurveyedJob>& all) {
   if (!surveyed.status.ok()) {
     return {{"address", surveyed.client->address()}, {"error", MessageOf(surveyed.status)}};
   }
   const v1::DescribeReply& server = surveyed.description;
   auto jobs = nlohmann::ordered_json::array();
   for (const v1::JobSummary& job : server.jobs()) {
+    const SurveyedJob& whole = *std::ranges::find(
+        all, job.id(), [](const SurveyedJob& each) { return each.summary.id(); });
+    const auto outdated =
+        std::ranges::count(whole.outdated, server.incarnation(), &Share::incarnation);
     jobs.push_back({{"name", job.name()},
-                    {"id", fmt::format("{:016x}", job.id())},
+                    {"id", whole.id()},
                     {"named", job.keep()},
                     {"step", job.step()},
                     {"tensors", job.tensors()},
@@ -248,7 +287,10 @@ nlohmann::ordered_json ToJson(const Surveyed& surveyed) {
                     {"readers", ReadersToJson(job)},
                     {"reader_bytes", job.reader_bytes()},
                     {"leases_lost", job.leases_lost()},
-                    {"transports", std::vector(job.carriers().begin(), job.carriers().end())}});
+                    {"transports", std::vector(job.carriers().begin(), job.carriers().end())},
+                    {"replicas", whole.replicated() ? 2 : 1},
+                    {"outdated", outdated > 0},
+                    {"redundancy", RedundancyToJson(whole)}});
   }
   const v1::Spill& disk = server.spill();
   return {{"address", surveyed.client->address()},
@@ -265,25 +307,28 @@ nlohmann::ordered_json ToJson(const Surveyed& surveyed) {
           {"spill_written", disk.written()},
           {"spill_errors", disk.errors()},
           {"transports", TransportsOf(server)},
+          {"draining", server.draining() != v1::DRAINING_NO},
           {"jobs", jobs}};
 }
 
 // A negative `indent` gives one line.
-void PrintJson(const std::vector<Surveyed>& servers, int indent) {
+void PrintJson(const Fleet& fleet, int indent) {
   nlohmann::ordered_json report;
-  for (const Surveyed& server : servers) report["servers"].push_back(ToJson(server));
+  for (const Surveyed& server : fleet.servers) {
+    report["servers"].push_back(ToJson(server, fleet.jobs));
+  }
   fmt::print("{}\n", report.dump(indent, ' ', false, nlohmann::json::error_handler_t::replace));
 }
 
-void PrintScreen(const std::vector<Surveyed>& servers, const Paces& paces) {
+void PrintScreen(const Fleet& fleet, const Paces& paces) {
   const char* clear = isatty(STDOUT_FILENO) != 0 ? "\x1b[H\x1b[2J" : "\n";
   const std::time_t now = std::time(nullptr);
   std::tm local{};
   localtime_r(&now, &local);
   fmt::print("{}{:%F %T}\n\n", clear, local);
-  PrintServers(servers);
-  PrintJobs(servers, &paces);
-  for (const Surveyed& server : servers) {
+  PrintServers(fleet.servers);
+  PrintJobs(fleet, &paces);
+  for (const Surveyed& server : fleet.servers) {
     if (!server.status.ok()) fmt::print("\n{}\n", MessageOf(server.status));
   }
 }
@@ -296,25 +341,25 @@ absl::Status WatchStatus(const ClientFlags& flags, double interval, bool json) {
   FARSTEP_ASSIGN_OR_RETURN(const Connector connect, client::MakeConnector(flags.credentials));
   for (Paces paces;;) {
     const Clock::time_point next = Clock::now() + Seconds(interval);
-    FARSTEP_ASSIGN_OR_RETURN(const std::vector<Surveyed> servers, Distinct(Survey(flags, connect)));
-    paces.Observe(servers);
-    json ? PrintJson(servers, -1) : PrintScreen(servers, paces);
+    FARSTEP_ASSIGN_OR_RETURN(const Fleet fleet, LookAtFleet(flags, connect));
+    paces.Observe(fleet.jobs);
+    json ? PrintJson(fleet, -1) : PrintScreen(fleet, paces);
     if (std::fflush(stdout) != 0) return absl::OkStatus();  // Its reader has gone.
     std::this_thread::sleep_until(next);
   }
 }
 
 absl::Status ShowStatus(const ClientFlags& flags, bool json) {
-  FARSTEP_ASSIGN_OR_RETURN(const std::vector<Surveyed> servers, Distinct(Survey(flags)));
+  FARSTEP_ASSIGN_OR_RETURN(const Connector connect, client::MakeConnector(flags.credentials));
+  FARSTEP_ASSIGN_OR_RETURN(const Fleet fleet, LookAtFleet(flags, connect));
   if (json) {
-    PrintJson(servers, 2);
+    PrintJson(fleet, 2);
   } else {
-    PrintServers(servers);
-    PrintJobs(servers, nullptr);
+    PrintServers(fleet.servers);
+    PrintJobs(fleet, nullptr);
   }
   std::fflush(stdout);
-  for (const Surveyed& server : servers) FARSTEP_RETURN_IF_ERROR(server.status);
-  return absl::OkStatus();
+  return CheckAnswers(fleet.servers, /*tolerated=*/false);
 }
 
 }  // namespace farstep::cli

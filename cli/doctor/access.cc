@@ -12,7 +12,7 @@
 
 #include "absl/strings/str_join.h"
 #include "cli/doctor/checks.h"
-#include "cli/survey.h"
+#include "cli/redundancy.h"
 #include "client/transport/transport_selector.h"
 #include "common/base/bytes.h"
 #include "common/base/status.h"
@@ -99,7 +99,7 @@ bool HasReadOnlyToken(client::ServerClient& client, double timeout) {
 }
 
 void CheckServer(const Surveyed& surveyed, Findings& findings) {
-  const auto& [client, status, server] = surveyed;
+  const auto& [client, status, server, listed] = surveyed;
   if (absl::IsUnauthenticated(status)) {
     return findings.Fail(client->address() + " refuses this host's token, or its lack of one",
                          "set FARSTEP_TOKEN_FILE to a copy of the server's --token-file");
@@ -121,6 +121,43 @@ void CheckServer(const Surveyed& surveyed, Findings& findings) {
     findings.Warn(fmt::format("{} is version {}, and this command {}", client->address(),
                               Printable(server.version()), FARSTEP_VERSION),
                   "install one version on every host");
+  }
+  if (server.draining() != v1::DRAINING_NO) {
+    findings.Warn(client->address() + " is being drained, and takes no new job",
+                  "restart it, or run `farstep drain " + client->address() + " --undo`");
+  }
+}
+
+// Whether the servers, which have one instruction set, could hold a job's replicas.
+void CheckRoomForReplicas(const std::vector<Surveyed>& servers, Findings& findings) {
+  std::set<uint64_t> incarnations;
+  std::set<std::string> hosts;
+  for (const Surveyed& server : servers) {
+    if (!server.status.ok()) continue;
+    if (!server.description.replicates()) {
+      return findings.Ok(server.client->address() + " is too old for replicas=2");
+    }
+    incarnations.insert(server.description.incarnation());
+    hosts.insert(server.description.host());
+  }
+  if (incarnations.size() < 2) return;
+  findings.Ok(hosts.size() > 1
+                  ? fmt::format("the servers are on {} hosts, so replicas=2 would outlast any one",
+                                hosts.size())
+                  : "the servers are on one host, so replicas=2 would outlast only a process");
+}
+
+void CheckJobsReplicas(const ClientFlags& flags, std::vector<Surveyed> servers,
+                       Findings& findings) {
+  const absl::StatusOr<Connector> connect = client::MakeConnector(flags.credentials);
+  if (connect.ok()) SurveyReplicas(servers, *connect, flags.timeout);
+  for (const SurveyedJob& job : JobsOn(servers)) {
+    if (!job.replicated()) continue;
+    const Redundancy found = RedundancyOf(job);
+    if (found.state == "redundant" && found.notes.empty()) continue;
+    findings.Warn(fmt::format("job {} is {}{}{}", Quoted(job.summary.name()), found.state,
+                              found.notes.empty() ? "" : ": ", absl::StrJoin(found.notes, "; ")),
+                  "restart the servers that have failed, and let the job take steps");
   }
 }
 
@@ -204,8 +241,12 @@ Findings CheckServers(const ClientFlags& flags) {
   }
   if (kernels.size() > 1) {
     findings.Warn("the servers' instruction sets differ: " + absl::StrJoin(kernels, ", "),
-                  "for results that do not depend on the placement, give all the same --isa");
+                  "for replicas, and for results that do not depend on the placement, give all "
+                  "the same --isa");
+  } else {
+    CheckRoomForReplicas(*servers, findings);
   }
+  CheckJobsReplicas(flags, *servers, findings);
   return findings;
 }
 
