@@ -17,6 +17,16 @@ tests:
       - {series: 'up{job="any", instance="steady"}', values: 1x25}
       - {series: 'farstep_jobs{job="any", instance="steady"}', values: 2x25}
       - {series: 'farstep_uptime_seconds{instance="reborn"}', values: 600+60x10 0+60x14}
+      - {series: 'up{job="any", instance="replaced"}', values: 1x12 stale}
+      - {series: 'farstep_jobs{job="any", instance="replaced"}', values: 1x12 stale}
+      - {series: 'farstep_job_replicas{job="any", instance="replaced", job_id="1"}', values: 2x12 stale}
+      - {series: 'farstep_job_replicas{job="any", instance="steady", job_id="1"}', values: 2x25}
+      - {series: 'farstep_job_replicas{job="any", instance="deleted", job_id="1"}', values: 2x12 stale}
+      - {series: 'farstep_job_replicas{job="any", instance="deleted", job_id="2"}', values: 2x12 stale}
+      - {series: 'farstep_uptime_seconds{instance="upgraded"}', values: 600+60x10 0+60x14}
+      - {series: 'farstep_draining{instance="upgraded"}', values: 0x8 1x1 0x14}
+      - {series: 'up{instance="upgraded"}', values: 1x25}
+      - {series: 'farstep_jobs{instance="upgraded"}', values: 1x9 0x1 1x13}
       - {series: 'farstep_uptime_seconds{instance="steady"}', values: 600+60x25}
       - {series: 'farstep_memory_budget_bytes{instance="crowded"}', values: 100000000000x25}
       - {series: 'farstep_memory_used_bytes{instance="crowded"}', values: 50000000000x25}
@@ -60,6 +70,38 @@ tests:
           - {labels: '{alertname="FarstepJobWithoutTrainers", job_name="left"}', value: 1}
           - {labels: '{alertname="FarstepStepsSkipped", job_name="diverging"}', value: 1}
 
+  - name: replicas
+    interval: 1m
+    input_series:
+      - {series: 'farstep_job_replicas{job_id="alone", instance="a"}', values: 2x25}
+      - {series: 'farstep_job_servers{job_id="alone", instance="a"}', values: 1x25}
+      - {series: 'farstep_job_servers_given_up_total{job_id="alone", instance="a"}', values: 1x25}
+      - {series: 'farstep_job_unreplicated_bytes{job_id="alone", instance="a"}', values: 100x25}
+      # It has no trainers, and its other server is dead.
+      - {series: 'farstep_job_replicas{job_id="idle", instance="a"}', values: 2x25}
+      - {series: 'farstep_job_servers{job_id="idle", instance="a"}', values: 2x25}
+      - {series: 'farstep_job_servers_given_up_total{job_id="idle", instance="a"}', values: 0x25}
+      - {series: 'farstep_job_unreplicated_bytes{job_id="idle", instance="a"}', values: 0x25}
+      # Server b has an outdated share.
+      - {series: 'farstep_job_replicas{job_id="rebuilt", instance="a"}', values: 2x25}
+      - {series: 'farstep_job_servers{job_id="rebuilt", instance="a"}', values: 2x25}
+      - {series: 'farstep_job_servers_given_up_total{job_id="rebuilt", instance="a"}', values: 2x25}
+      - {series: 'farstep_job_unreplicated_bytes{job_id="rebuilt", instance="a"}', values: 100x5 0x19}
+      - {series: 'farstep_job_replicas{job_id="rebuilt", instance="b"}', values: 2x25}
+      - {series: 'farstep_job_servers{job_id="rebuilt", instance="b"}', values: 4x25}
+      - {series: 'farstep_job_servers_given_up_total{job_id="rebuilt", instance="b"}', values: 1x25}
+      - {series: 'farstep_job_unreplicated_bytes{job_id="rebuilt", instance="b"}', values: 100x25}
+      - {series: 'farstep_job_replicas{job_id="rebuilt", instance="c"}', values: 2x25}
+      - {series: 'farstep_job_servers{job_id="rebuilt", instance="c"}', values: 2x25}
+      - {series: 'farstep_job_servers_given_up_total{job_id="rebuilt", instance="c"}', values: 2x25}
+      - {series: 'farstep_job_unreplicated_bytes{job_id="rebuilt", instance="c"}', values: 100x5 0x19}
+    promql_expr_test:
+      - expr: count by (alertname, job_id) (ALERTS{alertstate="firing"})
+        eval_time: 20m
+        exp_samples:
+          - {labels: '{alertname="FarstepJobDegraded", job_id="alone"}', value: 1}
+          - {labels: '{alertname="FarstepJobDegraded", job_id="idle"}', value: 1}
+
   - name: disks
     interval: 1m
     input_series:
@@ -75,6 +117,7 @@ tests:
     interval: 1m
     input_series:
       - {series: 'farstep_job_age_seconds{job_name="never"}', values: 20000+60x30}
+      - {series: 'farstep_job_age_seconds{job_name="never", instance="joined"}', values: 0+60x30}
       - {series: 'farstep_job_steps_total{job_name="never"}', values: 1+1x30}
       - {series: 'farstep_job_age_seconds{job_name="recent"}', values: 20000+60x30}
       - {series: 'farstep_job_steps_total{job_name="recent"}', values: 1+1x30}

@@ -7,6 +7,9 @@
 # The arguments go to torchrun. FARSTEP_SERVE_* variables reach the servers. Five minutes before
 # the time limit, it stops the trainers and saves their named jobs in $FARSTEP_SAVE_TO.
 #
+# With FARSTEP_REPLICAS=2, training goes on when a server dies, and that server is started again.
+# `.farstep-JOBID-*/drain NODE [FLAG...]` empties a node's server.
+#
 #SBATCH --job-name=farstep --ntasks-per-node=1 --exclusive --mem=0 --gpus-per-node=8
 #SBATCH --signal=B:USR1@300
 #SBATCH hetjob
@@ -18,6 +21,7 @@ export FARSTEP_NODE_SUFFIX=${FARSTEP_NODE_SUFFIX:-}
 readonly patience=${FARSTEP_START_TIMEOUT:-300}
 # The folder that the optimizer has as checkpoint=.
 readonly save_to=${FARSTEP_SAVE_TO:-${FARSTEP_SERVE_DATA_DIR:-}}
+export FARSTEP_REPLICAS=${FARSTEP_REPLICAS:-1}
 time_is_short=''
 trap 'time_is_short=1' USR1
 
@@ -32,13 +36,44 @@ run_server() {
     > >(read -r line && echo "$SLURMD_NODENAME ${line##*:} $SLURM_STEP_ID")
 }
 
+# As run_server, but starts it again on the same port whenever it ends, until this is told to stop.
+keep_server() {
+  local listen=${FARSTEP_SERVE_LISTEN:-0.0.0.0:0} port='' server='' stopping='' line output
+  trap 'stopping=1; kill "$server" 2>/dev/null' INT TERM
+  until [[ -n $stopping ]]; do
+    exec {output}< <(exec farstep serve --listen "$listen" --token-file "$FARSTEP_TOKEN_FILE")
+    server=$!
+    read -r line <&"$output"
+    exec {output}<&-
+    if [[ -z $port ]]; then
+      port=${line##*:}
+      echo "$SLURMD_NODENAME ${port:-none} $SLURM_STEP_ID"
+      [[ -n $port ]] || return 1
+      listen=${listen%:*}:$port
+    fi
+    wait "$server"
+    # The server may have got the step's signal first.
+    [[ -n $stopping ]] || sleep 1
+    [[ -n $stopping ]] || echo "train.sbatch: starting the server on $SLURMD_NODENAME again" >&2
+  done
+  wait
+}
+
+# drain NODE FLAG...: what the private folder's command of that name runs.
+drain() {
+  [[ -n ${1:-} && -v ports[$1] ]] || die "name one of the servers' nodes: ${!ports[*]}"
+  exec farstep drain "$1$FARSTEP_NODE_SUFFIX:${ports[$1]}" "${@:2}"
+}
+
 # Becomes a node's torchrun, with a rank for each of its GPUs.
 run_trainers() { exec torchrun --nproc-per-node "${SLURM_GPUS_ON_NODE:-1}" "$@"; }
 
 # on_nodes COMPONENT FUNCTION ARGUMENT...: becomes a job step that runs the function on each node.
 # RDMA locks its buffers, and Slurm hands on the login node's soft limit, which is often small.
 on_nodes() {
-  exec srun --het-group="$1" --export=ALL --cpu-bind=none --kill-on-bad-exit --input=none \
+  local on_failure=(--kill-on-bad-exit)
+  [[ $2 != keep_server ]] || on_failure=(--kill-on-bad-exit=0 --no-kill --wait=0)
+  exec srun --het-group="$1" --export=ALL --cpu-bind=none "${on_failure[@]}" --input=none \
     bash -c "ulimit -Sl hard; $(declare -f "$2"); $2"' "$@"' "$2" "${@:3}"
 }
 
@@ -75,6 +110,12 @@ clean_up() {
 [[ ${SLURM_HET_SIZE:-} == 2 ]] || die "submit it with: sbatch GPU_NODES : SERVER_NODES train.sbatch"
 mapfile -t gpu_nodes < <(scontrol show hostnames "$SLURM_JOB_NODELIST_HET_GROUP_0")
 mapfile -t server_nodes < <(scontrol show hostnames "$SLURM_JOB_NODELIST_HET_GROUP_1")
+case $FARSTEP_REPLICAS in
+  1) serve=run_server ;;
+  2) serve=keep_server ;;
+  *) die "FARSTEP_REPLICAS must be 1 or 2" ;;
+esac
+((${#server_nodes[@]} >= FARSTEP_REPLICAS)) || die "FARSTEP_REPLICAS=2 needs two nodes for servers"
 [[ -n $save_to ]] ||
   echo "train.sbatch: without FARSTEP_SAVE_TO, nothing will be saved at the time limit" >&2
 
@@ -85,14 +126,16 @@ trap 'exit 143' TERM INT
 export FARSTEP_TOKEN_FILE=$private/token
 od -An -vN32 -tx1 /dev/urandom | tr -d ' \n' >"$FARSTEP_TOKEN_FILE"
 
-exec {reports}< <(on_nodes 1 run_server)
+exec {reports}< <(on_nodes 1 "$serve")
 servers=$!
 declare -A ports=()
 deadline=$((SECONDS + patience))
 while ((${#ports[@]} < ${#server_nodes[@]} && SECONDS < deadline)) &&
   read -r -t $((deadline - SECONDS)) -u "$reports" node port step; do
   # A site's task prolog may print too.
-  if [[ " ${server_nodes[*]} " == *" $node "* ]]; then ports[$node]=$port server_step=$step; fi
+  [[ " ${server_nodes[*]} " == *" $node "* ]] || continue
+  [[ $port != none ]] || die "no server on $node: it failed, as logged above"
+  ports[$node]=$port server_step=$step
 done
 
 addresses=() missing=()
@@ -104,6 +147,13 @@ done
   die "no server on ${missing[*]}: it failed, as logged above, or took over $patience s to start"
 FARSTEP_SERVERS=$(IFS=,; echo "${addresses[*]}")
 export FARSTEP_SERVERS
+{
+  echo '#!/usr/bin/env bash'
+  declare -p ports FARSTEP_NODE_SUFFIX FARSTEP_TOKEN_FILE
+  declare -f die drain
+  echo 'drain "$@"'
+} >"$private/drain"
+chmod +x "$private/drain"
 # Proves that a GPU node reaches them, before any model is loaded.
 farstep status --timeout "$patience"
 

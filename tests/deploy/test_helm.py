@@ -20,7 +20,8 @@ EVERYTHING = {
     "port": 7171,
     "token": {"existingSecret": "word"},
     "readToken": {"existingSecret": "lesser-word"},
-    "tls": {"existingSecret": "certificate", "mutual": True},
+    "tls": {"existingSecret": "certificate", "mutual": True, "peers": True},
+    "updateStrategy": "RollingUpdate",
     "checkpoints": {"enabled": True, "storageClass": "shared"},
     "spill": {"enabled": True, "storageClass": "nvme"},
     "podSecurityContext": {"seccompProfile": {"type": "Unconfined"}},
@@ -36,6 +37,7 @@ EVERYTHING = {
 LEAST = {
     "metrics": {"enabled": False},
     "blockEvictions": False,
+    "separateNodes": True,
     "checkpoints": {"enabled": True, "existingClaim": "data"},
 }
 # What the kubelet does for each kind of probe.
@@ -88,7 +90,11 @@ def start_pods(objects, image, network, volumes):
     for host in hosts:
         image.serve(host, container["args"], environment, mounts, user)
         run(*kubelet.command(sys.executable, "-c", PROBES[kind], host.name, str(port)))
-    return lambda *command: run(*image.command(hosts[0], command, environment, mounts, user))
+
+    def in_pod(*command, pod=0, how=run):
+        return how(*image.command(hosts[pod], command, environment, mounts, user))
+
+    return in_pod
 
 
 @pytest.mark.parametrize("values", [{}, EVERYTHING, LEAST], ids=["defaults", "everything", "least"])
@@ -134,6 +140,8 @@ def test_the_chart_has_the_products_version():
         ({"memory": "3Gi"}, "at least 4Gi"),
         ({"extraResources": {"memory": "1Gi"}}, "memory"),
         ({"tls": {"mutual": True}}, "tls.mutual needs tls.existingSecret"),
+        ({"tls": {"peers": True}}, "tls.peers needs tls.existingSecret"),
+        ({"updateStrategy": "RollingUpdate", "drain": {"enabled": False}}, "needs drain.enabled"),
         ({"spill": {"enabled": True}}, "spill needs io_uring"),
         ({**EVERYTHING, **LEAST}, "set podSecurityContext.fsGroup"),
         ({"readToken": {"existingSecret": "opt-farstep"}}, "readToken.existingSecret must not"),
@@ -172,6 +180,26 @@ def test_an_existing_claim_gets_no_fs_group_unless_one_is_given():
     assert group({**LEAST, "podSecurityContext": {"fsGroup": 1000}}) == 1000
 
 
+def test_pods_are_evicted_one_at_a_time_and_have_time_to_drain():
+    def allowed(values):
+        return render(values).get("PodDisruptionBudget", {}).get("spec", {}).get("maxUnavailable")
+
+    assert allowed({}) == 0
+    assert allowed({"blockEvictions": False}) == 1
+    assert allowed({"blockEvictions": False, "drain": {"enabled": False}}) is None
+    assert "lifecycle" not in container_of(render({"drain": {"enabled": False}}))
+    objects = render({"drain": {"seconds": 900}})
+    assert "--wait=900" in container_of(objects)["lifecycle"]["preStop"]["exec"]["command"]
+    assert objects["StatefulSet"]["spec"]["template"]["spec"]["terminationGracePeriodSeconds"] > 900
+
+
+def test_the_network_policy_admits_the_servers_own_calls():
+    trainers = {"podSelector": {"matchLabels": {"role": "trainer"}}}
+    objects = render({"networkPolicy": {"enabled": True, "trainers": [trainers]}})
+    own = {"podSelector": objects["StatefulSet"]["spec"]["selector"]}
+    assert objects["NetworkPolicy"]["spec"]["ingress"][0]["from"] == [own, trainers]
+
+
 def test_a_trainer_reaches_every_pod_by_the_services_name(image, network):
     objects = render({"memory": "5Gi", "cpus": 3, "checkpoints": {"enabled": True}})
     secret, claim = network.folder / "secret", network.folder / "claim"
@@ -201,13 +229,14 @@ def test_a_trainer_reaches_every_pod_by_the_services_name(image, network):
     assert "farstep_" in trainer.fetch(f"http://pod-1:{port}/metrics")
 
 
-def test_pods_with_mutual_tls_pass_their_probes_and_serve(image, network, token):
-    tls = {"existingSecret": "certificate", "mutual": True}
-    objects = render({"memory": "4Gi", "token": {"existingSecret": "word"}, "tls": tls})
+def start_pods_with_tls(image, network, token, replicas, **tls):
+    """Returns the objects, a way to run commands in a pod, and the folder of the secrets."""
+    values = {"memory": "4Gi", "replicas": replicas, "token": {"existingSecret": "word"}}
+    objects = render({**values, "tls": {"existingSecret": "certificate", **tls}})
     assert "Secret" not in objects
     files = network.folder / "secret"
     files.mkdir()
-    token = token.rename(files / "token")
+    token.rename(files / "token")
     request = "openssl req -x509 -newkey rsa:2048 -nodes -days 2"
     signed = f"-CA ca.crt -CAkey ca.key -addext subjectAltName=DNS:{SERVICE}"
     for name, flags in (("ca", ""), ("tls", signed)):
@@ -215,12 +244,36 @@ def test_pods_with_mutual_tls_pass_their_probes_and_serve(image, network, token)
         run(*command.split(), cwd=files)
     (files / "tls.key").chmod(0o644)
     volumes = {("token", "word"): files, ("tls", "certificate"): files}
-    in_pod = start_pods(objects, image, network, volumes)
+    return objects, start_pods(objects, image, network, volumes), files
+
+
+def test_pods_with_mutual_tls_pass_their_probes_and_serve(image, network, token):
+    _, in_pod, files = start_pods_with_tls(image, network, token, 2, mutual=True)
     assert len(json.loads(in_pod("farstep", "status", "--json"))["servers"]) == 2
 
     trainer = network.add("trainer")
-    client = {"FARSTEP_SERVERS": f"{SERVICE}:7070", "FARSTEP_TOKEN_FILE": token}
+    client = {"FARSTEP_SERVERS": f"{SERVICE}:7070", "FARSTEP_TOKEN_FILE": files / "token"}
     client["FARSTEP_TLS_CA"] = files / "ca.crt"
     assert attempt(*trainer.command("farstep", "status", environment=client)).returncode == 1
     client |= {"FARSTEP_TLS_CERT": files / "tls.crt", "FARSTEP_TLS_KEY": files / "tls.key"}
     assert len(trainer.status(client)) == 2
+
+
+def test_pods_hand_their_jobs_on_before_they_stop_and_the_last_gives_up(image, network, token):
+    objects, in_pod, files = start_pods_with_tls(image, network, token, 3, peers=True)
+    client = {"FARSTEP_SERVERS": f"{SERVICE}:7070", "FARSTEP_TOKEN_FILE": files / "token"}
+    client["FARSTEP_TLS_CA"] = files / "ca.crt"
+    trainer = network.add("trainer")
+    trainer.train(client, "--job=plain")
+    trainer.train(client | {"FARSTEP_REPLICAS": "2"}, "--job=twice")
+    hook = container_of(objects)["lifecycle"]["preStop"]["exec"]["command"]
+    for pod, health in enumerate(["redundant", "degraded"]):
+        in_pod(*hook, pod=pod)
+        jobs = [server["jobs"] for server in trainer.status(client)]
+        assert sorted(map(len, jobs)) == [0] * (pod + 1) + [2] * (2 - pod)
+        assert sum(job["parameters"] for own in jobs for job in own) == 2 << 20
+        assert max(jobs, key=len)[0]["step"] == 1
+        assert health in in_pod("farstep", "status")
+    last = in_pod(*hook, pod=2, how=attempt)
+    assert last.returncode == 1
+    assert "no server of --to takes jobs" in last.stderr

@@ -191,3 +191,23 @@ def test_a_job_with_nowhere_to_save_says_so_and_uses_its_last_minutes(cluster):
     (cluster.home / "done").touch()
     assert cluster.finish(job) == 0
     assert "without FARSTEP_SAVE_TO" in cluster.output(job)
+
+
+def test_with_replicas_training_outlasts_a_servers_death_and_a_drain(cluster):
+    job = cluster.submit(TRAINER, "--job=run", "--until=enough", FARSTEP_REPLICAS="2")
+    wait_until(lambda: '"ranks": 2' in cluster.output(job), "the trainers have taken a step")
+    os.kill(cluster.servers()[0], signal.SIGKILL)
+    wait_until(lambda: "two copies again" in cluster.output(job), "the server has come back")
+    assert re.search(r"starting the server on mem\d again", cluster.output(job))
+    (private,) = cluster.home.glob(".farstep*")
+    drain = f"/home/{cluster.home.name}/{private.name}/drain"
+    assert "is empty" in cluster.run(drain, "mem2", "--degrade")
+    (cluster.home / "enough").touch()
+    assert cluster.finish(job) == 0
+    assert "srun: error" not in cluster.output(job)
+
+
+def test_with_replicas_a_server_that_cannot_start_is_not_tried_again(cluster):
+    job = cluster.submit("train.py", FARSTEP_REPLICAS="2", FARSTEP_SERVE_ISA="none")
+    assert cluster.finish(job) == 1
+    assert "no server on mem" in cluster.output(job)

@@ -4,6 +4,7 @@ import argparse
 import json
 import os
 import signal
+import time
 
 import torch
 import torch.distributed as dist
@@ -11,11 +12,20 @@ import torch.distributed as dist
 import farstep
 
 
+def agreed(seen: bool) -> bool:
+    """Whether any rank has seen it."""
+    votes = torch.tensor(int(seen))
+    if dist.is_initialized():
+        dist.all_reduce(votes)
+    return bool(votes)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser()
     parser.add_argument("--save", metavar="FOLDER")
     parser.add_argument("--job", help="leave the job on the servers under this name")
     parser.add_argument("--stay", action="store_true", help="then wait to be killed")
+    parser.add_argument("--until", metavar="FILE", help="then step until this exists")
     arguments = parser.parse_args()
     # Servers in the folder's group may then write to it.
     os.umask(0o002)
@@ -34,6 +44,13 @@ def main() -> None:
             opt.save(arguments.save)
         if rank == 0:
             print(json.dumps({"servers": opt.servers, "ranks": ranks}), flush=True)
+        while arguments.until and not agreed(os.path.exists(arguments.until)):
+            # With one gradient throughout, each of Adam's steps is as long as the learning rate.
+            before = weights.detach().clone()
+            weights.grad = torch.full_like(weights, 1 + 2 * rank)
+            opt.step()
+            torch.testing.assert_close(weights.detach(), before - 0.1, atol=1e-3, rtol=1e-5)
+            time.sleep(0.1)
         if arguments.stay:
             signal.pause()
     if dist.is_initialized():

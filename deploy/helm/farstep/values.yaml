@@ -1,3 +1,4 @@
+# The number of servers. How many copies a job keeps is its trainers' choice.
 replicas: 2
 
 image:
@@ -27,9 +28,11 @@ readToken:
   existingSecret: ""
 
 tls:
-  # A Secret with the keys tls.crt and tls.key, which turns TLS on. `farstep status` in a pod
-  # also needs ca.crt.
+  # A Secret with the keys tls.crt and tls.key, which turns TLS on. `farstep status` in a pod,
+  # and the drain, also need ca.crt.
   existingSecret: ""
+  # The Secret has ca.crt, so that servers can call each other, as replicas need. `mutual` implies it.
+  peers: false
   # Admits only clients that the Secret's ca.crt has signed.
   mutual: false
 
@@ -61,12 +64,21 @@ logFormat: json
 extraArgs: []
 extraEnv: []
 
-# Refuses evictions, such as a node's drain, since a server's jobs end with it.
+# Before a pod stops, `farstep drain --degrade` takes its jobs to the other pods.
+drain:
+  enabled: true
+  # After this long the pod stops all the same, as it does if the others have no room.
+  seconds: 600
+
+# With RollingUpdate, an upgrade drains and replaces one pod after the other.
+updateStrategy: OnDelete
+
+# Refuses evictions, such as a node's drain. With false, one pod at a time is drained and evicted.
 blockEvictions: true
 
 networkPolicy:
   enabled: false
-  # The peers that may reach the servers' port. By default, the pods of this namespace.
+  # Who may reach the servers' port, besides the servers. By default, the pods of this namespace.
   trainers:
     - podSelector: {}
 
@@ -91,5 +103,7 @@ podAnnotations: {}
 priorityClassName: ""
 nodeSelector: {}
 tolerations: []
-# By default, servers prefer separate nodes, so that each has a link of its own.
+# Servers prefer separate nodes, so that each has its own link and fails alone. This requires them.
+separateNodes: false
+# Replaces that rule.
 affinity: {}

@@ -3,6 +3,16 @@
 {{- contains "farstep" .Release.Name | ternary .Release.Name (print .Release.Name "-farstep") | trunc 52 | trimSuffix "-" -}}
 {{- end }}
 
+{{/* It resolves to every pod, and the servers' certificate names it. */}}
+{{- define "farstep.host" -}}
+{{ include "farstep.name" . }}.{{ .Release.Namespace }}.svc
+{{- end }}
+
+{{/* Not empty if pods are drained. `helm upgrade --reuse-values` may lack the key. */}}
+{{- define "farstep.drains" -}}
+{{- if (.Values.drain).enabled }}yes{{ end -}}
+{{- end }}
+
 {{- define "farstep.selector" -}}
 app.kubernetes.io/name: farstep
 app.kubernetes.io/instance: {{ .Release.Name | quote }}

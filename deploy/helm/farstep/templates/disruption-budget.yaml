@@ -1,10 +1,10 @@
-{{- if .Values.blockEvictions }}
+{{- if or .Values.blockEvictions (include "farstep.drains" .) }}
 apiVersion: policy/v1
 kind: PodDisruptionBudget
 metadata:
   {{- include "farstep.metadata" . | nindent 2 }}
 spec:
-  maxUnavailable: 0
+  maxUnavailable: {{ .Values.blockEvictions | ternary 0 1 }}
   unhealthyPodEvictionPolicy: AlwaysAllow
   selector:
     matchLabels:

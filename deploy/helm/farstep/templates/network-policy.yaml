@@ -12,6 +12,10 @@ spec:
     - ports:
         - port: grpc
       from:
+        # Servers call each other for replicas and moves.
+        - podSelector:
+            matchLabels:
+              {{- include "farstep.selector" . | nindent 14 }}
         {{- toYaml .Values.networkPolicy.trainers | nindent 8 }}
     {{- if .Values.metrics.enabled }}
     - ports:

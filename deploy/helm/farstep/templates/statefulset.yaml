@@ -1,6 +1,13 @@
 {{- if and .Values.tls.mutual (not .Values.tls.existingSecret) }}
 {{- fail "tls.mutual needs tls.existingSecret, with tls.crt, tls.key and ca.crt" }}
 {{- end }}
+{{- if and .Values.tls.peers (not .Values.tls.existingSecret) }}
+{{- fail "tls.peers needs tls.existingSecret, with tls.crt, tls.key and ca.crt" }}
+{{- end }}
+{{- $strategy := .Values.updateStrategy | default "OnDelete" }}
+{{- if and (eq $strategy "RollingUpdate") (not (include "farstep.drains" .)) }}
+{{- fail "RollingUpdate needs drain.enabled, or an upgrade would lose every job" }}
+{{- end }}
 {{- if and .Values.metrics.enabled (eq (int .Values.metrics.port) (int .Values.port)) }}
 {{- fail "metrics.port must differ from port" }}
 {{- end }}
@@ -30,9 +37,12 @@ spec:
   serviceName: {{ include "farstep.name" . }}
   replicas: {{ .Values.replicas }}
   podManagementPolicy: Parallel
-  # A restart loses a server's jobs, so a change reaches a pod only when it is deleted.
   updateStrategy:
-    type: OnDelete
+    type: {{ $strategy }}
+  {{- if eq $strategy "RollingUpdate" }}
+  # The next pod's drain must find this one by the service's name, which resolvers cache.
+  minReadySeconds: 60
+  {{- end }}
   selector:
     matchLabels:
       {{- include "farstep.selector" . | nindent 6 }}
@@ -45,6 +55,9 @@ spec:
     spec:
       automountServiceAccountToken: false
       enableServiceLinks: false
+      {{- if include "farstep.drains" . }}
+      terminationGracePeriodSeconds: {{ add .Values.drain.seconds 60 }}
+      {{- end }}
       securityContext:
         {{- toYaml $security | nindent 8 }}
       containers:
@@ -68,6 +81,9 @@ spec:
             {{- if .Values.tls.mutual }}
             - --tls-client-ca=/etc/farstep/tls/ca.crt
             {{- end }}
+            {{- if .Values.tls.peers }}
+            - --tls-peer-ca=/etc/farstep/tls/ca.crt
+            {{- end }}
             {{- if .Values.checkpoints.enabled }}
             - {{ print "--data-dir=" .Values.checkpoints.path | quote }}
             {{- end }}
@@ -81,9 +97,9 @@ spec:
             - {{ quote . }}
             {{- end }}
           env:
-            # For `farstep status` in the pod.
+            # For `farstep status` and `farstep drain` in the pod.
             - name: FARSTEP_SERVERS
-              value: {{ include "farstep.name" . }}.{{ .Release.Namespace }}.svc:{{ .Values.port }}
+              value: {{ include "farstep.host" . }}:{{ .Values.port }}
             - name: FARSTEP_TOKEN_FILE
               value: /etc/farstep/token/token
             {{- if .Values.tls.existingSecret }}
@@ -106,6 +122,19 @@ spec:
             - name: metrics
               containerPort: {{ .Values.metrics.port }}
             {{- end }}
+          {{- if include "farstep.drains" . }}
+          # When all pods stop at once, --to has none that takes jobs, and the drain gives up.
+          lifecycle:
+            preStop:
+              exec:
+                command:
+                  - farstep
+                  - drain
+                  - {{ include "farstep.host" . }}@127.0.0.1:{{ .Values.port }}
+                  - --to={{ include "farstep.host" . }}:{{ .Values.port }}
+                  - --degrade
+                  - --wait={{ .Values.drain.seconds }}
+          {{- end }}
           startupProbe:
             {{- include "farstep.probe" . | nindent 12 }}
             periodSeconds: 2
@@ -114,7 +143,7 @@ spec:
             {{- include "farstep.probe" . | nindent 12 }}
             periodSeconds: 10
             timeoutSeconds: 10
-          # Waits for five minutes, since a restart costs every job on the server.
+          # Waits for five minutes, since a restart costs every job without replicas.
           livenessProbe:
             {{- include "farstep.probe" . | nindent 12 }}
             periodSeconds: 30
@@ -205,6 +234,13 @@ spec:
       affinity:
         {{- if .Values.affinity }}
         {{- toYaml .Values.affinity | nindent 8 }}
+        {{- else if .Values.separateNodes }}
+        podAntiAffinity:
+          requiredDuringSchedulingIgnoredDuringExecution:
+            - topologyKey: kubernetes.io/hostname
+              labelSelector:
+                matchLabels:
+                  {{- include "farstep.selector" . | nindent 18 }}
         {{- else }}
         podAntiAffinity:
           preferredDuringSchedulingIgnoredDuringExecution:
