@@ -17,7 +17,7 @@ from processes import OWN_DEVICES
 # These make links of their own, in a network namespace that ends with them.
 NETWORKED = (
     *("overlap", "accumulation", "many_servers", "slow_link", "plan", "streaming"),
-    *("smaller_pushes", "readers"),
+    *("smaller_pushes", "readers", "replicas"),
 )
 BENCHMARKS = (
     *("rules", "smaller_state"),
@@ -70,8 +70,8 @@ def main() -> int:
 
     if args.rows_to:
         # Otherwise the embedded cases would run on the user's servers.
-        os.environ.pop("FARSTEP_SERVERS", None)
-        os.environ.pop("FARSTEP_TRANSPORT", None)
+        for name in ("SERVERS", "REPLICAS", "SPARES", "TRANSPORT"):
+            os.environ.pop(f"FARSTEP_{name}", None)
         measured = importlib.import_module(args.names[0]).run()
         args.rows_to.write_text(json.dumps([asdict(row) for row in measured]))
         return 0

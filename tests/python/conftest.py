@@ -5,6 +5,7 @@ from contextlib import ExitStack, closing
 import pytest
 import torch
 
+import access
 import devices
 import farstep
 import streamed
@@ -37,7 +38,8 @@ def pytest_report_header():
 
 @pytest.fixture(scope="session", autouse=True)
 def no_servers_from_the_environment():
-    for name in ("SERVERS", "TOKEN_FILE", "TLS_CA", "TLS_CERT", "TLS_KEY", "TRANSPORT", "TIMELINE"):
+    credentials = ("TOKEN_FILE", "TLS_CA", "TLS_CERT", "TLS_KEY")
+    for name in ("SERVERS", "REPLICAS", "SPARES", "TRANSPORT", "TIMELINE", *credentials):
         os.environ.pop(f"FARSTEP_{name}", None)
 
 
@@ -126,6 +128,12 @@ def start_server():
             return server
 
         yield start
+
+
+@pytest.fixture(scope="session")
+def files(tmp_path_factory):
+    """The folder of tokens and certificates, for `access.sides`."""
+    return access.make_files(tmp_path_factory.mktemp("my secrets"))
 
 
 @pytest.fixture

@@ -73,6 +73,34 @@ command_test_large() {
   in_venv pytest -m large "$@"
 }
 
+# check_count NAME [N]
+check_count() {
+  [[ $# -le 2 && ${2:-1} =~ ^[1-9][0-9]{0,8}$ ]] || die "$1 takes one number, of at least 1"
+}
+
+command_test_kills() {
+  check_count test-kills "$@"
+  command_build
+  cd "$root"
+  FARSTEP_KILLS=${1:-200} in_venv pytest --timeout=0 --capture=tee-sys \
+    tests/python/replicas/test_many_kills.py
+}
+
+command_simulate() {
+  check_count simulate "$@"
+  need_packages "${build_packages[@]}" "${test_packages[@]}"
+  need_requirements requirements.txt
+  configure_all
+  compile build simulation_test
+  local total=${1:-100000} first=${FARSTEP_FIRST_SCHEDULE:-1} parts count
+  for ((parts = $(nproc); total > 0; parts--, total -= count, first += count)); do
+    count=$(((total + parts - 1) / parts))
+    echo "FARSTEP_FIRST_SCHEDULE=$first FARSTEP_SCHEDULES=$count" \
+      "build/tests/simulation_test --gtest_filter=*Every*"
+  done | (cd "$root" && GTEST_BRIEF=1 xargs --max-args=4 --max-procs=0 env) ||
+    die "a schedule failed; FARSTEP_FIRST_SCHEDULE=SEED ./dev simulate 1 shows its log"
+}
+
 command_test_oldest() {
   command_build
   need_stack oldest

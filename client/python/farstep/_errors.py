@@ -23,6 +23,9 @@ class Error(Exception):
     - "other_dtype": The job has a tensor in another dtype.
     - "lease_lost": The version that a reader was reading has been replaced.
     - "unpublished": The job offers readers no version.
+    - "given_up": A job with replicas has gone on without this server.
+    - "state_lost": A server's disk has lost some of the job's state.
+    - "no_peer": A server cannot call another one.
     """
 
     reason: str | None = None

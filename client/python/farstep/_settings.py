@@ -117,6 +117,9 @@ class Settings:
     spill: tuple[bytes, int] | None  # An embedded server's folder, and its memory.
     early_weights: bool = False
     publish_every: int = 0
+    replicas: int = 1
+    spares: Sequence[str] = ()
+    failover: float = 3.0
 
     def __post_init__(self) -> None:
         if self.publish_every:
@@ -138,6 +141,13 @@ class Settings:
                 "a named job outlives its trainers, which an embedded server does not; start "
                 "`farstep serve`, and pass servers= or set FARSTEP_SERVERS"
             )
+        if self.replicas > 1 and not self.servers:
+            raise UsageError(
+                "replicas=2 keeps the state on two servers, and an embedded server is only one; "
+                "start at least two with `farstep serve`, and pass servers= or set FARSTEP_SERVERS"
+            )
+        if self.spares and self.replicas == 1:
+            raise UsageError("spares= is for a job with replicas; pass replicas=2, or leave it out")
 
     def check_readable(self, feature: str) -> None:
         if not self.servers:
@@ -173,6 +183,8 @@ class Settings:
         options.pin_memory, options.early_weights = self.pin_memory, self.early_weights
         options.transport, options.deltas = self.transport, self.deltas
         options.gradients, options.publish_every = self.gradients, self.publish_every
+        options.replicas, options.spares = self.replicas, list(self.spares)
+        options.failover = self.failover
         return options
 
 
@@ -212,18 +224,45 @@ def parse_size(name: str, size: int | str) -> int:
     return count(name, int(float(parts[1]) * unit), 1)
 
 
+def _addresses(name: str, given: str | Sequence[str]) -> list[str]:
+    listed = given.split(",") if isinstance(given, str) else given
+    if not isinstance(listed, Sequence) or not all(isinstance(entry, str) for entry in listed):
+        raise UsageError(f'{name} must be "HOST:PORT,HOST:PORT" or a list, not {given!r}')
+    return [entry.strip() for entry in listed if entry.strip()]
+
+
 def parse_servers(servers: str | Sequence[str] | None) -> list[str]:
     if servers is None:
         servers = os.environ.get("FARSTEP_SERVERS", "").strip()
         if not servers:
             return []
-    listed = servers.split(",") if isinstance(servers, str) else servers
-    if not isinstance(listed, Sequence) or not all(isinstance(entry, str) for entry in listed):
-        raise UsageError(f'servers must be "HOST:PORT,HOST:PORT" or a list, not {servers!r}')
-    addresses = [entry.strip() for entry in listed if entry.strip()]
-    if not addresses:
+    if not (addresses := _addresses("servers", servers)):
         raise UsageError("servers is empty; leave it out to use an embedded server")
     return addresses
+
+
+def parse_replicas(replicas: int | None) -> int:
+    if replicas is None:
+        text = os.environ.get("FARSTEP_REPLICAS", "").strip() or "1"
+        if text not in ("1", "2"):
+            raise UsageError(f"$FARSTEP_REPLICAS must be 1 or 2, not {text!r}")
+        return int(text)
+    if isinstance(replicas, bool) or not hasattr(replicas, "__index__") or replicas not in (1, 2):
+        raise UsageError(f"replicas must be 1 or 2, not {replicas!r}")
+    return operator.index(replicas)
+
+
+def parse_spares(spares: str | Sequence[str] | None, replicas: int = 2) -> list[str]:
+    """$FARSTEP_SPARES is only for the jobs that have a use for it."""
+    if spares is None:
+        spares = os.environ.get("FARSTEP_SPARES", "") if replicas > 1 else ""
+    return _addresses("spares", spares)
+
+
+def parse_failover(seconds: float) -> float:
+    if isinstance(seconds, bool):
+        raise UsageError(f"failover must be seconds, not {seconds}; replicas=2 turns it on")
+    return number("failover", seconds, above_zero=True)
 
 
 def parse_job(name: str | None) -> str:

@@ -5,6 +5,7 @@ clone these tests are skipped.
 """
 
 import json
+import re
 import shutil
 import subprocess
 import sys
@@ -123,7 +124,8 @@ import sys, torch, farstep
 for job in sys.argv[2:]:
     weight = torch.nn.Parameter(torch.ones(5, dtype=torch.bfloat16))
     try:
-        farstep.AdamW([weight], servers=sys.argv[1], job=job, resume=True, timeout=20)
+        heir = farstep.AdamW([weight], servers=sys.argv[1], job=job, resume=True, timeout=20)
+        print("took", heir.user_state)
     except farstep.Error as error:
         print("refused", repr(str(error)))
 """
@@ -145,6 +147,25 @@ def test_it_cannot_take_over_a_job_whose_state_it_does_not_know(released_package
             rule, [ones(5)], servers=address, job=job, resume=True, **options
         ) as heir:
             assert_equal(whole_state(heir), state)
+
+
+@pytest.mark.timeout(300, func_only=True)
+def test_it_takes_over_a_job_on_several_servers_unless_that_has_replicas(
+    released_package, start_server
+):
+    servers = addresses([start_server() for _ in range(3)])
+    for replicas in (1, 2):
+        options = {"servers": servers, "job": f"{replicas} copies", "replicas": replicas}
+        with farstep.AdamW([ones(5)], **options) as optimizer:
+            optimizer.user_state = b"kept"
+            step_with(optimizer, 1)
+            expected = whole_state(optimizer)
+    words = "-c", TAKE_OVER, ",".join(reversed(servers)), "1 copies", "2 copies"
+    env = {"PYTHONPATH": str(released_package)}
+    result = run_command(*words, program=(sys.executable,), env=env)
+    assert re.fullmatch("took b'kept'\nrefused .*replicas.*\n", result.stdout), result
+    with farstep.AdamW([ones(5)], resume=True, **options) as heir:
+        assert_equal(whole_state(heir), expected)
 
 
 @pytest.mark.timeout(300, func_only=True)

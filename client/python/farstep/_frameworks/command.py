@@ -12,7 +12,7 @@ from typing import Any
 
 from .._errors import UsageError
 from .._job.bootstrap import is_first_rank
-from .._settings import parse_servers
+from .._settings import parse_servers, parse_spares
 
 # A JSON object: "options" for the integrations, "background_saves", "pid" of the script's first
 # process, "marker", a file that exists until some process has taken something over, and perhaps
@@ -44,8 +44,9 @@ def flag_of(option: str) -> str:
 def with_options(options: dict[str, Any]) -> dict[str, Any]:
     """Adds the command's options to the script's own, with which they must agree."""
     given = settings().get("options", {})
+    lists: dict[str, Any] = {"servers": parse_servers, "spares": parse_spares}
     for name in given.keys() & options.keys():
-        read: Any = parse_servers if name == "servers" else lambda value: value
+        read = lists.get(name, lambda value: value)
         if options[name] is not None and read(options[name]) != read(given[name]):
             raise UsageError(
                 f"the script passes {name}={options[name]!r}, but `farstep run` was given "

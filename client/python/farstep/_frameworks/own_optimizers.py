@@ -13,6 +13,7 @@ from .._compat.interpreter import set_class
 from .._errors import UsageError
 from .._optim.optimizer import Optimizer
 from .._optim.rules import SGD, Adagrad, Adam, AdamW, Lion
+from .._settings import parse_replicas, parse_spares
 from .recipe import Planned, Recipe
 
 # By the field of Settings.
@@ -56,7 +57,10 @@ def give_up_job(optimizer: Optimizer, options: dict[str, Any]) -> None:
 def _given(optimizer: Optimizer) -> list[str]:
     """The arguments for its job that are not at their defaults."""
     # On the meta device it opens no job.
-    usual = vars(Adam([torch.empty(0, device="meta")])._settings)
+    usual = vars(Adam([torch.empty(0, device="meta")], replicas=1)._settings)
+    # The environment may ask for replicas, and leave the servers to the script.
+    replicas = parse_replicas(None)
+    usual = usual | {"replicas": replicas, "spares": parse_spares(None, replicas)}
     fields = vars(optimizer._settings).items()
     names = [_ARGUMENTS.get(n, n) for n, value in fields if _plain(value) != _plain(usual[n])]
     others = {"max_grad_norm": optimizer.max_grad_norm, "init_from": optimizer._loader}

@@ -39,10 +39,13 @@ from .._settings import (
     LossScale,
     check_accumulate_on,
     parse_average,
+    parse_failover,
     parse_gradients,
     parse_moments,
     parse_publish_every,
+    parse_replicas,
     parse_size,
+    parse_spares,
 )
 from .._streaming import start as streaming
 from .._streaming.arena import check_budget
@@ -69,6 +72,9 @@ _LINK_OPTIONS = (
     "gradients",
     "early_weights",
     "publish_every",
+    "replicas",
+    "spares",
+    "failover",
 )
 _STATE_OPTIONS = ("moments", "average", "init_from", "spill")
 _OWN_OPTIONS = (
@@ -94,6 +100,9 @@ def split_options(arguments: dict[str, Any]) -> dict[str, Any]:
     parse_moments(options.get("moments", "fp32"))
     parse_average(options.get("average"))
     parse_publish_every(options.get("publish_every"))
+    parse_replicas(options.get("replicas"))
+    parse_spares(options.get("spares"))
+    parse_failover(options.get("failover", 3.0))
     if not isinstance(overlapped := options.get("overlap", True), bool):
         raise UsageError(f"overlap must be True or False, not {overlapped!r}")
     return options

@@ -69,6 +69,8 @@ class Ranks:
             f"max_skips={settings.max_skips}",
             f'gradients="{settings.gradients.name.lower()}"',
             f"publish_every={settings.publish_every or None}",
+            f"replicas={settings.replicas}",
+            f"failover={settings.failover:g}",
         ]
         everyone.check_equal("compare options", facts, "give every rank the same")
 

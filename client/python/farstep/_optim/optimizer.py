@@ -48,14 +48,17 @@ from .._settings import (
     parse_checkpoints,
     parse_delta,
     parse_early_weights,
+    parse_failover,
     parse_folder,
     parse_gradients,
     parse_job,
     parse_loss_scale,
     parse_max_grad_norm,
     parse_publish_every,
+    parse_replicas,
     parse_resume,
     parse_servers,
+    parse_spares,
     parse_spill,
     parse_transport,
 )
@@ -98,6 +101,10 @@ class Optimizer(SessionOwner):
     spill: A folder, or Spill, for the state that does not fit in an embedded server's memory.
     early_weights: The servers compute a step's weights first, and write its state afterwards.
     publish_every: Steps between the versions that a Reader gets. It needs `servers` and `job`.
+    replicas: 2 keeps all state on two servers, so that training goes on when one fails. By default
+        $FARSTEP_REPLICAS, or else 1.
+    spares: Servers that replace failed ones, listed like `servers`. By default $FARSTEP_SPARES.
+    failover: Seconds of silence after which a job with replicas gives up on a server.
 
     With several ranks, all must construct it, step it and load it together.
 
@@ -155,6 +162,10 @@ class Optimizer(SessionOwner):
     as steps do not clip. It gains nothing with `delay_after`, or for spilled state. Rank 0's value
     counts, and a named job keeps it on or off until it is restored from a checkpoint.
 
+    `replicas=2` doubles the servers' memory, disk and work. They must reach each other at the
+    addresses in `servers`. A job gains replicas when it is resumed with them, and never drops them.
+    Lost copies are made again only while steps are taken. `failover` is at most `timeout / 4`.
+
     A GPU's transfers are ordered after the current stream. They pass through a ring of staging
     buffers, as many as the links to the servers can use: at most 60 MiB on the GPU, and as much in
     pinned host memory. The first step pins that, and so takes longer than the rest. Without a
@@ -192,6 +203,9 @@ class Optimizer(SessionOwner):
         spill: FilePath | Spill | None = None,
         early_weights: bool = False,
         publish_every: int | None = None,
+        replicas: int | None = None,
+        spares: str | Sequence[str] | None = None,
+        failover: float = 3.0,
     ) -> None:
         require("the optimizer")
         initializer: MasterInitializer | None = (
@@ -201,7 +215,7 @@ class Optimizer(SessionOwner):
         parse_max_grad_norm(max_grad_norm)
         parse_average(average)
         self.max_grad_norm, self.average = max_grad_norm, average
-        addresses = parse_servers(servers)
+        addresses, replicas = parse_servers(servers), parse_replicas(replicas)
         settings = Settings(
             servers=addresses,
             job=parse_job(job),
@@ -221,6 +235,9 @@ class Optimizer(SessionOwner):
             spill=parse_spill(spill),
             early_weights=parse_early_weights(early_weights),
             publish_every=parse_publish_every(publish_every),
+            replicas=replicas,
+            spares=parse_spares(spares, replicas),
+            failover=parse_failover(failover),
         )
         self._set_up(settings, KindChooser(self._rule_of, moments, defaults))
         self._stepped = self._scale_read = self._loaded = False
@@ -336,7 +353,7 @@ class Optimizer(SessionOwner):
 
     @property
     def servers(self) -> list[str]:
-        """Where the job is now. Empty for an embedded server."""
+        """Where the job is now, without servers that it has given up on. Empty if embedded."""
         return self._open_session().handle.job.servers() if self._settings.servers else []
 
     @property
@@ -579,7 +596,7 @@ class Optimizer(SessionOwner):
 
         It drains a delayed update, which `farstep job move` does not. Only the chunks of the
         servers that leave are copied and, if the set grows, what the others hold beyond their
-        share.
+        share. A job with replicas needs at least two.
 
         A trainer's death during a move can leave an unused copy, which `farstep status` shows as
         `(arriving)`. The next resume that sees it frees it, and so does `farstep job rm ID`.

@@ -22,8 +22,10 @@ from .._settings import (
     parse_job,
     parse_loss_scale,
     parse_moments,
+    parse_replicas,
     parse_servers,
     parse_size,
+    parse_spares,
     parse_transport,
 )
 
@@ -55,6 +57,10 @@ def _size(text: str) -> str:
 
 def _count(text: str, least: int = 1) -> int:
     return count("it", int(text), least)
+
+
+def _seconds(text: str) -> float:
+    return number("it", float(text), above_zero=True)
 
 
 def _transport(text: str) -> str:
@@ -105,11 +111,14 @@ _OPTIONS: dict[str, tuple[str, Callable[[str], Any], str]] = {
         "keep a moving average, for `farstep checkpoint export --average`",
     ),
     "publish_every": ("STEPS", _count, "give readers the weights this often; needs --job"),
-    "timeout": (
-        "SECONDS",
-        lambda text: number("it", float(text), above_zero=True),
-        "the longest that a wait may last without progress",
+    "replicas": (
+        "1|2",
+        lambda text: parse_replicas(int(text)),
+        "with 2, training goes on when a server fails; by default $FARSTEP_REPLICAS, or 1",
     ),
+    "spares": ("HOST:PORT,...", parse_spares, "replace failed servers; by default $FARSTEP_SPARES"),
+    "failover": ("SECONDS", _seconds, "with replicas, give up on a server after this much silence"),
+    "timeout": ("SECONDS", _seconds, "the longest that a wait may last without progress"),
     "timeline": ("FILE", _path, "write what each rank does when, for Perfetto"),
 }
 # Those that are on unless a flag such as --no-overlap is given.
@@ -143,6 +152,8 @@ def parse(argv: Sequence[str]) -> Command:
         parser.error("--publish-every needs the name of a job; pass --job")
     if "job" in options and not parse_servers(options.get("servers")):
         parser.error("--job needs servers; start `farstep serve`, and pass --servers")
+    if options.get("replicas") == 2 and not parse_servers(options.get("servers")):
+        parser.error("--replicas 2 needs servers; start two `farstep serve`, and pass --servers")
     if words[0] != "-m" and not _is_script(Path(words[0])):
         words[0] = _python_command(words[0]) or parser.error(
             f"{words[0]!r} is neither a file nor a command that is written in Python"
