@@ -5,7 +5,7 @@ import socket
 import subprocess
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
@@ -47,6 +47,22 @@ def another_link(server: Server, bits_per_second: float) -> str:
     _run(f"ip link add near{number} type veth peer name far{number} netns {server.pid}")
     _bring_up(number, server.pid, bits_per_second, mtu=9000)
     return f"10.70.{number}.2:7070"
+
+
+def join_links(servers: Iterable[Server]) -> None:
+    """Lets distant servers call each other, out over the one's link and in over the other's."""
+    Path("/proc/sys/net/ipv4/ip_forward").write_text("1")  # Of the benchmark's own namespace.
+    for server in servers:
+        near = server.address.rpartition(".")[0] + ".1"
+        _run(f"nsenter -t {server.pid} --net ip route add 10.70.0.0/16 via {near}")
+
+
+def bytes_received(server: Server) -> int:
+    """Over a distant server's links."""
+    devices = (
+        line.split() for line in Path(f"/proc/{server.pid}/net/dev").read_text().splitlines()
+    )
+    return sum(int(fields[1]) for fields in devices if fields[0].startswith("far"))
 
 
 def _bring_up(number: int, far_pid: int, bits_per_second: float, mtu: int) -> None:

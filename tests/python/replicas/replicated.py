@@ -21,7 +21,8 @@ from servers import CHUNK, PATIENCE, Server, addresses
 SIZES = (CHUNK + 300, 50_000, 7, 90_000, 40_000, 60_000)
 TRAINING = {"lr": 1e-3, "weight_decay": 0.01, "max_grad_norm": 1.0}
 REPLICATED = {"job": "run", "replicas": 2, "failover": 0.5, "timeout": PATIENCE}
-_hosts = itertools.count()
+_NETWORK = f"127.{1 + os.getpid() // 256 % 254}.{os.getpid() % 256}"
+_hosts = itertools.cycle(range(1, 255))
 
 
 class Layer(nn.Module):
@@ -129,10 +130,7 @@ class Cluster(list):
         """Returns the new servers' addresses."""
         self._start = functools.partial(Server, *flags, **options)
         for _ in range(count):
-            host = (
-                f"127.{1 + os.getpid() // 256 % 254}.{os.getpid() % 256}.{1 + next(_hosts) % 254}"
-            )
-            self.append(self._start(listen=f"{host}:0"))
+            self.append(self._start(listen=f"{_NETWORK}.{next(_hosts)}:0"))
         return addresses(self[-count:])
 
     def restart(self, index):

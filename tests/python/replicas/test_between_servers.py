@@ -1,5 +1,6 @@
-"""What servers send to each other, with which credentials, and what stays off the trainer's link."""
+"""What servers send to each other, with which credentials, and what the trainer is spared."""
 
+import os
 import socket
 import struct
 from contextlib import suppress
@@ -13,17 +14,24 @@ from access import flags, sides
 from servers import addresses
 
 GRADIENT_BYTES, STATE_BYTES = 2 * sum(SIZES), 12 * sum(SIZES)
+INTERNET = (socket.AF_INET, socket.AF_INET6)
 BYTES_ACKED = 120  # The place of that field in the kernel's tcp_info.
+
+
+def sockets():
+    for entry in Path("/proc/self/fd").iterdir():
+        with suppress(OSError):  # It has been closed since.
+            if entry.is_socket():
+                yield socket.socket(fileno=os.dup(int(entry.name)))
 
 
 def bytes_sent_to(servers):
     """By this process, over the connections that it has now, as the kernel counts them."""
     total = 0
-    for entry in Path("/proc/self/fd").iterdir():
-        with suppress(OSError), socket.fromfd(int(entry.name), socket.AF_INET6, 0) as own:
-            if isinstance(peer := own.getpeername(), tuple) and any(
-                f"{peer[0]}:{peer[1]}".removeprefix("::ffff:") == server for server in servers
-            ):
+    for own in sockets():
+        with own, suppress(OSError):  # It has no peer.
+            host, port, *_ = own.getpeername() if own.family in INTERNET else ("", 0)
+            if f"{host.removeprefix('::ffff:')}:{port}" in servers:
                 info = own.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, BYTES_ACKED + 8)
                 total += struct.unpack_from("Q", info, BYTES_ACKED)[0]
     return total

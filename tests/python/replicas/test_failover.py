@@ -84,7 +84,7 @@ def test_streaming_spill_small_state_a_save_and_a_reader_all_outlast_kills(
         model[3].requires_grad_(False)
         return start_run(servers, model, moments="int8", gradients="int8", average=0.9, **options)
 
-    servers = cluster.start(2, f"--spill-dir={tmp_path / 'spill'}", memory="48MiB")
+    servers = cluster.start(2, f"--spill-dir={tmp_path / 'spill'}", memory="36MiB")
     run, twin = start(servers, publish_every=1), start(overlap=True)
     farstep.stream_weights(run.model, run.optimizer, 10 * CHUNK, device="cpu")
 
