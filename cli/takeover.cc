@@ -29,6 +29,7 @@ JobOptions TakeoverOptions(const ClientFlags& flags, const SurveyedJob& job) {
   options.interrupted = InterruptCatcher::Caught;
   if (!job.replicated()) return options;
   options.replicas = 2;
+  options.failover = std::min(options.failover, flags.timeout);
   // The servers will call each other at these, so they must not be this host's names for them.
   options.servers.clear();
   for (const Share& share : job.shares) options.servers.push_back(job.AddressOf(share));
