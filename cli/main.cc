@@ -281,13 +281,6 @@ void AddJob(CLI::App& app, Invocation& invocation) {
   AddClientFlags(remove, invocation.remove);
   remove.callback([&] { invocation.result = RemoveJob(invocation.remove, invocation.job); });
 
-  CLI::App& confirm = *job.add_subcommand(
-      "confirm", "Accept a job with replicas as the servers that answer have it");
-  confirm.footer("Steps that it has taken on the others alone are lost.");
-  confirm.add_option("name", invocation.job, "The job's name or id")->required();
-  AddClientFlags(confirm, invocation.confirm);
-  confirm.callback([&] { invocation.result = ConfirmJob(invocation.confirm, invocation.job); });
-
   CLI::App& move = *job.add_subcommand("move", "Put a job on other servers, between two steps");
   move.add_option("name", invocation.job, "The job's name or id")->required();
   move.add_option("--to", invocation.move.to, "All of its new servers, as its trainers reach them")
@@ -333,6 +326,13 @@ void AddJob(CLI::App& app, Invocation& invocation) {
     invocation.result = ExportJob(invocation.export_client, invocation.job, invocation.save.wait,
                                   invocation.exported);
   });
+
+  CLI::App& confirm = *job.add_subcommand(
+      "confirm", "Accept a job with replicas as the servers that answer have it");
+  confirm.footer("Steps that it has taken on the others alone are lost.");
+  confirm.add_option("name", invocation.job, "The job's name or id")->required();
+  AddClientFlags(confirm, invocation.confirm);
+  confirm.callback([&] { invocation.result = ConfirmJob(invocation.confirm, invocation.job); });
 }
 
 void AddCheckpoint(CLI::App& app, Invocation& invocation) {

@@ -5,6 +5,7 @@ import json
 import os
 import signal
 import time
+from pathlib import Path
 
 import torch
 import torch.distributed as dist
@@ -25,7 +26,7 @@ def main() -> None:
     parser.add_argument("--save", metavar="FOLDER")
     parser.add_argument("--job", help="leave the job on the servers under this name")
     parser.add_argument("--stay", action="store_true", help="then wait to be killed")
-    parser.add_argument("--until", metavar="FILE", help="then step until this exists")
+    parser.add_argument("--until", type=Path, help="then step until this exists")
     arguments = parser.parse_args()
     # Servers in the folder's group may then write to it.
     os.umask(0o002)
@@ -44,7 +45,7 @@ def main() -> None:
             opt.save(arguments.save)
         if rank == 0:
             print(json.dumps({"servers": opt.servers, "ranks": ranks}), flush=True)
-        while arguments.until and not agreed(os.path.exists(arguments.until)):
+        while arguments.until and not agreed(arguments.until.exists()):
             # With one gradient throughout, each of Adam's steps is as long as the learning rate.
             before = weights.detach().clone()
             weights.grad = torch.full_like(weights, 1 + 2 * rank)
