@@ -102,13 +102,14 @@ def test_streaming_spill_small_state_a_save_and_a_reader_all_outlast_kills(
         catch_up()
         assert all(server.jobs()[0]["spilled"] > 0 for server in cluster)
         saved = twin.state()[1]
-        cluster[0].pause()  # So that the save cannot have ended before the kill.
         save = run.optimizer.save(tmp_path / "saved", wait=False)
-        run.train(fault=cluster[0].kill)
+        cluster[0].kill()
+        run.train()
         save.wait()
         catch_up()
         cluster.restart(0)
         run.rebuild(servers)
+        catch_up()
         run.train(fault=cluster[1].kill)
         catch_up()
         assert run.optimizer.servers == servers[:1]

@@ -4,7 +4,6 @@ import os
 import random
 import signal
 import time
-from collections import Counter
 
 import torch
 from replicated import Run, is_redundant_on
@@ -56,15 +55,16 @@ class Trainer:
 
 
 def test_no_kill_loses_a_step_or_changes_a_bit(cluster, start_run, tmp_path, seed):
-    generator, servers, counts = random.Random(seed), cluster.start(3), Counter()
+    generator, servers, with_trainer = random.Random(seed), cluster.start(3), []
     trainer = Trainer(servers, tmp_path, generator)
     try:
         trainer.await_steps()
         for kill in range(KILLS):
+            with_trainer.append(kill == 2 or generator.random() < 0.15)
             time.sleep(generator.uniform(0, 0.05))
             victim, at_once = generator.randrange(len(servers)), generator.random() < 0.5
             cluster[victim].process.kill()
-            if with_trainer := kill % 5 == 2:
+            if with_trainer[-1]:
                 # Also while it is giving up on the server.
                 time.sleep(generator.choice([0, generator.uniform(0, 0.7)]))
                 trainer.kill()
@@ -72,16 +72,18 @@ def test_no_kill_loses_a_step_or_changes_a_bit(cluster, start_run, tmp_path, see
             cluster[victim].kill()
             if at_once:
                 cluster.restart(victim)
-            if with_trainer:
+            if with_trainer[-1]:
                 trainer.start()
             trainer.await_steps()
             if not at_once:
                 cluster.restart(victim)
             trainer.wait_until(lambda: is_redundant_on(servers), "redundancy is back")
-            counts.update({"servers": 1, "trainers": int(with_trainer)})
     finally:
         trainer.kill()
-        print(f"seed {seed}: killed {dict(counts)} in {trainer.acknowledged.value} steps")
+        print(
+            f"seed {seed}: {len(with_trainer)} servers and {sum(with_trainer)} trainers were "
+            f"killed in {trainer.acknowledged.value} steps"
+        )
 
     heir = start_run(servers, resume=True, checkpoint=tmp_path)
     assert heir.steps >= trainer.acknowledged.value > 2 * KILLS
