@@ -1,5 +1,7 @@
 # Part of ./dev: configures and compiles.
 
+core_count() { env -u OMP_NUM_THREADS -u OMP_THREAD_LIMIT nproc; }
+
 # One job per core, as far as memory allows: a file that includes gRPC can take 1.5 GiB to compile.
 parallel_jobs() {
   if [[ -n ${CMAKE_BUILD_PARALLEL_LEVEL:-} ]]; then
@@ -7,7 +9,7 @@ parallel_jobs() {
     return
   fi
   local cores bytes file limit fit
-  cores=$(env -u OMP_NUM_THREADS -u OMP_THREAD_LIMIT nproc)
+  cores=$(core_count)
   bytes=$(($(awk '/^MemAvailable:/ { print $2 }' /proc/meminfo) * 1024))
   for file in /sys/fs/cgroup/{memory.max,memory/memory.limit_in_bytes}; do
     [[ -r $file ]] || continue

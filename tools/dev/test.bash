@@ -93,7 +93,7 @@ command_simulate() {
   configure_all
   compile build simulation_test
   local total=${1:-100000} first=${FARSTEP_FIRST_SCHEDULE:-1} parts count
-  for ((parts = $(nproc); total > 0; parts--, total -= count, first += count)); do
+  for ((parts = $(core_count); total > 0; parts--, total -= count, first += count)); do
     count=$(((total + parts - 1) / parts))
     echo "FARSTEP_FIRST_SCHEDULE=$first FARSTEP_SCHEDULES=$count" \
       "build/tests/simulation_test --gtest_filter=*Every*"
