@@ -90,7 +90,7 @@ class SealReader {
         absl::StatusCode::kDataLoss,
         "{}, so one of them is wrong; check their memory and their builds, then resume the "
         "job from a checkpoint",
-        where);
+        Printable(where));
   }
 
   ServerGroup& servers_;

@@ -233,9 +233,9 @@ absl::StatusOr<Opened> OpenOn(Located located, const std::string& newest_checkpo
 }
 
 absl::StatusOr<Opened> OpenOnce(JobOptions& options, bool networked,
-                                const std::string& newest_checkpoint) {
+                                const std::string& newest_checkpoint, uint64_t& removed) {
   const auto resume_replicas = [&] {
-    return ResumeReplicas(options, networked, newest_checkpoint);
+    return ResumeReplicas(options, networked, newest_checkpoint, removed);
   };
   const bool resuming = options.resume != Resume::kNo;
   if (resuming && options.replicas > 1) {
@@ -271,10 +271,11 @@ absl::StatusOr<Opened> OpenAsLeader(JobOptions& options, bool networked) {
     if (!folder.Writable()) return BadFile("cannot write in {}", Quoted(folder.path()));
     if (!paths.empty() && !options.name.empty()) newest = paths[0];
   }
-  absl::StatusOr<Opened> opened = OpenOnce(options, networked, newest);
+  uint64_t removed = 0;
+  absl::StatusOr<Opened> opened = OpenOnce(options, networked, newest, removed);
   // A dead trainer's last message may have moved the job between the look and the takeover.
   if (absl::IsNotFound(opened.status()) && options.resume != Resume::kNo) {
-    return OpenOnce(options, networked, newest);
+    return OpenOnce(options, networked, newest, removed);
   }
   return opened;
 }

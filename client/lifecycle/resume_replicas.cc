@@ -80,7 +80,8 @@ absl::StatusOr<std::optional<Opened>> TakeOverPresent(const JobOptions& options,
 }  // namespace
 
 absl::StatusOr<std::optional<Opened>> ResumeReplicas(const JobOptions& options, bool networked,
-                                                     const std::string& newest_checkpoint) {
+                                                     const std::string& newest_checkpoint,
+                                                     uint64_t& removed) {
   FARSTEP_ASSIGN_OR_RETURN(std::optional<FoundReplicas> found, LocateReplicas(options, networked));
   if (!found) return std::nullopt;
   const ReplicaCensus& census = found->census;
@@ -93,7 +94,7 @@ absl::StatusOr<std::optional<Opened>> ResumeReplicas(const JobOptions& options, 
           CheckNotOvertaken(options.name, census.job, census.step, newest_checkpoint));
     }
     taken = TakeOverPresent(options, *found);
-  } else if (census.step > 0) {
+  } else if (census.step > 0 && census.job != removed) {
     taken = Error(absl::StatusCode::kDataLoss,
                   "job {} is at step {}, but has lost both copies of some chunks, with {}",
                   Quoted(options.name), census.step,
@@ -103,6 +104,7 @@ absl::StatusOr<std::optional<Opened>> ResumeReplicas(const JobOptions& options, 
     return taken;
   }
   if (!taken.ok()) LogWarning("{}", MessageOf(taken.status()));
+  removed = census.job;
   FARSTEP_RETURN_IF_ERROR(
       ServerGroup(options, found->shares)
           .Broadcast<v1::RemoveReply>(v1::RemoveRequest(), Seconds(options.timeout))

@@ -4,14 +4,12 @@
 #include <map>
 #include <mutex>
 #include <optional>
-#include <thread>
 #include <utility>
 
 #include "absl/cleanup/cleanup.h"
 #include "client/transport/data_transport.h"
 #include "common/base/log.h"
 #include "common/base/mutex.h"
-#include "common/base/resources.h"
 #include "common/base/status.h"
 #include "common/net/ucx/buffers.h"
 #include "common/protocol/error_detail.h"
@@ -56,7 +54,7 @@ class Line {
 
   ~Line() {
     if (session_) session_->Close();
-    if (tether_.joinable()) tether_.join();
+    if (untethered_.valid()) untethered_.wait();
   }
 
   absl::Status Open(Endpoint& grpc, const Call& call) {
@@ -69,15 +67,7 @@ class Line {
     request.set_transport(v1::TRANSPORT_UCX);
     request.set_address(session_->address());
     FARSTEP_ASSIGN_OR_RETURN(const v1::ConnectReply offer, AskToConnect(grpc, request, call));
-    const auto stay = [this, &grpc, key = offer.key()] {
-      v1::TetherRequest tether;
-      tether.set_key(key);
-      v1::TetherReply reply;
-      grpc.Invoke({.request = tether, .reply = reply, .cancelled = [&] { return !alive(); }})
-          .IgnoreError();
-      session_->Close();
-    };
-    FARSTEP_RETURN_IF_ERROR(StartThreads([&] { tether_ = std::thread(stay); }));
+    FARSTEP_RETURN_IF_ERROR(Tether(grpc, offer.key()));
     FARSTEP_RETURN_IF_ERROR(session_->Join(offer.address(), offer.key()));
     absl::Status status = session_->Flush(LimitsOf(call));
     // The greeting. Its answer says that the server's side is wired up too.
@@ -114,6 +104,20 @@ class Line {
   }
 
  private:
+  // The session and this call end together.
+  absl::Status Tether(Endpoint& grpc, const std::string& key) {
+    tether_request_.set_key(key);
+    const auto ended = std::make_shared<std::promise<absl::Status>>();
+    untethered_ = ended->get_future();
+    grpc.Begin(tether_, [this, ended](const absl::Status& status) {
+      session_->Stop();
+      ended->set_value(status);
+    });
+    // Any other failure is that of the connection, and is tried again.
+    const absl::Status status = alive() ? absl::OkStatus() : untethered_.get();
+    return absl::IsResourceExhausted(status) ? status : absl::OkStatus();
+  }
+
   // Returns the size of the reply's payload, which is then in `buffer`.
   absl::StatusOr<int64_t> Exchange(const Call& call, v1::Receipt& receipt,
                                    ucx::Buffers::Lease& buffer) {
@@ -186,7 +190,11 @@ class Line {
   Mutex mutex_;
   std::map<uint64_t, std::promise<ucx::Message>> waiters_ ABSL_GUARDED_BY(mutex_);
   std::shared_ptr<ucx::Session> session_;
-  std::thread tether_;
+  v1::TetherRequest tether_request_;
+  v1::TetherReply tether_reply_;
+  const Call tether_{
+      .request = tether_request_, .reply = tether_reply_, .cancelled = [this] { return !alive(); }};
+  std::future<absl::Status> untethered_;
 };
 
 class Ucx final : public DataTransport {

@@ -94,8 +94,8 @@ class Endpoint {
   // Blocks until the reply, the deadline or soon after a cancellation. Does not retry.
   virtual absl::Status Invoke(const Call& call) = 0;
 
-  // As Invoke, for a call that WaitsForRanks, but returns at once. It borrows the call until it has
-  // called `done`, once and on any thread. Only this default takes a thread meanwhile.
+  // As Invoke, for a Tether or a call that WaitsForRanks, but returns at once. It borrows the call
+  // until it has called `done`, once and on any thread. Only this default takes a thread meanwhile.
   using Done = std::function<void(const absl::Status&)>;
   virtual void Begin(const Call& call, Done done);
 

@@ -37,8 +37,7 @@ constexpr const char* kServing = "\x08\x01";  // A HealthCheckResponse.
 constexpr int kPayloadField = 15;
 // Calls that can arrive at once without a turn in gRPC's backlog.
 constexpr int kExpectedCalls = 16;
-// What a call that waits for the ranks counts as until it has been read. All ranks send one at
-// once.
+// What a call that stays open counts as until it has been read. All ranks send one at once.
 constexpr int64_t kNoteBytes = 32 << 10;
 constexpr int kPingTimeoutMs = 3'600'000;
 
@@ -170,7 +169,7 @@ class Exchange {
       invite = [this] { stream_.SendInitialMetadata(Then(&Exchange::Read)); };
     }
     if (method_ != nullptr) request_message_ = New(method_->input_type());
-    const bool brief = method_ != nullptr && WaitsForRanks(*request_message_);
+    const bool brief = method_ != nullptr && TransportAcceptor::StaysOpen(*request_message_);
     const absl::StatusOr<bool> admitted =
         port_.admission.Enter(permit_, peer, caller, invite, brief ? kNoteBytes : kMaxPayloadBytes);
     if (!admitted.ok()) return Fail(admitted.status());
@@ -188,7 +187,7 @@ class Exchange {
     const bool pulls = method_->output_type()->FindFieldByNumber(kPayloadField) != nullptr;
     port_.admission.Charge(permit_, request_.Length() + (pulls ? kMaxPayloadBytes : 0));
     reply_message_ = New(method_->output_type());
-    if (WaitsForRanks(*request_message_)) {
+    if (TransportAcceptor::StaysOpen(*request_message_)) {
       // Its few bytes would keep a whole read buffer for as long as it lasts.
       const absl::Status decoded =
           Decode(ReceivedBytes(request_).parts(), *request_message_).status();

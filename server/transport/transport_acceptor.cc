@@ -1,6 +1,7 @@
 #include "server/transport/transport_acceptor.h"
 
 #include "common/base/log.h"
+#include "common/base/resources.h"
 #include "common/base/status.h"
 
 namespace farstep::server {
@@ -45,8 +46,7 @@ absl::Status TransportAcceptor::OpenUcx(bool loopback) {
   // Devices fail here rather than at the first client, and so does a limit on locked memory.
   FARSTEP_RETURN_IF_ERROR(context->NewSession([](const ucx::Message&) {}).status());
   FARSTEP_RETURN_IF_ERROR(ucx::Buffers(context, 1, 0).Take(absl::OkStatus).status());
-  ucx_ = std::make_unique<UcxListener>(context, *this, admission_);
-  return absl::OkStatus();
+  return StartThreads([&] { ucx_ = std::make_unique<UcxListener>(context, *this, admission_); });
 }
 
 absl::Status TransportAcceptor::Connect(const v1::ConnectRequest& request, v1::ConnectReply& reply,
@@ -62,18 +62,21 @@ absl::Status TransportAcceptor::Connect(const v1::ConnectRequest& request, v1::C
   }
 }
 
+bool TransportAcceptor::StaysOpen(const google::protobuf::Message& request) {
+  return WaitsForRanks(request) || IsAnyOf<v1::TetherRequest>(request);
+}
+
 void TransportAcceptor::Begin(const Call& call, Done done) {
-  const absl::Status rights = CheckRights(call);
-  rights.ok() ? endpoint_.Begin(call, std::move(done)) : done(rights);
+  if (const absl::Status rights = CheckRights(call); !rights.ok()) return done(rights);
+  const auto* tether = RequestOf<v1::TetherRequest>(call);
+  if (tether == nullptr) return endpoint_.Begin(call, std::move(done));
+  ucx_.ok() ? (*ucx_)->Tether(tether->key(), call, std::move(done)) : done(ucx_.status());
 }
 
 absl::Status TransportAcceptor::Invoke(const Call& call) {
   FARSTEP_RETURN_IF_ERROR(CheckRights(call));
   if (const auto* request = dynamic_cast<const v1::ConnectRequest*>(&call.request)) {
     return Connect(*request, static_cast<v1::ConnectReply&>(call.reply), call.read_only);
-  }
-  if (const auto* request = dynamic_cast<const v1::TetherRequest*>(&call.request)) {
-    return ucx_.ok() ? (*ucx_)->Tether(*request, call) : ucx_.status();
   }
   absl::Status status = endpoint_.Invoke(call);
   if (auto* description = dynamic_cast<v1::DescribeReply*>(&call.reply)) {

@@ -21,6 +21,8 @@ class TransportAcceptor final : public Endpoint {
   void OpenShm();
   absl::Status OpenUcx(bool loopback);
 
+  // Whether such a call is for Begin, and not for Invoke.
+  static bool StaysOpen(const google::protobuf::Message& request);
   absl::Status Invoke(const Call& call) override;
   void Begin(const Call& call, Done done) override;
   int Lanes() const override { return endpoint_.Lanes(); }

@@ -1,12 +1,10 @@
 #include "server/transport/ucx_listener.h"
 
-#include <future>
-#include <thread>
+#include <list>
 #include <utility>
 #include <vector>
 
 #include "common/base/random.h"
-#include "common/base/task_queue.h"
 #include "common/protocol/error_detail.h"
 #include "server/transport/envelope.h"
 
@@ -15,9 +13,13 @@ namespace {
 
 constexpr int kIdleBuffers = 64;
 
+absl::Status FrameTimedOut() {
+  return WithReason(absl::DeadlineExceededError("timed out"), v1::REASON_WAIT_TIMEOUT);
+}
+
 }  // namespace
 
-// One client's session, and the threads that run its calls.
+// One client's session, and its frames that are under way.
 class UcxListener::Connection {
  public:
   Connection(UcxListener& listener, bool read_only) : listener_(listener), read_only_(read_only) {
@@ -25,46 +27,110 @@ class UcxListener::Connection {
   }
 
   ~Connection() {
-    if (session_) session_->Close();
+    if (session_) {
+      session_->Close();
+      Expire();
+      const MutexLock lock(mutex_);
+      while (!frames_.empty()) emptied_.Wait(mutex_);
+    }
     --listener_.connections_;
   }
 
   absl::Status Open(const std::string& address, const std::string& key) {
     FARSTEP_ASSIGN_OR_RETURN(session_, listener_.context_->NewSession([this](ucx::Message message) {
-      // An honest client has far fewer under way, so it is enough that this bounds the queue.
-      if (++calls_ > kMaxCallsPerConnection) {
-        overloaded_ = true;
-        return;
-      }
-      const absl::Status queued = lanes_.Add([this, message = std::move(message)] {
-        Serve(message);
-        --calls_;
-      });
-      if (!queued.ok()) overloaded_ = true;
+      Admit(std::move(message));
     }));
     return session_->Join(address, key);
   }
 
   const std::string& address() const { return session_->address(); }
-  bool ended() const { return overloaded_ || !session_->status().ok(); }
-  bool overdue() const { return Clock::now() > expiry_; }
+
+  // Refuses the frames that have waited for room for too long. False once the session is closing.
+  bool Expire() {
+    const Clock::time_point now = Clock::now();
+    if (tether == nullptr ? now > expiry_ : tether->cancelled() || now >= tether->deadline) {
+      session_->Stop();
+    }
+    const bool open = !ended();
+    std::vector<Frames::iterator> refused;
+    {
+      const MutexLock lock(mutex_);
+      for (auto frame = frames_.begin(); frame != frames_.end(); ++frame) {
+        if ((!open || now >= frame->end) && listener_.admission_.Withdraw(frame->permit)) {
+          refused.push_back(frame);
+        }
+      }
+    }
+    for (const auto frame : refused) Start(frame, FrameTimedOut());
+    return open;
+  }
+
+  // Guarded by the listener's mutex.
+  const Call* tether = nullptr;
+  Endpoint::Done untether;
 
  private:
-  void Serve(const ucx::Message& message) {
+  struct Frame {
+    ucx::Message message;
+    v1::Envelope envelope;
+    Clock::time_point end;
+    bool greeting = false;
+    AdmissionControl::Permit permit;
+  };
+  using Frames = std::list<Frame>;
+
+  bool ended() const { return !session_->status().ok(); }
+
+  void Admit(ucx::Message message) {
     v1::Envelope envelope;
     if (!envelope.ParseFromString(message.head)) envelope.Clear();
-    const GiveUp give_up = [&, end = Clock::now() + TimeoutOf(envelope)] {
-      if (Clock::now() < end) return session_->status();
-      return WithReason(absl::DeadlineExceededError("timed out"), v1::REASON_WAIT_TIMEOUT);
+    const Clock::time_point end = Clock::now() + TimeoutOf(envelope);
+    const std::string caller = envelope.caller().substr(0, kMaxCallerBytes);
+    const bool greeting = !std::exchange(greeted_, true);
+    Frames::iterator frame;
+    {
+      const MutexLock lock(mutex_);
+      // An honest client has far fewer under way, so it is enough that this bounds them.
+      if (frames_.size() == kMaxCallsPerConnection) return session_->Stop();
+      frame =
+          frames_.insert(frames_.end(), {std::move(message), std::move(envelope), end, greeting});
+    }
+    const auto start = [this, frame] { Start(frame, absl::OkStatus()); };
+    if (greeting) return start();
+    const absl::StatusOr<bool> admitted =
+        listener_.admission_.Enter(frame->permit, name_, caller, start);
+    if (!admitted.ok() || *admitted) Start(frame, admitted.status());
+  }
+
+  // `admitted` is what it is refused with, or OK.
+  void Start(Frames::iterator frame, const absl::Status& admitted) {
+    const absl::Status queued = listener_.frames_.Add([this, frame, admitted] {
+      Serve(*frame, admitted);
+      End(frame);
+    });
+    if (queued.ok()) return;
+    session_->Stop();
+    End(frame);
+  }
+
+  void End(Frames::iterator frame) {
+    listener_.admission_.Leave(frame->permit);
+    const MutexLock lock(mutex_);
+    frames_.erase(frame);
+    if (frames_.empty()) emptied_.NotifyAll();
+  }
+
+  void Serve(const Frame& frame, absl::Status status) {
+    const ucx::Message& message = frame.message;
+    const GiveUp give_up = [&] {
+      return Clock::now() < frame.end ? session_->status() : FrameTimedOut();
     };
-    if (!greeted_.exchange(true)) {
+    if (frame.greeting) {
       session_->Decline(message);
       if (!session_->Flush(give_up).ok()) return;
       return session_->Send(message.call, "", {}, give_up, nullptr).IgnoreError();
     }
-    AdmissionControl::Permit permit;
     ucx::Buffers::Lease buffer;
-    absl::Status status = AwaitRoom(permit, envelope.caller(), give_up);
     if (status.ok() && message.offer != nullptr) status = Take(buffer, give_up);
     if (!status.ok()) {
       session_->Decline(message);
@@ -83,7 +149,7 @@ class UcxListener::Connection {
     if (buffer) payload.emplace_back(buffer->data, message.payload_bytes);
     const v1::Receipt receipt =
         status.ok() ? Answer(
-                          listener_.endpoint_, envelope, std::move(payload), deliver,
+                          listener_.endpoint_, frame.envelope, std::move(payload), deliver,
                           [&] { return ended(); }, session_->transport_name(), read_only_)
                     : Refusal(status);
     if (receipt.code() != 0) bytes = 0;
@@ -91,8 +157,6 @@ class UcxListener::Connection {
     status = session_->Send(message.call, receipt.SerializeAsString(),
                             {buffer ? buffer->data : nullptr, bytes}, give_up, nullptr);
     if (buffer) buffer->spoilt = !status.ok();
-    buffer.reset();
-    listener_.admission_.Leave(permit);
   }
 
   absl::Status Take(ucx::Buffers::Lease& buffer, const GiveUp& give_up) {
@@ -100,32 +164,15 @@ class UcxListener::Connection {
     return absl::OkStatus();
   }
 
-  absl::Status AwaitRoom(AdmissionControl::Permit& permit, const std::string& caller,
-                         const GiveUp& give_up) {
-    const auto invitation = std::make_shared<std::promise<void>>();
-    const std::future<void> invited = invitation->get_future();
-    FARSTEP_ASSIGN_OR_RETURN(
-        const bool admitted,
-        listener_.admission_.Enter(permit, name_, caller.substr(0, kMaxCallerBytes),
-                                   [invitation] { invitation->set_value(); }));
-    while (!admitted && invited.wait_for(kPollInterval) != std::future_status::ready) {
-      if (absl::Status status = give_up(); !status.ok()) {
-        listener_.admission_.Withdraw(permit);
-        return status;
-      }
-    }
-    return absl::OkStatus();
-  }
-
   UcxListener& listener_;
   const bool read_only_;
   const std::string name_ = fmt::format("ucx:{:016x}", RandomId());
   const Clock::time_point expiry_ = Clock::now() + kKeyLife;
-  std::atomic<int> calls_ = 0;
-  std::atomic<bool> greeted_ = false;
-  std::atomic<bool> overloaded_ = false;
+  bool greeted_ = false;  // The inbox's own.
   std::shared_ptr<ucx::Session> session_;
-  TaskQueue lanes_{kMaxCallsPerConnection};  // Last, since its calls use the rest.
+  Mutex mutex_;
+  CondVar emptied_;
+  Frames frames_ ABSL_GUARDED_BY(mutex_);
 };
 
 UcxListener::UcxListener(std::shared_ptr<ucx::Context> context, Endpoint& endpoint,
@@ -135,14 +182,17 @@ UcxListener::UcxListener(std::shared_ptr<ucx::Context> context, Endpoint& endpoi
       admission_(admission),
       buffers_(context_, kMaxCalls, kIdleBuffers) {}
 
-UcxListener::~UcxListener() = default;
+UcxListener::~UcxListener() {
+  {
+    const MutexLock lock(mutex_);
+    closing_ = true;
+    closed_.NotifyAll();
+  }
+  sweeper_.join();
+}
 
 absl::Status UcxListener::Connect(const v1::ConnectRequest& request, v1::ConnectReply& reply,
                                   bool read_only) {
-  {
-    const MutexLock lock(mutex_);
-    std::erase_if(expected_, [](const auto& entry) { return entry.second->overdue(); });
-  }
   auto connection = std::make_unique<Connection>(*this, read_only);
   if (connections_ > kMaxUcxSessions) {
     return Busy(fmt::format("it has its limit of {} UCX connections", kMaxUcxSessions));
@@ -151,22 +201,41 @@ absl::Status UcxListener::Connect(const v1::ConnectRequest& request, v1::Connect
   FARSTEP_RETURN_IF_ERROR(connection->Open(request.address(), reply.key()));
   reply.set_address(connection->address());
   const MutexLock lock(mutex_);
-  expected_[reply.key()] = std::move(connection);
+  by_key_[reply.key()] = std::move(connection);
   return absl::OkStatus();
 }
 
-absl::Status UcxListener::Tether(const v1::TetherRequest& request, const Call& call) {
-  std::unique_ptr<Connection> connection;
+void UcxListener::Tether(const std::string& key, const Call& call, Endpoint::Done done) {
   {
     const MutexLock lock(mutex_);
-    auto entry = expected_.extract(request.key());
-    if (entry.empty()) return absl::NotFoundError("no UCX connection waits with this key");
-    connection = std::move(entry.mapped());
+    const auto entry = by_key_.find(key);
+    if (entry != by_key_.end() && entry->second->tether == nullptr) {
+      entry->second->tether = &call;
+      entry->second->untether = std::move(done);
+      return;
+    }
   }
-  while (!connection->ended() && !call.cancelled() && Clock::now() < call.deadline) {
-    std::this_thread::sleep_for(kPollInterval);
+  done(absl::NotFoundError("no UCX connection waits with this key"));
+}
+
+void UcxListener::Sweep() {
+  for (;;) {
+    std::vector<std::unique_ptr<Connection>> ended;
+    {
+      const MutexLock lock(mutex_);
+      if (!closing_) closed_.WaitUntil(mutex_, Clock::now() + kPollInterval);
+      if (closing_) return;
+      for (auto& [key, connection] : by_key_) {
+        if (!connection->Expire()) ended.push_back(std::move(connection));
+      }
+      std::erase_if(by_key_, [](const auto& entry) { return entry.second == nullptr; });
+    }
+    for (std::unique_ptr<Connection>& connection : ended) {
+      const Endpoint::Done done = std::move(connection->untether);
+      connection.reset();
+      if (done) done(absl::OkStatus());
+    }
   }
-  return absl::OkStatus();
 }
 
 }  // namespace farstep::server

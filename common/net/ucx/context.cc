@@ -51,7 +51,7 @@ class OpenContext final : public Context {
   }
 
   absl::StatusOr<std::shared_ptr<Session>> NewSession(Session::Inbox inbox) override {
-    return StartSession(ucx_, context_, std::move(inbox));
+    return StartSession(ucx_, context_, drivers_, std::move(inbox));
   }
 
   absl::StatusOr<std::shared_ptr<void>> Register(std::span<std::byte> memory) override {
@@ -71,6 +71,7 @@ class OpenContext final : public Context {
  private:
   const Library& ucx_;
   const std::shared_ptr<ucp_context> context_;
+  const std::shared_ptr<Drivers> drivers_ = std::make_shared<Drivers>();
 };
 
 }  // namespace

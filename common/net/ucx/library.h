@@ -8,6 +8,7 @@
 #include <memory>
 
 #include "absl/status/statusor.h"
+#include "common/net/ucx/drivers.h"
 #include "common/net/ucx/session.h"
 
 #define FARSTEP_UCX_FUNCTIONS(X)    \
@@ -58,6 +59,7 @@ struct Library {
 
 absl::StatusOr<std::shared_ptr<Session>> StartSession(const Library& ucx,
                                                       std::shared_ptr<ucp_context> context,
+                                                      std::shared_ptr<Drivers> drivers,
                                                       Session::Inbox inbox);
 
 // UCX aborts the process if it finds no descriptor at certain points of opening a context, a worker

@@ -1,5 +1,3 @@
-#include <poll.h>
-
 #include <algorithm>
 #include <array>
 #include <atomic>
@@ -8,7 +6,6 @@
 #include <map>
 #include <optional>
 #include <set>
-#include <thread>
 #include <utility>
 #include <vector>
 
@@ -64,19 +61,20 @@ std::string TransportOf(const std::string& lanes) {
   return "ucx " + absl::StrJoin(bulk.empty() ? messages : bulk, "+");
 }
 
-// One thread makes every call on the worker. The others hand it operations, and wait.
-class Worker final : public Session {
+// From Join on, one thread makes every call on the worker. The others hand it operations, and wait.
+class Worker final : public Session, private Driven {
  public:
-  Worker(const Library& ucx, std::shared_ptr<ucp_context> context, Inbox inbox)
-      : ucx_(ucx), context_(std::move(context)), inbox_(std::move(inbox)) {}
+  Worker(const Library& ucx, std::shared_ptr<ucp_context> context, std::shared_ptr<Drivers> drivers,
+         Inbox inbox)
+      : ucx_(ucx),
+        context_(std::move(context)),
+        drivers_(std::move(drivers)),
+        inbox_(std::move(inbox)) {}
 
   ~Worker() override {
-    if (thread_.joinable()) {
-      Close();
-      thread_.join();
-    } else if (worker_ != nullptr) {
-      ucx_.ucp_worker_destroy(worker_);
-    }
+    if (worker_ == nullptr) return;
+    Close();
+    if (!finished_) Finish();
   }
 
   absl::Status Start() {
@@ -104,9 +102,7 @@ class Worker final : public Session {
                                          .arg = this};
     FARSTEP_RETURN_IF_ERROR(
         ucx_.Check(ucx_.ucp_worker_set_am_recv_handler(worker_, &handler), "take messages"));
-    FARSTEP_RETURN_IF_ERROR(
-        ucx_.Check(ucx_.ucp_worker_get_efd(worker_, &events_), "wait for events"));
-    return StartThreads([this] { thread_ = std::thread(&Worker::Run, this); });
+    return ucx_.Check(ucx_.ucp_worker_get_efd(worker_, &events_), "wait for events");
   }
 
   const std::string& address() const override { return address_; }
@@ -116,24 +112,25 @@ class Worker final : public Session {
     if (address.empty() || key.size() != kKeyBytes)
       return Invalid("UCX needs an address and a key");
     FARSTEP_RETURN_IF_ERROR(CheckSpareDescriptors(kSpareDescriptors));
-    ucs_status_t created = UCS_OK;
-    FARSTEP_RETURN_IF_ERROR(Perform(absl::OkStatus, [&] {
-      const ucp_ep_params_t params{
-          .field_mask = UCP_EP_PARAM_FIELD_REMOTE_ADDRESS | UCP_EP_PARAM_FIELD_ERR_HANDLING_MODE |
-                        UCP_EP_PARAM_FIELD_ERR_HANDLER,
-          .address = reinterpret_cast<const ucp_address_t*>(address.data()),
-          .err_mode = UCP_ERR_HANDLING_MODE_PEER,
-          .err_handler = {&Worker::OnFailure, this}};
-      created = ucx_.ucp_ep_create(worker_, &params, &endpoint_);
-      if (created != UCS_OK) return nullptr;
-      key.copy(key_.emplace().data(), kKeyBytes);
-      const std::string lanes = LanesOf(ucx_, endpoint_);
-      transport_name_ = TransportOf(lanes);
-      fragile_ = absl::StrContains(lanes, ":ud_");
-      wire_by_ = Clock::now() + kTimeToWireUp;
-      return nullptr;
-    }));
-    return ucx_.Check(created, "join the two ends (compare their UCX_TLS and UCX_NET_DEVICES)");
+    const ucp_ep_params_t params{.field_mask = UCP_EP_PARAM_FIELD_REMOTE_ADDRESS |
+                                               UCP_EP_PARAM_FIELD_ERR_HANDLING_MODE |
+                                               UCP_EP_PARAM_FIELD_ERR_HANDLER,
+                                 .address = reinterpret_cast<const ucp_address_t*>(address.data()),
+                                 .err_mode = UCP_ERR_HANDLING_MODE_PEER,
+                                 .err_handler = {&Worker::OnFailure, this}};
+    // On the caller's thread, since over TCP it waits for the connection.
+    FARSTEP_RETURN_IF_ERROR(
+        ucx_.Check(ucx_.ucp_ep_create(worker_, &params, &endpoint_),
+                   "join the two ends (compare their UCX_TLS and UCX_NET_DEVICES)"));
+    key.copy(key_.emplace().data(), kKeyBytes);
+    const std::string lanes = LanesOf(ucx_, endpoint_);
+    transport_name_ = TransportOf(lanes);
+    fragile_ = absl::StrContains(lanes, ":ud_");
+    wire_by_ = Clock::now() + kTimeToWireUp;
+    SetDriven(true);
+    absl::Status added = drivers_->Add(*this, events_);
+    if (!added.ok()) SetDriven(false);
+    return added;
   }
 
   absl::Status Flush(const GiveUp& give_up) override {
@@ -186,10 +183,12 @@ class Worker final : public Session {
     }).IgnoreError();
   }
 
+  void Stop() override { Fail(absl::UnavailableError("the UCX connection was closed")); }
+
   void Close() override {
-    Stop(absl::UnavailableError("the UCX connection was closed"));
+    Stop();
     const MutexLock lock(mutex_);
-    while (!destroyed_) ended_.Wait(mutex_);
+    while (driven_) ended_.Wait(mutex_);
   }
 
   absl::Status status() const override {
@@ -231,16 +230,22 @@ class Worker final : public Session {
     return failure;
   }
 
-  void Stop(const absl::Status& reason) {
+  void Fail(const absl::Status& reason) {
     const MutexLock lock(mutex_);
     if (!status_.ok()) return;
     status_ = reason;
     ucx_.ucp_worker_signal(worker_);
   }
 
+  void SetDriven(bool driven) {
+    const MutexLock lock(mutex_);
+    driven_ = driven;
+    ended_.NotifyAll();
+  }
+
   static void OnFailure(void* self, ucp_ep_h, ucs_status_t status) {
     auto& worker = *static_cast<Worker*>(self);
-    worker.Stop(worker.ucx_.Check(status, "reach its peer", kUnavailable));
+    worker.Fail(worker.ucx_.Check(status, "reach its peer", kUnavailable));
   }
 
   static ucs_status_t OnMessage(void* self, const void* header, size_t header_bytes, void* data,
@@ -255,7 +260,7 @@ class Worker final : public Session {
     const bool offered = (params->recv_attr & UCP_AM_RECV_ATTR_FLAG_RNDV) != 0;
     if (prefix.offset != head.size() || prefix.total > kMaxHeadBytes || bytes > kMaxPayloadBytes ||
         offered != (bytes > 0) || worker.heads_.size() > kMaxCallsPerConnection) {
-      worker.Stop(absl::UnavailableError("a UCX message is malformed"));
+      worker.Fail(absl::UnavailableError("a UCX message is malformed"));
       return UCS_OK;
     }
     head.append(static_cast<const char*>(header) + sizeof(prefix), header_bytes - sizeof(prefix));
@@ -276,67 +281,69 @@ class Worker final : public Session {
                                         : UCS_PTR_STATUS(operation.request);
     if (status == UCS_INPROGRESS) return false;
     if (pending) ucx_.ucp_request_free(operation.request);
-    if (status != UCS_OK) Stop(ucx_.Check(status, "finish a transfer", kUnavailable));
+    if (status != UCS_OK) Fail(ucx_.Check(status, "finish a transfer", kUnavailable));
     const MutexLock lock(mutex_);
     operation.succeeded = status == UCS_OK;
     operation.changed.NotifyOne();
     return true;
   }
 
-  void Run() {
-    pthread_setname_np(pthread_self(), "farstep-ucx");
-    Operations running;
-    for (bool idle = false;;) {
-      if (!wired_ && Clock::now() > wire_by_) {
-        Stop(ucx_.Check(UCS_ERR_TIMED_OUT, "reach its peer", kUnavailable));
-      }
-      // Arming consumes a signal, so the queue is read after that.
-      const bool armed = idle && ucx_.ucp_worker_arm(worker_) == UCS_OK;
-      Operations added;
-      {
-        const MutexLock lock(mutex_);
-        if (!status_.ok()) break;
-        added.swap(queue_);
-      }
-      if (pollfd events{events_, POLLIN}; armed && added.empty()) {
-        poll(&events, 1, running.empty() ? 1000 : kPollInterval.count());
-      }
-      running.insert(running.end(), added.begin(), added.end());
-      idle = ucx_.ucp_worker_progress(worker_) == 0 && added.empty();
-      std::erase_if(running, [&](const auto& operation) { return Advance(*operation); });
+  State Drive() override {
+    if (!wired_ && Clock::now() > wire_by_) {
+      Fail(ucx_.Check(UCS_ERR_TIMED_OUT, "reach its peer", kUnavailable));
     }
+    // Arming consumes a signal, so the queue is read after that.
+    const bool armed = std::exchange(idle_, false) && ucx_.ucp_worker_arm(worker_) == UCS_OK;
+    Operations added;
+    {
+      const MutexLock lock(mutex_);
+      if (!status_.ok()) return State::kStopped;
+      added.swap(queue_);
+    }
+    if (armed && added.empty()) return State::kIdle;
+    running_.insert(running_.end(), added.begin(), added.end());
+    idle_ = ucx_.ucp_worker_progress(worker_) == 0 && added.empty();
+    AdvanceAll();
+    return State::kBusy;
+  }
+
+  void AdvanceAll() {
+    std::erase_if(running_, [&](const auto& operation) { return Advance(*operation); });
+  }
+
+  void Finish() override {
     // UCX 1.13 aborts the process if it closes a datagram lane with a wire-up message still queued.
     // No payload has been offered yet, and a worker that nobody drives does nothing.
     if (fragile_ && !wired_) {
       LogWarning("a UCX connection has ended before it was set up, so its worker cannot be freed");
       std::ignore = new std::shared_ptr(context_);
     } else {
-      Destroy(running);
+      Destroy();
     }
-    const MutexLock lock(mutex_);
-    destroyed_ = true;
-    ended_.NotifyAll();
+    finished_ = true;
+    SetDriven(false);
   }
 
-  void Destroy(Operations& running) {
+  void Destroy() {
     for (void* offer : offers_) ucx_.ucp_am_data_release(worker_, offer);
     if (endpoint_ != nullptr) {
       const ucp_request_param_t params{.op_attr_mask = UCP_OP_ATTR_FIELD_FLAGS,
                                        .flags = UCP_EP_CLOSE_FLAG_FORCE};
-      running.push_back(std::make_shared<Operation>());
-      running.back()->request = ucx_.ucp_ep_close_nbx(endpoint_, &params);
+      running_.push_back(std::make_shared<Operation>());
+      running_.back()->request = ucx_.ucp_ep_close_nbx(endpoint_, &params);
     }
     // Closing fails the operations, which takes no word from the peer.
-    for (const auto end = Clock::now() + kPollInterval; !running.empty() && Clock::now() < end;) {
+    for (const auto end = Clock::now() + kPollInterval; !running_.empty() && Clock::now() < end;) {
       ucx_.ucp_worker_progress(worker_);
-      std::erase_if(running, [&](const auto& operation) { return Advance(*operation); });
+      AdvanceAll();
     }
-    for (const auto& operation : running) ucx_.ucp_request_free(operation->request);
+    for (const auto& operation : running_) ucx_.ucp_request_free(operation->request);
     ucx_.ucp_worker_destroy(worker_);
   }
 
   const Library& ucx_;
   const std::shared_ptr<ucp_context> context_;
+  const std::shared_ptr<Drivers> drivers_;
   const Inbox inbox_;
   // Set by Start or Join, and constant afterwards.
   ucp_worker_h worker_ = nullptr;
@@ -349,6 +356,9 @@ class Worker final : public Session {
   // The thread's own.
   std::map<uint64_t, std::string> heads_;  // Those that are not whole yet, by call.
   std::set<void*> offers_;
+  Operations running_;
+  bool idle_ = false;
+  bool finished_ = false;
   bool fragile_ = false;
   Clock::time_point wire_by_ = Clock::time_point::max();
 
@@ -358,16 +368,17 @@ class Worker final : public Session {
   CondVar ended_;
   Operations queue_ ABSL_GUARDED_BY(mutex_);
   absl::Status status_ ABSL_GUARDED_BY(mutex_);
-  bool destroyed_ ABSL_GUARDED_BY(mutex_) = false;
-  std::thread thread_;
+  bool driven_ ABSL_GUARDED_BY(mutex_) = false;
 };
 
 }  // namespace
 
 absl::StatusOr<std::shared_ptr<Session>> StartSession(const Library& ucx,
                                                       std::shared_ptr<ucp_context> context,
+                                                      std::shared_ptr<Drivers> drivers,
                                                       Session::Inbox inbox) {
-  auto worker = std::make_shared<Worker>(ucx, std::move(context), std::move(inbox));
+  auto worker =
+      std::make_shared<Worker>(ucx, std::move(context), std::move(drivers), std::move(inbox));
   FARSTEP_RETURN_IF_ERROR(worker->Start());
   return worker;
 }

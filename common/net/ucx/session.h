@@ -4,8 +4,8 @@
 // an Envelope or a Receipt in the headers of active messages, and its payload follows by
 // rendezvous, once the receiver has a registered buffer for it. Nobody is given a key to another's
 // memory outside a rendezvous. Having a worker to itself, a session can be ended whatever its peer
-// does, and holds up no other. The client's first Envelope is only a greeting: it is not run, and
-// is answered once the server's side is wired up.
+// does. The client's first Envelope is only a greeting: it is not run, and is answered once the
+// server's side is wired up.
 
 #ifndef FARSTEP_COMMON_NET_UCX_SESSION_H_
 #define FARSTEP_COMMON_NET_UCX_SESSION_H_
@@ -34,7 +34,7 @@ struct Message {
 // the session is closed by the time that the call returns. Its other calls are then UNAVAILABLE.
 class Session {
  public:
-  // Runs on the session's thread, and must not block.
+  // Runs on a thread that sessions share, and must not block.
   using Inbox = std::function<void(Message)>;
 
   virtual ~Session() = default;
@@ -57,6 +57,8 @@ class Session {
   virtual absl::Status Receive(const Message& message, std::byte* to, const GiveUp& give_up) = 0;
   virtual void Decline(const Message& message) = 0;
 
+  // Begins to close it, and returns at once.
+  virtual void Stop() = 0;
   // Afterwards this process touches no memory for the session, and the inbox is not called.
   virtual void Close() = 0;
   // Why it is closing, or OK.

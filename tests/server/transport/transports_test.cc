@@ -1,6 +1,7 @@
 // What every transport must do, between Farstep's own client and a listener.
 
 #include <atomic>
+#include <filesystem>
 #include <future>
 #include <latch>
 #include <thread>
@@ -303,6 +304,27 @@ TEST_F(GrpcAdmissionTest, AUcxClientThatLeavesAtAnyStageOfConnectingHarmsNobody)
     }
   }
   EXPECT_OK(Push(*Connect(Transport::kUcx), 1000));
+}
+
+TEST_F(GrpcAdmissionTest, UcxSessionsShareTheirThreadsOnBothEnds) {
+  Select(Wire::kUcxTcp);
+  Listen({.ucx = true});
+  const auto threads = [] {
+    return std::distance(std::filesystem::directory_iterator("/proc/self/task"), {});
+  };
+  const Connector connect = client::MakeConnector({}, Transport::kUcx).value();
+  std::vector<std::shared_ptr<Endpoint>> ways;
+  const auto open = [&](size_t count) {
+    while (count-- > 0) EXPECT_OK(Push(*ways.emplace_back(connect(listener->address())), 1000));
+  };
+  open(std::min(std::thread::hardware_concurrency(), 64U));
+  const auto before = threads();
+  open(16);
+  // gRPC starts and ends a few of its own.
+  if (std::thread::hardware_concurrency() <= 64) {
+    EXPECT_LT(threads(), before + 8);
+  }
+  for (const auto& way : ways) ExpectPull(*way, 1 << 20);
 }
 
 TEST_F(GrpcAdmissionTest, UcxFramesWaitForTheirShareOfTheTraffic) {
