@@ -121,10 +121,15 @@ absl::Status Coordinator::Announce(v1::MeetRequest meeting, const v1::Decision& 
     return Meet(std::move(meeting), server_group_.timeout()).status();
   }
   meeting.set_role(v1::ROLE_DECIDE);
+  last_decision_ = std::move(meeting);
+  return PostDecision();
+}
+
+absl::Status Coordinator::PostDecision() {
   return server_group_.Run([&](const Cancelled& cancelled) {
     return CallFirstAndStandbys(server_group_.clients(), [&](int server) {
       v1::MeetReply reply;
-      return MeetAt(server, meeting, reply, server_group_.timeout(), cancelled);
+      return MeetAt(server, last_decision_, reply, server_group_.timeout(), cancelled);
     });
   });
 }
@@ -212,7 +217,13 @@ absl::Status Coordinator::WithHeartbeat(const std::function<absl::Status()>& wor
       fmt::format("errand {:x} {}", server_group_.join_info().epoch().id(), ++heartbeats_));
   if (server_group_.options().rank == 0) {
     Heartbeat heartbeat(topic, server_group_.timeout());
+    const ServerMonitor* const monitor = server_group_.monitor();
+    const uint64_t view = monitor != nullptr ? monitor->view_number() : 0;
     absl::Status status = work();
+    // The servers that had it may have left before every rank had heard it.
+    if (monitor != nullptr && monitor->view_number() != view && last_decision_.has_stamp()) {
+      status.Update(PostDecision());
+    }
     heartbeat.Finish(status);
     return status;
   }

@@ -42,9 +42,10 @@ class Coordinator {
   absl::Status WithHeartbeat(const std::function<absl::Status()>& work);
 
  private:
-  // These two are the first rank's. The notes are by place, and its own is empty.
+  // These three are the first rank's. The notes are by place, and its own is empty.
   absl::StatusOr<v1::MeetReply> Gather(v1::MeetRequest meeting, const v1::Proposal& proposal);
   absl::Status Announce(v1::MeetRequest meeting, const v1::Decision& decision);
+  absl::Status PostDecision();
   absl::StatusOr<v1::Decision> Propose(v1::MeetRequest meeting, const v1::Proposal& proposal);
 
   // The set's next round.
@@ -58,6 +59,7 @@ class Coordinator {
 
   ServerGroup& server_group_;
   std::map<RankSet, uint64_t> rounds_;
+  v1::MeetRequest last_decision_;
   uint64_t heartbeats_ = 0;
 };
 

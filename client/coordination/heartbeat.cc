@@ -18,10 +18,11 @@ Topic Topic::OfJob(const ServerGroup& servers, std::string name) {
   return topic;
 }
 
-absl::Status Topic::Post(const std::string& note, Clock::duration timeout) const {
+absl::Status Topic::Post(const std::string& note, Clock::duration timeout, uint64_t number) const {
   v1::PostRequest request;
   request.set_topic(name);
   request.set_note(note);
+  request.set_number(number);
   return CallFirstAndStandbys(clients, [&](int server) {
     *request.mutable_stamp() = stamps[server];
     v1::PostReply reply;
@@ -92,7 +93,7 @@ void Heartbeat::Finish(const absl::Status& result) {
   const bool patient =
       result.ok() || topic_.clients[0]->standing() != ServerClient::Standing::kAlone;
   const auto timeout = patient ? timeout_ : std::min<Clock::duration>(timeout_, kBriefly);
-  topic_.Post(beat.SerializeAsString(), timeout).IgnoreError();
+  topic_.Post(beat.SerializeAsString(), timeout, /*number=*/1).IgnoreError();
 }
 
 }  // namespace farstep::client

@@ -20,7 +20,8 @@ namespace farstep::client {
 struct Topic {
   static Topic OfJob(const ServerGroup& servers, std::string name);
 
-  absl::Status Post(const std::string& note, Clock::duration timeout) const;
+  // `number` is as in v1::PostRequest.
+  absl::Status Post(const std::string& note, Clock::duration timeout, uint64_t number = 0) const;
   // Returns the note once it is not `seen`.
   absl::StatusOr<std::string> Watch(const std::string& seen, Clock::duration timeout,
                                     const std::function<bool()>& cancelled) const;

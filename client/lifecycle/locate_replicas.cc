@@ -112,8 +112,14 @@ Look LookOnce(const JobOptions& options, bool networked, Clock::duration patienc
   FoundReplicas& assessed = best->second;
   const ReplicaCensus& census = assessed.census;
   if (!census.Whole()) {
+    // Listed or not, the missing ones may be going on by themselves.
+    for (const std::string& address : AddressesOf(census.view, census.missing)) {
+      if (census.Newest() || !survey.silent().contains(address)) continue;
+      silence.Update(survey.silent().at(address));
+    }
     if (silence.ok()) return {std::move(assessed)};
-    return {At(fmt::format("job {} has chunks with no copy on the servers that answer",
+    return {At(fmt::format("job {} has chunks with no copy on the servers that answer (if the "
+                           "others are lost for good, remove it with `farstep job rm`)",
                            Quoted(options.name)),
                silence),
             false};
@@ -130,9 +136,17 @@ Look LookOnce(const JobOptions& options, bool networked, Clock::duration patienc
 
 absl::StatusOr<std::optional<FoundReplicas>> LocateReplicas(const JobOptions& options,
                                                             bool networked) {
-  Look look = LookOnce(options, networked, FailoverOf(options));
-  if (!look.final) look = LookOnce(options, networked, kConnectTimeout);
-  return std::move(look.result);
+  // The servers answer at different times, so a job whose chunks are moving can seem to have lost
+  // some. It has, if the next look finds it unchanged.
+  std::optional<std::pair<uint64_t, int64_t>> lost_at;
+  for (;;) {
+    Look look = LookOnce(options, networked, FailoverOf(options));
+    if (!look.final) look = LookOnce(options, networked, kConnectTimeout);
+    if (!look.result.ok() || !*look.result) return std::move(look.result);
+    const ReplicaCensus& census = (*look.result)->census;
+    const std::pair<uint64_t, int64_t> state(census.view.number(), census.step);
+    if (census.Whole() || std::exchange(lost_at, state) == state) return std::move(look.result);
+  }
 }
 
 }  // namespace farstep::client

@@ -152,7 +152,7 @@ absl::Status Membership::Post(const v1::PostRequest& request) {
     const MutexLock lock(mutex_);
     FARSTEP_RETURN_IF_ERROR(ended_);
     FARSTEP_RETURN_IF_ERROR(CheckEpochIfAny(request.stamp()));
-    FARSTEP_RETURN_IF_ERROR(topics_.Post(request.topic(), request.note()));
+    FARSTEP_RETURN_IF_ERROR(topics_.Post(request.topic(), request.note(), request.number()));
   }
   AnswerAll();
   return absl::OkStatus();

@@ -4,7 +4,6 @@
 #include <algorithm>
 #include <deque>
 #include <string>
-#include <utility>
 
 #include "common/base/status.h"
 #include "common/protocol/limits.h"
@@ -14,23 +13,30 @@ namespace farstep::server {
 // The latest note of each of a job's latest topics. Not thread-safe.
 class TopicStore {
  public:
-  absl::Status Post(const std::string& topic, const std::string& note) {
+  absl::Status Post(const std::string& topic, const std::string& note, uint64_t number) {
     if (std::ssize(topic) > kMaxNameBytes || note.size() > kMaxNoteBytes) {
       return Invalid("a topic may have {} bytes, and its note {}", kMaxNameBytes, kMaxNoteBytes);
     }
-    std::erase_if(notes_, [&](const Note& old) { return old.first == topic; });
+    if (const auto old = std::ranges::find(notes_, topic, &Note::topic); old != notes_.end()) {
+      if (old->number > number) return absl::OkStatus();
+      notes_.erase(old);
+    }
     if (notes_.size() == kTopics) notes_.pop_front();
-    notes_.emplace_back(topic, note);
+    notes_.push_back({topic, note, number});
     return absl::OkStatus();
   }
 
   std::string Read(const std::string& topic) const {
-    const auto found = std::ranges::find(notes_, topic, &Note::first);
-    return found == notes_.end() ? "" : found->second;
+    const auto found = std::ranges::find(notes_, topic, &Note::topic);
+    return found == notes_.end() ? "" : found->text;
   }
 
  private:
-  using Note = std::pair<std::string, std::string>;
+  struct Note {
+    std::string topic;
+    std::string text;
+    uint64_t number;
+  };
   static constexpr size_t kTopics = 64;
   static constexpr size_t kMaxNoteBytes = 64 << 10;
 
