@@ -197,7 +197,8 @@ void Rebuilder::Review(const ChunkStager::Result& result) {
   effort_ = std::min(effort_ * 1.25, 1.0);
   nothing_to_copy_ = !result.planned_any;
   if (!nothing_to_copy_) return SetObstacle(absl::OkStatus());
-  newcomers_.clear();
+  // One that has joined since the plan has yet to get its share.
+  if (planned_in_ && std::ssize(planned_in_->draining) == servers_.size()) newcomers_.clear();
   // Another job may free some memory.
   next_plan_ += 3 * failover_;
   SetObstacle(result.unplaced == 0

@@ -89,7 +89,8 @@ std::optional<ReplicaPlanner::Copy> ReplicaPlanner::Improve(size_t index, const 
     if (chunk.pair.Has(server) || Fullness(loads_, server, chunk.bytes) > 1) return false;
     if (stage == kOneHost) return OnOneHost(kept, other) && !OnOneHost(kept, server);
     if (stage != kShares) return true;
-    return servers_[server].newcomer && !servers_[other].newcomer &&
+    // Between newcomers, chunks go only to the later one, so that none goes back and forth.
+    return servers_[server].newcomer && (!servers_[other].newcomer || other < server) &&
            (OnOneHost(kept, other) || !OnOneHost(kept, server)) &&
            Fullness(loads_, server, chunk.bytes) < Fullness(loads_, other, 0);
   });
