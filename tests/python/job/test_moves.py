@@ -106,18 +106,19 @@ def test_an_operator_moves_an_idle_job_and_its_old_address_still_finds_it(adamw,
 
 
 def test_a_new_server_that_is_killed_midway_leaves_the_job_on_the_old(adamw, start_server):
-    cluster = [start_server(), start_server("--no-shm")]
+    old, new = start_server("--no-shm"), start_server()
     p = ones(16 * CHUNK)
-    optimizer = adamw([p], servers=cluster[0].address, timeout=2)
-    step_with(optimizer, 1)
-    with closing(Relay(cluster[1].address)) as relay:
-        relay.after("push", 24 * CHUNK, cluster[1].kill)
-        with pytest.raises(farstep.UnavailableError, match=f"has not moved.*{relay.address}"):
-            optimizer.move([cluster[0].address, relay.address])
-    assert cluster[1].process.returncode is not None
-    step_with(optimizer, 1)
-    assert_state(optimizer, p, step=2, master=0.8)
-    assert parameters_on(cluster[:1]) == [p.numel()]
+    with closing(Relay(old.address)) as relay:
+        optimizer = adamw([p], servers=relay.address, timeout=2)
+        step_with(optimizer, 1)
+        relay.after("pull", 24 * CHUNK, new.kill)
+        with pytest.raises(farstep.UnavailableError, match=f"has not moved.*{new.address}"):
+            optimizer.move([relay.address, new.address])
+        assert new.process.returncode is not None
+        step_with(optimizer, 1)
+        assert_state(optimizer, p, step=2, master=0.8)
+        assert parameters_on([old]) == [p.numel()]
+        optimizer.close()
 
 
 def test_an_embedded_job_cannot_move(adamw):
