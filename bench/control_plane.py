@@ -57,7 +57,9 @@ def measure(servers: int, ranks: int, replicas: int) -> Cost:
             numbers = (first, count, ranks, replicas, STATE_BYTES, TENSORS, WARM_UP + STEPS + 2)
             command = [str(built("light_ranks")), *map(str, numbers), *(s.address for s in running)]
             pipe = subprocess.PIPE
-            process = stack.enter_context(subprocess.Popen(command, stdin=pipe, stdout=pipe, text=True))
+            process = stack.enter_context(
+                subprocess.Popen(command, stdin=pipe, stdout=pipe, text=True)
+            )
             stack.callback(process.kill)
             return process
 

@@ -24,7 +24,7 @@ services:
       timeout: 30s
       start_period: 30s
     deploy:
-      replicas: ${FARSTEP_SERVER_COUNT:-${FARSTEP_REPLICAS:-2}}
+      replicas: ${FARSTEP_REPLICAS:-2}
     # A server takes its budget from this limit, less the reserve. With equal limits, nothing is swapped.
     mem_limit: ${FARSTEP_MEMORY_LIMIT:-8g}
     memswap_limit: ${FARSTEP_MEMORY_LIMIT:-8g}

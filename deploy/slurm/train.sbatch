@@ -7,7 +7,7 @@
 # The arguments go to torchrun. FARSTEP_SERVE_* variables reach the servers. Five minutes before
 # the time limit, it stops the trainers and saves their named jobs in $FARSTEP_SAVE_TO.
 #
-# With FARSTEP_REPLICAS=2, training goes on when a server dies, and that server is started again.
+# With FARSTEP_JOB_REPLICAS=2, training goes on when a server dies, and that server is started again.
 # `.farstep-JOBID-*/drain NODE [FLAG...]` empties a node's server.
 #
 #SBATCH --job-name=farstep --ntasks-per-node=1 --exclusive --mem=0 --gpus-per-node=8
@@ -21,7 +21,7 @@ export FARSTEP_NODE_SUFFIX=${FARSTEP_NODE_SUFFIX:-}
 readonly patience=${FARSTEP_START_TIMEOUT:-300}
 # The folder that the optimizer has as checkpoint=.
 readonly save_to=${FARSTEP_SAVE_TO:-${FARSTEP_SERVE_DATA_DIR:-}}
-export FARSTEP_REPLICAS=${FARSTEP_REPLICAS:-1}
+export FARSTEP_JOB_REPLICAS=${FARSTEP_JOB_REPLICAS:-1}
 time_is_short=''
 trap 'time_is_short=1' USR1
 
@@ -110,12 +110,12 @@ clean_up() {
 [[ ${SLURM_HET_SIZE:-} == 2 ]] || die "submit it with: sbatch GPU_NODES : SERVER_NODES train.sbatch"
 mapfile -t gpu_nodes < <(scontrol show hostnames "$SLURM_JOB_NODELIST_HET_GROUP_0")
 mapfile -t server_nodes < <(scontrol show hostnames "$SLURM_JOB_NODELIST_HET_GROUP_1")
-case $FARSTEP_REPLICAS in
+case $FARSTEP_JOB_REPLICAS in
   1) serve=run_server ;;
   2) serve=keep_server ;;
-  *) die "FARSTEP_REPLICAS must be 1 or 2" ;;
+  *) die "FARSTEP_JOB_REPLICAS must be 1 or 2" ;;
 esac
-((${#server_nodes[@]} >= FARSTEP_REPLICAS)) || die "FARSTEP_REPLICAS=2 needs two nodes for servers"
+((${#server_nodes[@]} >= FARSTEP_JOB_REPLICAS)) || die "FARSTEP_JOB_REPLICAS=2 needs two nodes for servers"
 [[ -n $save_to ]] ||
   echo "train.sbatch: without FARSTEP_SAVE_TO, nothing will be saved at the time limit" >&2
 

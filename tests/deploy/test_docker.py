@@ -38,12 +38,6 @@ def test_a_second_file_adds_the_read_only_token():
     assert mounted[service["environment"]["FARSTEP_SERVE_READ_TOKEN_FILE"]] == "/lesser"
 
 
-def test_the_count_of_servers_is_not_that_of_a_jobs_copies(token):
-    result = compose(FARSTEP_TOKEN_FILE=token, FARSTEP_SERVER_COUNT="5", FARSTEP_REPLICAS="2")
-    (service,) = json.loads(result.stdout)["services"].values()
-    assert service["deploy"]["replicas"] == 5
-
-
 def test_a_trainer_reaches_every_replica_by_the_services_name(image, network, token):
     result = compose(FARSTEP_TOKEN_FILE=token, FARSTEP_REPLICAS="3", FARSTEP_MEMORY_LIMIT="5g")
     assert (result.returncode, result.stderr) == (0, "")

@@ -265,7 +265,7 @@ def test_pods_hand_their_jobs_on_before_they_stop_and_the_last_gives_up(image, n
     client["FARSTEP_TLS_CA"] = files / "ca.crt"
     trainer = network.add("trainer")
     trainer.train(client, "--job=plain")
-    trainer.train(client | {"FARSTEP_REPLICAS": "2"}, "--job=twice")
+    trainer.train(client | {"FARSTEP_JOB_REPLICAS": "2"}, "--job=twice")
     hook = container_of(objects)["lifecycle"]["preStop"]["exec"]["command"]
     for pod, health in enumerate(["redundant", "degraded"]):
         in_pod(*hook, pod=pod)

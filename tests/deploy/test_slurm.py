@@ -194,7 +194,7 @@ def test_a_job_with_nowhere_to_save_says_so_and_uses_its_last_minutes(cluster):
 
 
 def test_with_replicas_training_outlasts_a_servers_death_and_a_drain(cluster):
-    job = cluster.submit(TRAINER, "--job=run", "--until=enough", FARSTEP_REPLICAS="2")
+    job = cluster.submit(TRAINER, "--job=run", "--until=enough", FARSTEP_JOB_REPLICAS="2")
     wait_until(lambda: '"ranks": 2' in cluster.output(job), "the trainers have taken a step")
     os.kill(cluster.servers()[0], signal.SIGKILL)
     wait_until(lambda: "two copies again" in cluster.output(job), "the server has come back")
@@ -208,6 +208,6 @@ def test_with_replicas_training_outlasts_a_servers_death_and_a_drain(cluster):
 
 
 def test_with_replicas_a_server_that_cannot_start_is_not_tried_again(cluster):
-    job = cluster.submit("train.py", FARSTEP_REPLICAS="2", FARSTEP_SERVE_ISA="none")
+    job = cluster.submit("train.py", FARSTEP_JOB_REPLICAS="2", FARSTEP_SERVE_ISA="none")
     assert cluster.finish(job) == 1
     assert "no server on mem" in cluster.output(job)

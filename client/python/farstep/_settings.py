@@ -243,9 +243,9 @@ def parse_servers(servers: str | Sequence[str] | None) -> list[str]:
 
 def parse_replicas(replicas: int | None) -> int:
     if replicas is None:
-        text = os.environ.get("FARSTEP_REPLICAS", "").strip() or "1"
+        text = os.environ.get("FARSTEP_JOB_REPLICAS", "").strip() or "1"
         if text not in ("1", "2"):
-            raise UsageError(f"$FARSTEP_REPLICAS must be 1 or 2, not {text!r}")
+            raise UsageError(f"$FARSTEP_JOB_REPLICAS must be 1 or 2, not {text!r}")
         return int(text)
     if isinstance(replicas, bool) or not hasattr(replicas, "__index__") or replicas not in (1, 2):
         raise UsageError(f"replicas must be 1 or 2, not {replicas!r}")

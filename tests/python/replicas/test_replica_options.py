@@ -35,10 +35,12 @@ def test_one_server_is_too_few(adamw, server):
 
 def test_the_environment_gives_what_the_script_leaves_out(cluster, start_run, adamw, monkeypatch):
     servers = cluster.start(3)
-    monkeypatch.setenv("FARSTEP_REPLICAS", "yes")
-    with pytest.raises(farstep.UsageError, match=r"\$FARSTEP_REPLICAS must be 1 or 2, not 'yes'"):
+    monkeypatch.setenv("FARSTEP_JOB_REPLICAS", "yes")
+    with pytest.raises(
+        farstep.UsageError, match=r"\$FARSTEP_JOB_REPLICAS must be 1 or 2, not 'yes'"
+    ):
         adamw([ones(1)])
-    monkeypatch.setenv("FARSTEP_REPLICAS", "2")
+    monkeypatch.setenv("FARSTEP_JOB_REPLICAS", "2")
     monkeypatch.setenv("FARSTEP_SPARES", f" {servers[2]},")
     assert adamw([ones(1)], replicas=1).servers == []
     run = start_run(servers[:2], replicas=None)

@@ -102,7 +102,7 @@ class Optimizer(SessionOwner):
     early_weights: The servers compute a step's weights first, and write its state afterwards.
     publish_every: Steps between the versions that a Reader gets. It needs `servers` and `job`.
     replicas: 2 keeps all state on two servers, so that training goes on when one fails. By default
-        $FARSTEP_REPLICAS, or else 1.
+        $FARSTEP_JOB_REPLICAS, or else 1.
     spares: Servers that replace failed ones, listed like `servers`. By default $FARSTEP_SPARES.
     failover: Seconds of silence after which a job with replicas gives up on a server.
 

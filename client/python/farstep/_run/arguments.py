@@ -114,7 +114,7 @@ _OPTIONS: dict[str, tuple[str, Callable[[str], Any], str]] = {
     "replicas": (
         "1|2",
         lambda text: parse_replicas(int(text)),
-        "with 2, training goes on when a server fails; by default $FARSTEP_REPLICAS, or 1",
+        "with 2, training goes on when a server fails; by default $FARSTEP_JOB_REPLICAS, or 1",
     ),
     "spares": ("HOST:PORT,...", parse_spares, "replace failed servers; by default $FARSTEP_SPARES"),
     "failover": ("SECONDS", _seconds, "with replicas, give up on a server after this much silence"),
