@@ -32,7 +32,7 @@ inline constexpr int kMaxDimensions = 32;
 inline constexpr int kMaxNameBytes = 512;
 inline constexpr int kMaxReasonBytes = 4096;
 
-// Traffic. server/transport/admission_control.h says how callers share it, and docs/security.md
+// Traffic. server/transport/admission_control.h says how callers share it, and deploy/README.md
 // lists it for users. A refusal for any of these is UNAVAILABLE, and its text begins with kBusy.
 inline constexpr const char* kBusy = "the server is busy";
 inline constexpr int kMaxCallsPerConnection = 128;
