@@ -109,14 +109,14 @@ def lose_servers(servers: list[Server]) -> list[Loss]:
     return losses
 
 
-def cost_row(measure: str, times: dict[str, float], limit: float | None) -> Row:
+def cost_row(measure: str, times: dict[str, float]) -> Row:
     ratio = times["2"] / times["1"]
     return Row(
         measure=f"Simulated step, replicas=2 against none, {measure}",
         value=ratio,
         unit="x",
-        target=f"<= {limit}x" if limit else "none",
-        met=limit is None or ratio <= limit,
+        target=f"<= {MOST_RATIO}x",
+        met=ratio <= MOST_RATIO,
         detail=f"{times['2']:.2f} s against {times['1']:.2f} s; two servers, {LINKS}",
     )
 
@@ -157,8 +157,8 @@ def run() -> list[Row]:
         overlapped, plain = (step_seconds(servers[:2], each) for each in (True, False))
         losses = lose_servers(servers)
     return [
-        cost_row("overlap", overlapped, MOST_RATIO),
-        cost_row("no overlap", plain, None),
+        cost_row("overlap", overlapped),
+        cost_row("no overlap", plain),
         *(pause_row(sent, losses) for sent in (signal.SIGKILL, signal.SIGSTOP)),
         rebuild_row(losses),
     ]
