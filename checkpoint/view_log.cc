@@ -3,6 +3,7 @@
 #include <google/protobuf/util/json_util.h>
 
 #include "absl/cleanup/cleanup.h"
+#include "absl/strings/numbers.h"
 #include "checkpoint/damage.h"
 #include "checkpoint/files.h"
 #include "common/base/random.h"
@@ -15,6 +16,17 @@ constexpr const char* kViewsFolder = "/.views";
 constexpr int64_t kMaxViewBytes = 4 << 20;
 
 }  // namespace
+
+std::set<uint64_t> ViewLog::JobsIn(const std::string& series) {
+  const absl::StatusOr<Folder> folder = Folder::Open(series + kViewsFolder);
+  if (!folder.ok()) return {};
+  std::set<uint64_t> jobs;
+  for (const std::string& name : folder->List().value_or(std::vector<std::string>())) {
+    uint64_t job = 0;
+    if (name.ends_with(".json") && absl::SimpleHexAtoi(name.substr(0, 16), &job)) jobs.insert(job);
+  }
+  return jobs;
+}
 
 std::string ViewLog::NameOf(int64_t index) const {
   return fmt::format("{:016x}-{:06}.json", job_, index);

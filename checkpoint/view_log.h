@@ -8,6 +8,7 @@
 
 #include <cstdint>
 #include <optional>
+#include <set>
 #include <string>
 #include <utility>
 
@@ -20,6 +21,9 @@ namespace farstep::checkpoint {
 class ViewLog {
  public:
   ViewLog(std::string series, uint64_t job) : series_(std::move(series)), job_(job) {}
+
+  // Those that have a record in the series.
+  static std::set<uint64_t> JobsIn(const std::string& series);
 
   const std::string& series() const { return series_; }
 

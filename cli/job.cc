@@ -19,7 +19,7 @@ absl::Status RemoveJob(const ClientFlags& flags, const std::string& name) {
     for (const Share& share : job.shares) status.Update(share.Remove(timeout));
   }
   for (const Surveyed& server : sighting.servers) {
-    for (const v1::Move& move : server.description.departures()) {
+    for (const v1::Move& move : client::DeparturesFrom(server.description)) {
       if (!IsCalled(name, move.name(), move.from().job())) continue;
       Share word{server.client, server.description.incarnation()};
       word.job.set_id(move.from().job());

@@ -5,6 +5,7 @@
 #include <set>
 
 #include "absl/strings/str_join.h"
+#include "checkpoint/view_log.h"
 #include "cli/interrupt.h"
 #include "cli/takeover.h"
 #include "client/lifecycle/operator_save.h"
@@ -22,6 +23,14 @@ absl::StatusOr<int64_t> TakeOverAndSave(JobOptions options, const SaveFlags& sav
   return opened->progress().step;
 }
 
+// Whether the job's checkpoint folder shows that it has not gone on with other servers.
+bool IsRecorded(const SurveyedJob& job) {
+  const v1::View& view = job.summary.view();
+  if (view.folder().empty()) return false;
+  const auto recorded = checkpoint::ViewLog(view.folder(), job.summary.id()).ReadNewest();
+  return recorded.ok() && *recorded && !IsNewer(**recorded, view);
+}
+
 absl::StatusOr<v1::JoinInfo> HomeOfReplicas(const ClientFlags& flags, SurveyedJob job) {
   // Its trainers may be about to give up on a server that has just failed.
   constexpr int kMostLooks = 3;
@@ -29,7 +38,7 @@ absl::StatusOr<v1::JoinInfo> HomeOfReplicas(const ClientFlags& flags, SurveyedJo
     FARSTEP_ASSIGN_OR_RETURN(job, FindJob(flags, job.id()));
   }
   const client::ReplicaCensus census = job.Census();
-  if (census.Whole() && census.Newest()) return census.Home();
+  if (census.Whole() && (census.Newest() || IsRecorded(job))) return census.Home();
   const std::string missing =
       Printable(absl::StrJoin(AddressesOf(census.view, census.missing), ","));
   if (!census.Whole()) {
@@ -39,8 +48,8 @@ absl::StatusOr<v1::JoinInfo> HomeOfReplicas(const ClientFlags& flags, SurveyedJo
   }
   return Error(absl::StatusCode::kUnavailable,
                "it is at step {} here, but may have gone further on {}; bring that back, or accept "
-               "this step with `farstep job confirm`",
-               census.step, missing);
+               "this step with `farstep job confirm {}`",
+               census.step, missing, job.id());
 }
 
 // Jobs without a name may have the same label, so one that is listed whole is not searched for.

@@ -204,7 +204,7 @@ absl::Status NoSuchJob(const ClientFlags& flags, const std::string& name,
                        const std::vector<Surveyed>& servers, const std::string& if_moved) {
   std::string hint;
   for (const Surveyed& server : servers) {
-    for (const v1::Move& move : server.description.departures()) {
+    for (const v1::Move& move : client::DeparturesFrom(server.description)) {
       if (!IsCalled(name, move.name(), move.from().job())) continue;
       hint = "; it has moved to " + Printable(absl::StrJoin(move.to().servers(), ",")) + if_moved;
     }

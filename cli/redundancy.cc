@@ -43,6 +43,13 @@ Redundancy RedundancyOf(const SurveyedJob& job) {
                     Printable(share.client->address()),
                     FormatBytes(share.job.memory() + share.job.spilled()), share.job.step()));
   }
+  const auto together = [&](Pair pair) {
+    return pair.primary != pair.backup &&
+           view.members(pair.primary).host() == view.members(pair.backup).host();
+  };
+  if (std::ranges::any_of(census.pairs, together)) {
+    found.notes.emplace_back("some chunks have both copies on one host, or in one failure domain");
+  }
   if (!job.summary.obstacle().empty()) found.notes.push_back(Printable(job.summary.obstacle()));
   if (found.state == "degraded" && !job.Held()) {
     found.notes.emplace_back("it has no trainers, and only their steps make new copies");

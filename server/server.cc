@@ -262,6 +262,7 @@ absl::Status Server::Describe(const v1::DescribeRequest&, v1::DescribeReply& rep
   // After the jobs, so that one that moves meanwhile is seen twice rather than not at all.
   const MutexLock lock(mutex_);
   for (const v1::Move& move : departures_) *reply.add_departures() = move;
+  for (const v1::Move& move : gone_on_) *reply.add_gone_on() = move;
   // It would otherwise pass for an empty one that can take a job.
   return stopped_ ? Stopping() : absl::OkStatus();
 }
@@ -288,7 +289,8 @@ absl::StatusOr<bool> Server::CheckRoomFor(const v1::CreateRequest& request,
   }
   if (draining_ != v1::DRAINING_NO) {
     return OutOfOrder(
-        "the server is being drained; list others, or restart it, or run `farstep drain --undo`");
+        "the server is being drained; list others, or restart it, or run `farstep drain SERVER "
+        "--undo`");
   }
   if (std::ssize(jobs_) >= kMaxJobs) {
     return Error(absl::StatusCode::kResourceExhausted, "the server has {} jobs, which is its limit",
@@ -325,6 +327,7 @@ absl::Status Server::Create(const v1::CreateRequest& request, v1::CreateReply&, 
     }
     jobs_[id] = job ? job : make(earlier);
     std::erase_if(losses_, [&](const auto& loss) { return loss.first == id; });
+    std::erase_if(gone_on_, [&](const v1::Move& move) { return move.name() == request.name(); });
   }
   if (job && earlier) earlier->End(GivenUp());
   LogInfo("job {}: {}", Quoted(request.name()), job ? "joined" : "created");
@@ -336,12 +339,23 @@ absl::Status Server::Ping(const v1::PingRequest& request, v1::PingReply& reply, 
   reply.set_draining(draining_);
   absl::Status status = job->Ping(request, reply, call);
   if (ReasonOf(status) != v1::REASON_GIVEN_UP) return status;
+  v1::Move whereabouts;
+  whereabouts.set_name(job->create_request().name());
+  whereabouts.mutable_from()->set_job(request.stamp().job());
+  whereabouts.mutable_to()->set_job(request.stamp().job());
+  for (const std::string& address : AddressesOf(request.view(), LiveIn(request.view()))) {
+    whereabouts.mutable_to()->add_servers(address);
+  }
   {
     const MutexLock lock(mutex_);
     // The server may have become a new member meanwhile.
     const auto found = jobs_.find(request.stamp().job());
     if (found == jobs_.end() || found->second != job) return status;
     ForgetJob(request.stamp().job(), status);
+    if (job->create_request().keep()) {
+      if (std::ssize(gone_on_) == kMaxJobs) gone_on_.pop_front();
+      gone_on_.push_back(std::move(whereabouts));
+    }
   }
   job->End(status);
   LogInfo("job {}: freed: it has gone on without this server",
@@ -371,8 +385,11 @@ absl::Status Server::Leave(const v1::LeaveRequest& request, v1::LeaveReply& repl
 absl::Status Server::Remove(const v1::RemoveRequest& request, v1::RemoveReply&, const Call&) {
   if (request.forget()) {
     const MutexLock lock(mutex_);
-    std::erase_if(departures_,
-                  [&](const v1::Move& move) { return move.from().job() == request.stamp().job(); });
+    const auto of_job = [&](const v1::Move& move) {
+      return move.from().job() == request.stamp().job();
+    };
+    std::erase_if(departures_, of_job);
+    std::erase_if(gone_on_, of_job);
   }
   const absl::StatusOr<std::shared_ptr<Job>> job = Find(request.stamp());
   if (!job.ok()) return absl::IsNotFound(job.status()) ? absl::OkStatus() : job.status();

@@ -106,6 +106,7 @@ class Server final : public Endpoint {
   bool stopped_ ABSL_GUARDED_BY(mutex_) = false;
   std::map<uint64_t, std::shared_ptr<Job>> jobs_ ABSL_GUARDED_BY(mutex_);
   std::deque<v1::Move> departures_ ABSL_GUARDED_BY(mutex_);  // Oldest first.
+  std::deque<v1::Move> gone_on_ ABSL_GUARDED_BY(mutex_);     // Oldest first.
   // The latest successors and members to have been created, by job and index.
   std::deque<std::pair<uint64_t, uint32_t>> latecomers_ ABSL_GUARDED_BY(mutex_);
   std::deque<std::pair<uint64_t, absl::Status>> losses_ ABSL_GUARDED_BY(mutex_);  // Oldest first.

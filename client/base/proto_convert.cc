@@ -49,8 +49,9 @@ absl::Status CheckOptions(const JobOptions& options) {
     return Invalid("gradients must be exact, int8 or int4, not number {}",
                    static_cast<int>(options.gradients));
   }
-  if (!(options.failover > 0)) {
-    return Invalid("failover must be above 0 seconds, not {}", options.failover);
+  // A healthy server takes nearly that long to answer on a busy host.
+  if (!(options.failover >= 0.05)) {
+    return Invalid("failover must be at least 0.05 seconds, not {}", options.failover);
   }
   if (options.publish_every < 0) return Invalid("publish_every must not be negative");
   if (options.max_skips < 1) return Invalid("max_skips must be at least 1");

@@ -77,7 +77,8 @@ absl::Status CallFirstAndStandbys(const ServerClients& clients,
 std::vector<int> StateKeepers(const ServerClients& clients, const ServerSet& leaving) {
   std::vector<int> servers = Remaining(clients);
   const auto stays = [&](int server) { return server >= std::ssize(leaving) || !leaving[server]; };
-  const auto staying = std::ranges::stable_partition(servers, stays).begin() - servers.begin();
+  const auto staying =
+      std::stable_partition(servers.begin(), servers.end(), stays) - servers.begin();
   if (servers.size() < 2) return servers;
   return {servers[0],
           StandbyAmong(clients, std::span(servers).first(std::max<size_t>(staying, 2)))};

@@ -68,8 +68,10 @@ absl::Status CreateOnNewcomer(ServerGroup& servers, const Catalog& catalog,
 
 absl::Status CheckReplicaServers(ServerGroup& servers, const Descriptions& descriptions) {
   if (servers.size() < 2) {
-    return Invalid("replicas=2 needs at least two servers, and {} is the only one",
-                   servers.client(0).address());
+    return Invalid(
+        "replicas=2 needs at least two servers, and {} is the only one; a job that is there "
+        "already needs `farstep job move` first",
+        servers.client(0).address());
   }
   for (int server = 0; server < servers.size(); ++server) {
     FARSTEP_RETURN_IF_ERROR(CheckCanReplicate(servers.client(server).address(),

@@ -60,7 +60,11 @@ void Rebuilder::Committed(const v1::Progress& progress) {
   };
   const bool degraded = !std::ranges::all_of(pairs_, whole);
   if (std::exchange(degraded_, degraded) && !degraded) {
-    Log(Severity::kNotice, "every chunk of the job has two copies again");
+    const bool together = std::ranges::any_of(pairs_, [&](Pair pair) {
+      return servers_.client(pair.primary).host() == servers_.client(pair.backup).host();
+    });
+    Log(Severity::kNotice, fmt::format("every chunk of the job has two copies again{}",
+                                       together ? ", but not on two hosts" : ""));
   }
 
   Situation now = Now();
@@ -123,10 +127,13 @@ absl::Status Rebuilder::RetireServers(const Situation& now) {
       return absl::OkStatus();
     }
   }
+  // One that is being drained is welcome back, even if a move is what empties it.
+  const std::vector<v1::Draining> drained = servers_.monitor()->draining();
   FARSTEP_RETURN_IF_ERROR(servers_.ChangeView([&](v1::View& view) {
     for (const int server : retiring) {
       view.mutable_members(server)->set_given_up(true);
-      view.mutable_members(server)->set_left(!destination_.empty());
+      view.mutable_members(server)->set_left(!destination_.empty() &&
+                                             drained[server] == v1::DRAINING_NO);
     }
   }));
   for (const int server : retiring) {
@@ -201,12 +208,13 @@ void Rebuilder::Review(const ChunkStager::Result& result) {
   if (planned_in_ && std::ssize(planned_in_->draining) == servers_.size()) newcomers_.clear();
   // Another job may free some memory.
   next_plan_ += 3 * failover_;
-  SetObstacle(result.unplaced == 0
-                  ? absl::OkStatus()
-                  : Error(absl::StatusCode::kResourceExhausted,
-                          "no other server has room for another copy of {} of the job's state; "
-                          "restart a server, or start one of spares=",
-                          FormatBytes(result.unplaced)));
+  SetObstacle(
+      result.unplaced == 0
+          ? absl::OkStatus()
+          : Error(
+                absl::StatusCode::kResourceExhausted,
+                "no other server has room for another copy of {} of its state, or none is running",
+                FormatBytes(result.unplaced)));
 }
 
 void Rebuilder::SetObstacle(absl::Status obstacle) {

@@ -17,6 +17,23 @@ v1::JoinInfo ReplicaCensus::Home() const {
   return home;
 }
 
+std::vector<v1::Move> DeparturesFrom(const v1::DescribeReply& server) {
+  std::vector<v1::Move> moves(server.departures().begin(), server.departures().end());
+  moves.insert(moves.end(), server.gone_on().begin(), server.gone_on().end());
+  return moves;
+}
+
+std::vector<std::string> JobSurvey::GoneOnTo() const {
+  std::vector<std::string> addresses;
+  for (const Answer& answer : answers_) {
+    for (const v1::Move& move : answer.description.gone_on()) {
+      if (move.name() != options_.name) continue;
+      addresses.insert(addresses.end(), move.to().servers().begin(), move.to().servers().end());
+    }
+  }
+  return addresses;
+}
+
 absl::Status JobSurvey::Ask(std::vector<std::string> addresses, Clock::duration patience) {
   std::erase_if(addresses,
                 [&](const std::string& address) { return !asked_.insert(address).second; });

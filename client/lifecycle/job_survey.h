@@ -29,6 +29,9 @@ struct ReplicaCensus {
   ServerSet missing;
 };
 
+// All that a server knows of where jobs have gone, with replicas or without.
+std::vector<v1::Move> DeparturesFrom(const v1::DescribeReply& server);
+
 // Asks servers about the jobs of one name, and changes nothing there. Not thread-safe.
 class JobSurvey {
  public:
@@ -43,6 +46,8 @@ class JobSurvey {
   // Passes over those that it has asked before, and those that do not answer within `patience`.
   absl::Status Ask(std::vector<std::string> addresses, Clock::duration patience);
 
+  // Where those that have answered say that a job with replicas has gone on without them.
+  std::vector<std::string> GoneOnTo() const;
   const std::vector<Answer>& answers() const { return answers_; }
   const std::set<std::string>& asked() const { return asked_; }
   // Why each of the others has not answered.

@@ -63,6 +63,23 @@ absl::Status Unproven(const JobOptions& options, const ReplicaCensus& census) {
       Printable(present));
 }
 
+// Where else the job may be, if none of the listed servers has it. It may have left them all, and
+// they may have been restarted since.
+std::vector<std::string> Elsewhere(const JobOptions& options, const JobSurvey& survey) {
+  std::vector<std::string> addresses = survey.GoneOnTo();
+  addresses.insert(addresses.end(), options.spares.begin(), options.spares.end());
+  if (!options.checkpoints.folder.empty()) {
+    const std::string series = checkpoint::SeriesOf(options.checkpoints.folder, options.name);
+    for (const uint64_t job : checkpoint::ViewLog::JobsIn(series)) {
+      const v1::View view =
+          checkpoint::ViewLog(series, job).ReadNewest().value_or(std::nullopt).value_or(v1::View());
+      std::ranges::move(AddressesOf(view, LiveIn(view)), std::back_inserter(addresses));
+    }
+  }
+  std::erase_if(addresses, [&](const auto& address) { return survey.asked().contains(address); });
+  return addresses;
+}
+
 struct Look {
   absl::StatusOr<std::optional<FoundReplicas>> result;
   bool final = true;  // More patience would not change it.
@@ -83,9 +100,7 @@ Look LookOnce(const JobOptions& options, bool networked, Clock::duration patienc
   JobSurvey survey(options);
   std::vector<std::string> next = listed;
   std::map<uint64_t, FoundReplicas> jobs;
-  for (bool spares_due = true; !next.empty() || spares_due;) {
-    // They may have the job only if none of the others has.
-    if (next.empty() && std::exchange(spares_due, false) && jobs.empty()) next = options.spares;
+  do {
     if (absl::Status status = survey.Ask(std::exchange(next, {}), patience); !status.ok()) {
       return {status};
     }
@@ -97,11 +112,21 @@ Look LookOnce(const JobOptions& options, bool networked, Clock::duration patienc
         if (!survey.asked().contains(address)) next.push_back(address);
       }
     }
-  }
+    if (jobs.empty()) next = Elsewhere(options, survey);
+  } while (!next.empty());
   for (const std::string& address : listed) {
     if (survey.silent().contains(address)) silence.Update(survey.silent().at(address));
   }
-  if (jobs.empty()) return {std::nullopt};
+  if (jobs.empty()) {
+    for (const std::string& address : survey.GoneOnTo()) {
+      if (!survey.silent().contains(address)) continue;
+      return {At(fmt::format("job {} has moved (if it is gone, say so with `farstep job rm`)",
+                             Quoted(options.name)),
+                 survey.silent().at(address)),
+              false};
+    }
+    return {std::nullopt};
+  }
 
   // A server that was out of reach when a job was restored may bring back the one before.
   const auto merit = [](const auto& entry) {
@@ -111,6 +136,7 @@ Look LookOnce(const JobOptions& options, bool networked, Clock::duration patienc
   const auto best = std::ranges::max_element(jobs, {}, merit);
   FoundReplicas& assessed = best->second;
   const ReplicaCensus& census = assessed.census;
+  assessed.silence = silence;
   if (!census.Whole()) {
     // Listed or not, the missing ones may be going on by themselves.
     for (const std::string& address : AddressesOf(census.view, census.missing)) {
@@ -118,8 +144,8 @@ Look LookOnce(const JobOptions& options, bool networked, Clock::duration patienc
       silence.Update(survey.silent().at(address));
     }
     if (silence.ok()) return {std::move(assessed)};
-    return {At(fmt::format("job {} has chunks with no copy on the servers that answer (if the "
-                           "others are lost for good, remove it with `farstep job rm`)",
+    return {At(fmt::format("job {} has chunks with no copy on the servers that answer (bring the "
+                           "others back, or if they are lost for good, run `farstep job rm`)",
                            Quoted(options.name)),
                silence),
             false};

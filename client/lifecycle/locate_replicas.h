@@ -19,6 +19,7 @@ struct FoundReplicas {
   bool vouched = false;  // The job's last trainer has kept that log.
   // Every server that has some of it, out of date or not, as an operator calls them.
   v1::JoinInfo shares;
+  absl::Status silence;  // Why a listed server has not answered.
 };
 
 // Looks on the trainer's servers and spares, and on those that these name. Nothing if none of them

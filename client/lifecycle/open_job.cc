@@ -164,10 +164,13 @@ absl::Status CheckUnlisted(const JobOptions& options, const Descriptions& listed
 }
 
 bool HasReplicas(const Descriptions& descriptions, const std::string& name) {
+  const auto here = [&](const v1::JobSummary& job) {
+    return job.keep() && job.name() == name && job.has_view();
+  };
+  const auto gone = [&](const v1::Move& move) { return move.name() == name; };
   return std::ranges::any_of(descriptions, [&](const v1::DescribeReply& server) {
-    return std::any_of(server.jobs().begin(), server.jobs().end(), [&](const v1::JobSummary& job) {
-      return job.keep() && job.name() == name && job.has_view();
-    });
+    return std::any_of(server.jobs().begin(), server.jobs().end(), here) ||
+           std::any_of(server.gone_on().begin(), server.gone_on().end(), gone);
   });
 }
 
@@ -233,9 +236,9 @@ absl::StatusOr<Opened> OpenOn(Located located, const std::string& newest_checkpo
 }
 
 absl::StatusOr<Opened> OpenOnce(JobOptions& options, bool networked,
-                                const std::string& newest_checkpoint, uint64_t& removed) {
+                                const std::string& newest_checkpoint) {
   const auto resume_replicas = [&] {
-    return ResumeReplicas(options, networked, newest_checkpoint, removed);
+    return ResumeReplicas(options, networked, newest_checkpoint);
   };
   const bool resuming = options.resume != Resume::kNo;
   if (resuming && options.replicas > 1) {
@@ -271,11 +274,10 @@ absl::StatusOr<Opened> OpenAsLeader(JobOptions& options, bool networked) {
     if (!folder.Writable()) return BadFile("cannot write in {}", Quoted(folder.path()));
     if (!paths.empty() && !options.name.empty()) newest = paths[0];
   }
-  uint64_t removed = 0;
-  absl::StatusOr<Opened> opened = OpenOnce(options, networked, newest, removed);
+  absl::StatusOr<Opened> opened = OpenOnce(options, networked, newest);
   // A dead trainer's last message may have moved the job between the look and the takeover.
   if (absl::IsNotFound(opened.status()) && options.resume != Resume::kNo) {
-    return OpenOnce(options, networked, newest, removed);
+    return OpenOnce(options, networked, newest);
   }
   return opened;
 }

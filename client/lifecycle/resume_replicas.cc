@@ -80,8 +80,7 @@ absl::StatusOr<std::optional<Opened>> TakeOverPresent(const JobOptions& options,
 }  // namespace
 
 absl::StatusOr<std::optional<Opened>> ResumeReplicas(const JobOptions& options, bool networked,
-                                                     const std::string& newest_checkpoint,
-                                                     uint64_t& removed) {
+                                                     const std::string& newest_checkpoint) {
   FARSTEP_ASSIGN_OR_RETURN(std::optional<FoundReplicas> found, LocateReplicas(options, networked));
   if (!found) return std::nullopt;
   const ReplicaCensus& census = found->census;
@@ -94,7 +93,7 @@ absl::StatusOr<std::optional<Opened>> ResumeReplicas(const JobOptions& options, 
           CheckNotOvertaken(options.name, census.job, census.step, newest_checkpoint));
     }
     taken = TakeOverPresent(options, *found);
-  } else if (census.step > 0 && census.job != removed) {
+  } else if (census.step > 0) {
     taken = Error(absl::StatusCode::kDataLoss,
                   "job {} is at step {}, but has lost both copies of some chunks, with {}",
                   Quoted(options.name), census.step,
@@ -103,8 +102,9 @@ absl::StatusOr<std::optional<Opened>> ResumeReplicas(const JobOptions& options, 
   if (taken.ok() ? taken->has_value() : !absl::IsDataLoss(taken.status()) || !restorable) {
     return taken;
   }
+  // A new job would need that server too, and what it still has of this one would pass for a loss.
+  if (taken.ok()) FARSTEP_RETURN_IF_ERROR(found->silence);
   if (!taken.ok()) LogWarning("{}", MessageOf(taken.status()));
-  removed = census.job;
   FARSTEP_RETURN_IF_ERROR(
       ServerGroup(options, found->shares)
           .Broadcast<v1::RemoveReply>(v1::RemoveRequest(), Seconds(options.timeout))

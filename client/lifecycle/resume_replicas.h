@@ -10,11 +10,9 @@ namespace farstep::client {
 
 // Takes a job with replicas over from those of its servers that answer, and gives up on the rest.
 // Nothing if there is none, or if it has removed one that had taken no step, or that was lost and
-// has a checkpoint. It notes that job in `removed`, and so knows it again on a server that was out
-// of reach then.
+// has a checkpoint.
 absl::StatusOr<std::optional<Opened>> ResumeReplicas(const JobOptions& options, bool networked,
-                                                     const std::string& newest_checkpoint,
-                                                     uint64_t& removed);
+                                                     const std::string& newest_checkpoint);
 
 }  // namespace farstep::client
 

@@ -30,7 +30,7 @@ class Sightings {
       found.set_servers(index, address);
       found.set_incarnations(index, server.incarnation());
     }
-    for (const v1::Move& move : server.departures()) {
+    for (const v1::Move& move : DeparturesFrom(server)) {
       if (move.name() == name_)
         moved_to_.insert(move.to().servers().begin(), move.to().servers().end());
     }
@@ -72,6 +72,7 @@ absl::StatusOr<v1::JoinInfo> FindJob(const JobOptions& options,
     for (const auto& [address, description] : survey.answers()) sightings.Add(address, description);
     std::vector<v1::JoinInfo> whole = sightings.Whole();
     std::set<std::string> leads = sightings.Leads();
+    bool unproven = false;
     for (const uint64_t job : survey.Replicated()) {
       const ReplicaCensus census = survey.CensusOf(job);
       const std::vector<std::string> missing = AddressesOf(census.view, census.missing);
@@ -79,6 +80,7 @@ absl::StatusOr<v1::JoinInfo> FindJob(const JobOptions& options,
       const auto asked = [&](const std::string& address) {
         return survey.asked().contains(address);
       };
+      unproven |= census.Whole() && !census.Newest();
       // A copy that may have been given up on is never read.
       if (census.Whole() && census.Newest() && std::ranges::all_of(missing, asked)) {
         whole.push_back(census.Home());
@@ -92,6 +94,12 @@ absl::StatusOr<v1::JoinInfo> FindJob(const JobOptions& options,
     addresses.assign(leads.begin(), leads.end());
     std::erase_if(addresses, [&](const auto& address) { return survey.asked().contains(address); });
     if (!addresses.empty()) continue;
+    if (unproven) {
+      return Error(absl::StatusCode::kNotFound,
+                   "job {} may have gone further on a server that does not answer; bring that "
+                   "back, or resume the job",
+                   Quoted(options.name));
+    }
     const auto& silent = survey.silent();
     return Error(absl::StatusCode::kNotFound, "there is no {}job {} on {}{}",
                  leads.empty() ? "" : "whole ", Quoted(options.name),

@@ -7,7 +7,6 @@
 #include <memory>
 #include <string>
 #include <string_view>
-#include <typeinfo>
 
 #include "absl/status/statusor.h"
 #include "common/base/byte_spans.h"
@@ -76,8 +75,7 @@ struct Call {
 // Null if the call's request is of another type.
 template <typename Request>
 const Request* RequestOf(const Call& call) {
-  return typeid(call.request) == typeid(Request) ? static_cast<const Request*>(&call.request)
-                                                 : nullptr;
+  return dynamic_cast<const Request*>(&call.request);
 }
 
 // Null if it has none.

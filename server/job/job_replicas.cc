@@ -58,7 +58,7 @@ absl::Status Job::Ping(const v1::PingRequest& request, v1::PingReply& reply, con
   const MutexLock lock(core_.mutex);
   FARSTEP_RETURN_IF_ERROR(core_.ended);
   if (request.stamp().has_epoch()) {
-    const absl::Status epoch = core_.machine.CheckEpoch(request.stamp());
+    absl::Status epoch = core_.machine.CheckEpoch(request.stamp());
     if (absl::IsAborted(epoch)) return epoch;
     if (request.has_view() && IsNewer(request.view(), view())) {
       const v1::View& next = request.view();

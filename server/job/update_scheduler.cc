@@ -48,8 +48,8 @@ void UpdateScheduler::Start() {
     }
   }
   // No pull waits for a backup.
-  std::ranges::stable_partition(updates,
-                                [](const Update& update) { return !update.chunk->backup; });
+  std::stable_partition(updates.begin(), updates.end(),
+                        [](const Update& update) { return !update.chunk->backup; });
   Queue(updates);
 }
 

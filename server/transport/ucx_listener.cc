@@ -105,6 +105,9 @@ class UcxListener::Connection {
   // `admitted` is what it is refused with, or OK.
   void Start(Frames::iterator frame, const absl::Status& admitted) {
     const absl::Status queued = listener_.frames_.Add([this, frame, admitted] {
+      // It would otherwise keep the name of the thread that has started it.
+      [[maybe_unused]] static thread_local const int kNamed =
+          pthread_setname_np(pthread_self(), "farstep-frames");
       Serve(*frame, admitted);
       End(frame);
     });

@@ -125,7 +125,8 @@ absl::Status Network::Handle(int server, Message& message, const Call& limits) {
        .deliver = keep,
        .deadline = endless ? limits.deadline : ServerDeadline(limits.deadline - Clock::now()),
        .cancelled = limits.cancelled});
-  if (on_message && !endless && typeid(*message.request) != typeid(v1::PingRequest)) on_message();
+  if (on_message && !endless && message.request->GetDescriptor() != v1::PingRequest::descriptor())
+    on_message();
   return running.process->dead ? Broken() : status;
 }
 

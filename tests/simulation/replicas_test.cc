@@ -77,5 +77,10 @@ TEST_F(SimulationTest, ItFindsAResumeThatTrustsALoneCopy) {
               testing::ContainsRegex("two histories|though step [0-9]+ was taken"));
 }
 
+TEST_F(SimulationTest, ItFindsAServerThatWasGivenUpOnWithoutARecord) {
+  EXPECT_THAT(FailureWith(Planted::kRecordLost),
+              testing::ContainsRegex("two histories|though step [0-9]+ was taken"));
+}
+
 }  // namespace
 }  // namespace farstep::simulation

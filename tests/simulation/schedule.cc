@@ -10,6 +10,7 @@
 #include <set>
 
 #include "absl/cleanup/cleanup.h"
+#include "checkpoint/series.h"
 #include "common/base/log.h"
 #include "common/base/status.h"
 #include "common/protocol/replicas.h"
@@ -85,7 +86,8 @@ std::vector<std::string> ChooseHosts(int servers) {
 
 class Schedule {
  public:
-  Schedule(const std::string& folder, Counts& counts, Planted planted) : counts_(counts) {
+  Schedule(const std::string& folder, Counts& counts, Planted planted)
+      : counts_(counts), planted_(planted) {
     options_.replicas = 2;
     if (network_.size() > listed_) options_.spares = {Network::AddressOf(listed_)};
     if (OneIn(2)) options_.checkpoints.folder = folder;
@@ -137,7 +139,17 @@ class Schedule {
     LogWarning("-- {}{}", event, detail);
   }
 
+  void ForgetAllViewsButTheFirst() const {
+    const std::string series = checkpoint::SeriesOf(options_.checkpoints.folder, options_.name);
+    std::error_code missing;
+    for (const auto& file : std::filesystem::directory_iterator(series + "/.views", missing)) {
+      if (!file.path().string().ends_with("-000000.json")) std::filesystem::remove(file);
+    }
+  }
+
   void Launch(bool confirm = false) {
+    if (planted_ == Planted::kRecordLost && !options_.checkpoints.folder.empty())
+      ForgetAllViewsButTheFirst();
     JobOptions options = options_;
     options.confirm_lone_copy |= confirm;
     launches_.emplace_back(network_, launched_++, script_, options, history_);
@@ -322,6 +334,7 @@ class Schedule {
   }
 
   Counts& counts_;
+  const Planted planted_;
   const int listed_ = 2 + Below(3);
   const bool trainers_may_die_ = OneIn(2);
   const bool moves_ = OneIn(4);

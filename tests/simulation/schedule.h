@@ -13,6 +13,7 @@ namespace farstep::simulation {
 enum class Planted : uint8_t {
   kNothing,
   kLoneCopyTrusted,  // A resume goes on from any servers that have every chunk.
+  kRecordLost,       // The checkpoint folder forgets who has been given up on.
 };
 
 // How often each thing has happened, such as "server killed".

@@ -177,7 +177,7 @@ absl::Status Trainers::RunRank(const JobOptions& options) {
     }
     if (!script_.move_to.empty() && done == 7) {
       // It is refused if one of those servers is failing.
-      const absl::Status moved = job->Move(script_.move_to).status();
+      absl::Status moved = job->Move(script_.move_to).status();
       if (!job->settled()) return moved;
     }
     FARSTEP_RETURN_IF_ERROR(job->Pull(BuffersOf(weights), /*guard=*/false).Wait());

@@ -33,6 +33,17 @@ def test_every_server_is_upgraded_in_turn_while_the_job_trains(cluster, start_ru
     run.assert_undisturbed()
 
 
+def test_a_server_that_was_drained_to_a_third_is_taken_back(cluster, start_run):
+    *servers, third = cluster.start(3)
+    run = start_run(servers)
+    for index, server in enumerate(servers):
+        output_of(beside(run, "drain", server, "--to", third))
+        cluster[index].kill()
+        cluster.restart(index)
+    assert set(run.optimizer.servers) == {servers[0], third}
+    run.assert_undisturbed()
+
+
 def test_every_server_is_upgraded_in_turn_while_the_job_has_no_trainers(cluster, start_run):
     servers = cluster.start(2)
     start_run(servers).optimizer.close()

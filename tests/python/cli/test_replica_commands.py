@@ -63,6 +63,21 @@ def test_a_lone_copy_is_confirmed_only_without_trainers_and_then_resumes(
     start_run(servers, resume=True).assert_undisturbed()
 
 
+def test_a_lone_copy_is_saved_if_the_checkpoint_folder_shows_it_to_be_the_newest(
+    cluster, start_run, tmp_path
+):
+    servers = cluster.start(2)
+    start_run(servers, checkpoint=tmp_path / "series").optimizer.close()
+    cluster[0].kill()
+    cluster.restart(0)
+    assert "saved step 2" in output_of(run_command(*job("save", servers, tmp_path / "now")))
+    with (
+        farstep.Reader(servers, job="run") as reader,
+        pytest.raises(farstep.JobLostError, match="resume the job"),
+    ):
+        reader.snapshot()
+
+
 def test_a_job_without_replicas_has_nothing_to_confirm(cluster, start_run):
     servers = cluster.start(1)
     start_run(servers, replicas=1).optimizer.close()

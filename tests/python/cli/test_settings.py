@@ -38,7 +38,7 @@ def test_every_flag_in_the_help_is_read_from_both_sources(config):
     assert {"listen", "no-shm", "metrics-listen", "config"} <= keys
     # No flag takes this: it is no number, address, choice or truth value, nor a path that works.
     bad = "/dev/null/bad"
-    for key in keys - {"config"}:
+    for key in keys - {"config", "failure-domain"}:  # Any text names a domain.
         others = ["--tls-key", "/dev/null"] * (key == "tls-cert")
         if key == "tls-key":
             others = ["--tls-cert", config("-----BEGIN CERTIFICATE-----", "cert.pem")]

@@ -11,7 +11,7 @@ from replicated import Model, Run, is_redundant_on
 import farstep
 from ranks.launch import launch
 from reference import assert_equal, whole_state
-from servers import CHUNK
+from servers import CHUNK, run_command
 
 
 def without(servers, index):
@@ -74,6 +74,58 @@ def test_a_move_keeps_both_copies(cluster, start_run):
     assert [server.jobs() for server in cluster[:2]] == [[], []]
     run.train(fault=cluster[2].kill)
     run.assert_undisturbed()
+
+
+@pytest.mark.parametrize("replicas", [1, 2])
+def test_the_servers_that_a_job_has_left_point_trainers_and_readers_to_it(
+    cluster, start_run, replicas
+):
+    servers = cluster.start(4)
+    first = start_run(servers[:2], publish_every=1)
+    first.optimizer.move(servers[2:])
+    first.train(2)
+    with farstep.Reader(servers[:2], job="run") as reader:
+        assert reader.wait(after=first.steps - 1) == first.steps
+    run = start_run(servers[:2], resume="auto", replicas=replicas)
+    assert (run.steps, run.optimizer.servers) == (first.steps, servers[2:])
+    with pytest.raises(farstep.AbortedError):
+        first.train()
+    run.assert_undisturbed()
+
+
+def test_the_checkpoint_folder_points_to_a_job_whose_first_servers_have_all_restarted(
+    cluster, start_run, tmp_path
+):
+    servers = cluster.start(4)
+    first = start_run(servers[:2], checkpoint=tmp_path)
+    first.optimizer.save()
+    first.optimizer.move(servers[2:])
+    first.train(2)
+    first.optimizer.close()
+    for index in (0, 1):
+        cluster[index].kill()
+        cluster.restart(index)
+    run = start_run(servers[:2], resume="auto", checkpoint=tmp_path)
+    assert (run.steps, run.optimizer.servers) == (first.steps, servers[2:])
+    run.assert_undisturbed()
+
+
+def test_a_job_that_has_moved_out_of_reach_is_not_started_afresh_until_it_is_removed(
+    cluster, start_run
+):
+    servers = cluster.start(4)
+    first = start_run(servers[:2])
+    first.optimizer.move(servers[2:])
+    first.optimizer.close()
+    for server in cluster[2:]:
+        server.kill()
+    with pytest.raises(farstep.UnavailableError, match="has moved"):
+        start_run(servers[:2], resume="auto", timeout=1)
+    assert (
+        "now forgotten"
+        in run_command("job", "rm", "run", "--servers", ",".join(servers[:2])).stderr
+    )
+    assert not start_run(servers[:2], resume="auto").optimizer.resumed
 
 
 def test_streaming_spill_small_state_a_save_and_a_reader_all_outlast_kills(

@@ -53,8 +53,8 @@ def test_an_integration_passes_them_on(cluster, source, monkeypatch):
     servers, model = cluster.start(3), Model()
     options = {"replicas": 2, "spares": servers[2]}
     if source == "environment":
-        for name in list(options):
-            monkeypatch.setenv(f"FARSTEP_{name.upper()}", str(options.pop(name)))
+        monkeypatch.setenv("FARSTEP_JOB_REPLICAS", str(options.pop("replicas")))
+        monkeypatch.setenv("FARSTEP_SPARES", options.pop("spares"))
     own = farstep.AdamW(model.parameters(), servers=servers[:2])
     config = {"train_micro_batch_size_per_gpu": 1, "bf16": {"enabled": True}}
     engine = farstep.from_deepspeed_config(

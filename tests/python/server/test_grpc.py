@@ -111,7 +111,7 @@ def test_a_request_that_names_no_job_is_refused_with_a_reason(channel, methods):
     for method in methods:
         code, details = send(channel, method, b"")
         # Leaving or removing a job that is gone succeeds, so that both can be repeated.
-        if method not in ("Describe", "Leave", "Remove"):
+        if method not in ("Describe", "Drain", "Leave", "Remove"):
             # These two name a transport instead.
             unknown = {Code.UNIMPLEMENTED} if method in ("Connect", "Tether") else set()
             refusals = {Code.INVALID_ARGUMENT, Code.NOT_FOUND, Code.FAILED_PRECONDITION}
