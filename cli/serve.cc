@@ -104,9 +104,9 @@ absl::StatusOr<Secrets> CheckServeFlags(const ServeFlags& flags, const Warn& war
   }
   FARSTEP_ASSIGN_OR_RETURN(Secrets secrets, LoadSecrets(flags.credentials, flags.read_token_file));
   if (!flags.tls_peer_ca.empty()) {
-    if (secrets.certificate.empty()) return Invalid("--tls-peer-ca needs --tls-cert and --tls-key");
     FARSTEP_RETURN_IF_ERROR(
         At("--tls-peer-ca", LoadSecrets({.tls_ca = flags.tls_peer_ca}).status()));
+    if (secrets.certificate.empty()) return Invalid("--tls-peer-ca needs --tls-cert and --tls-key");
   }
   if (std::ssize(flags.failure_domain) > kMaxNameBytes) {
     return Invalid("--failure-domain may have {} bytes", kMaxNameBytes);

@@ -139,7 +139,10 @@ absl::StatusOr<std::optional<v1::Publication>> JobFollower::Newest() {
             return std::ranges::count(reply.publications(), own.id(), &v1::Publication::id) > 0;
           });
         });
-    return common == listed.rend() ? std::nullopt : std::optional(*common);
+    // A server that is ahead may have replaced the last version, and kept a leased one before it.
+    if (common == listed.rend() || (!agreed && common->step() < newest_step_)) return std::nullopt;
+    newest_step_ = common->step();
+    return *common;
   }
 }
 

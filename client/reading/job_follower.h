@@ -56,6 +56,7 @@ class JobFollower {
   v1::ReaderName name_;
   std::vector<std::string> last_home_;
   uint64_t generation_ = 0;
+  int64_t newest_step_ = 0;  // As Newest last gave it.
   uint64_t first_servers_newest_ = 0;
   Traffic traffic_;
   const v1::Progress no_progress_;
