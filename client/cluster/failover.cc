@@ -64,8 +64,9 @@ absl::Status CallFirstAndStandbys(const ServerClients& clients,
   for (std::set<int> called;;) {
     const std::vector<int> servers = Remaining(clients);
     if (servers.empty()) return GivenUp();
-    const std::array due = {servers[0], servers[servers.size() > 1 ? 1 : 0],
-                            StandbyAmong(clients, servers)};
+    // The first comes last, so that what any rank has heard there is on the standbys too.
+    const std::array due = {StandbyAmong(clients, servers), servers[servers.size() > 1 ? 1 : 0],
+                            servers[0]};
     const auto* next =
         std::ranges::find_if(due, [&](int server) { return !called.contains(server); });
     if (next == due.end()) return absl::OkStatus();
