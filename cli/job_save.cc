@@ -5,7 +5,6 @@
 #include <set>
 
 #include "absl/strings/str_join.h"
-#include "checkpoint/view_log.h"
 #include "cli/interrupt.h"
 #include "cli/takeover.h"
 #include "client/lifecycle/operator_save.h"
@@ -25,10 +24,8 @@ absl::StatusOr<int64_t> TakeOverAndSave(JobOptions options, const SaveFlags& sav
 
 // Whether the job's checkpoint folder shows that it has not gone on with other servers.
 bool IsRecorded(const SurveyedJob& job) {
-  const v1::View& view = job.summary.view();
-  if (view.folder().empty()) return false;
-  const auto recorded = checkpoint::ViewLog(view.folder(), job.summary.id()).ReadNewest();
-  return recorded.ok() && *recorded && !IsNewer(**recorded, view);
+  const std::optional<v1::View> recorded = job.RecordedView();
+  return recorded && !IsNewer(*recorded, job.summary.view());
 }
 
 absl::StatusOr<v1::JoinInfo> HomeOfReplicas(const ClientFlags& flags, SurveyedJob job) {

@@ -64,12 +64,10 @@ std::vector<std::string> LeadsOf(const SurveyedJob& job, bool read_log) {
     if (!HasShare(job, server)) leads.push_back(job.summary.servers(server));
   }
   for (const SurveyedJob::Missing& member : job.missing) leads.push_back(member.address);
-  const v1::View& view = job.summary.view();
-  if (!read_log || job.missing.empty() || view.folder().empty()) return leads;
-  const auto recorded = checkpoint::ViewLog(view.folder(), job.summary.id()).ReadNewest();
-  if (const v1::View newest = recorded.value_or(std::nullopt).value_or(view);
-      IsNewer(newest, view)) {
-    std::ranges::move(AddressesOf(newest, LiveIn(newest)), std::back_inserter(leads));
+  if (!read_log || job.missing.empty()) return leads;
+  if (const auto recorded = job.RecordedView();
+      recorded && IsNewer(*recorded, job.summary.view())) {
+    std::ranges::move(AddressesOf(*recorded, LiveIn(*recorded)), std::back_inserter(leads));
   }
   return leads;
 }
@@ -101,6 +99,12 @@ bool SurveyedJob::Held() const {
 const std::string& SurveyedJob::AddressOf(const Share& share) const {
   const bool known = std::cmp_less(share.job.server(), summary.servers_size());
   return known ? summary.servers(static_cast<int>(share.job.server())) : share.client->address();
+}
+
+std::optional<v1::View> SurveyedJob::RecordedView() const {
+  const std::string& series = summary.view().folder();
+  if (series.empty()) return std::nullopt;
+  return checkpoint::ViewLog(series, summary.id()).ReadNewest().value_or(std::nullopt);
 }
 
 client::ReplicaCensus SurveyedJob::Census() const {

@@ -6,6 +6,7 @@
 #include <cstdint>
 #include <functional>
 #include <memory>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -42,6 +43,8 @@ struct SurveyedJob {
   const std::string& AddressOf(const Share& share) const;
   // Only with replicas. Its view has the addresses at which this process reaches the servers.
   client::ReplicaCensus Census() const;
+  // The newest in its checkpoint folder. Nothing if this host cannot read one there.
+  std::optional<v1::View> RecordedView() const;
 
   v1::JobSummary summary;     // Of the share that knows most.
   std::vector<Share> shares;  // In the job's order.
